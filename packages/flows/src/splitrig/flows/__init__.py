@@ -1,0 +1,1 @@
+"""End-to-end flows for split LLM serving, and the splitrig command."""

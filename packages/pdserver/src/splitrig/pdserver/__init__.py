@@ -1,0 +1,1 @@
+"""Plan, start, break and grow SGLang prefill/decode fleets."""

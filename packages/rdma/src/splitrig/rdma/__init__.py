@@ -1,0 +1,1 @@
+"""Choose RDMA NICs and GIDs from a machine's real topology."""
