@@ -1,0 +1,51 @@
+"""What every vendor's driver answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Device:
+    """One GPU, MIG slice or NPU. Memory is in bytes, and None when the driver cannot say.
+
+    ``index`` is physical: the slices of one card share it, and only ``uuid`` tells them apart.
+    """
+
+    index: int
+    uuid: str
+    name: str
+    vendor: Literal["nvidia", "amd", "ascend", "sim"]
+    memory_total: int | None = None
+    memory_used: int | None = None
+    bus_id: str | None = None
+
+    @property
+    def is_mig(self) -> bool:
+        return self.uuid.startswith("MIG-")
+
+
+class Selection(NamedTuple):
+    """The devices that the visibility variables leave, and what is odd about those variables."""
+
+    devices: list[Device]
+    warnings: tuple[str, ...] = ()
+
+
+class Driver(Protocol):
+    """A session with one vendor's driver. A driver that fails raises UnfitError."""
+
+    def devices(self) -> list[Device]:
+        """All of them, in physical order, whatever the visibility variables say."""
+
+    def select(self, environ: Mapping[str, str]) -> Selection: ...
+
+    def memory_used(self, uuid: str) -> int | None: ...
+
+    def processes(self, uuid: str) -> dict[int, int | None]:
+        """Bytes by pid. The pids may be another PID namespace's: show them, never act on them."""
+
+    def close(self) -> None: ...
