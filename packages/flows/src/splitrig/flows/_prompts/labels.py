@@ -1,0 +1,42 @@
+"""Final answers: finding one in a worked solution, and one spelling for each number."""
+
+import re
+
+_DASHES = str.maketrans("\N{MINUS SIGN}\N{EN DASH}", "--")
+_GROUP_MARKS = ",'\N{RIGHT SINGLE QUOTATION MARK} \xa0\u2009\u202f"
+_GROUPED = re.compile(
+    rf"[-+]?(?:[1-9]\d{{0,2}}(?:[{_GROUP_MARKS}]\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}})(?:\.\d+)?"
+)
+_DOT_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:(?:\.\d{3}){2,}(?:,\d+)?|\.\d{3},\d+)")
+_SPACED_DECIMAL_COMMA = re.compile(r"[-+]?[1-9]\d{0,2}(?:\s\d{3})+,\d+")
+
+
+def last_boxed(text: str) -> str | None:
+    r"""What the last ``\boxed{...}`` holds; None if there is none, or it is never closed."""
+    start = text.rfind("\\boxed")
+    if start < 0 or not (rest := text[start + len("\\boxed") :].lstrip()).startswith("{"):
+        return None
+    depth = 0
+    for brace in re.finditer("[{}]", rest):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return rest[1 : brace.start()].strip()
+    return None
+
+
+def final_answer(answer: str) -> str:
+    """The text after GSM8K's ``####``, or in the last box, or else the whole answer."""
+    if "####" in answer:
+        answer = answer.rpartition("####")[2].strip().partition("\n")[0]
+    boxed = last_boxed(answer)
+    return (answer if boxed is None else boxed).strip()
+
+
+def plain_number(text: str) -> str:
+    """Drop a number's thousands separators. Any other text, such as ``1,2``, stays as it is."""
+    number = text.translate(_DASHES).replace("{,}", ",").replace("\\,", " ")
+    if _DOT_GROUPED.fullmatch(number) or _SPACED_DECIMAL_COMMA.fullmatch(number):
+        return re.sub(r"[.\s]", "", number).replace(",", ".")
+    if _GROUPED.fullmatch(number) or re.fullmatch(r"-?\d+(\.\d+)?", number):
+        return re.sub(f"[{_GROUP_MARKS}]", "", number)
+    return text
