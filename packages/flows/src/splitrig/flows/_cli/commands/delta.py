@@ -1,0 +1,74 @@
+"""``splitrig delta write`` and ``splitrig delta pull``."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from splitrig.flows._cli.output import BAD_INPUT, UNFIT, JsonFlag, print_json, stop
+
+
+def register(app: typer.Typer) -> None:
+    delta = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+    delta.command()(write)
+    delta.command()(pull)
+    app.add_typer(delta, name="delta", help="Write and apply slime's delta checkpoints.")
+
+
+@contextmanager
+def _exit_status() -> Iterator[None]:
+    from splitrig.weightsync import DeltaError
+
+    try:
+        yield
+    except DeltaError as error:
+        no_room = getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        stop(UNFIT if no_room else BAD_INPUT, error)
+
+
+def write(
+    old: Annotated[Path, typer.Option(metavar="DIR", help="The checkpoint of version N-1.")],
+    new: Annotated[Path, typer.Option(metavar="DIR", help="The checkpoint of version N.")],
+    to: Annotated[Path, typer.Option(metavar="DIR", help="Where versions are published.")],
+    version: Annotated[int, typer.Option(metavar="N", help="From 1.")],
+    encoding: Annotated[str, typer.Option(metavar="E", help="xor or overwrite.")] = "xor",
+    checksum: Annotated[
+        str, typer.Option(metavar="C", help="xxh3-128, blake3 or adler32.")
+    ] = "xxh3-128",
+    as_json: JsonFlag = False,
+) -> None:
+    """Publish one version from two checkpoints."""
+    from splitrig import weightsync
+
+    with _exit_status():
+        info = weightsync.write_delta(old, new, to, version, encoding, checksum)
+    if as_json:
+        print_json(asdict(info))
+    else:
+        changed = f"{info.tensors} changed tensor{'' if info.tensors == 1 else 's'}"
+        print(f"published version {version} in {to}: {changed}, {info.wire_bytes:,} bytes")
+
+
+def pull(
+    base: Annotated[Path, typer.Option(metavar="DIR", help="The checkpoint of version 0.")],
+    source: Annotated[Path, typer.Option(metavar="DIR", help="Where versions are published.")],
+    local: Annotated[Path, typer.Option(metavar="DIR", help="The checkpoint to make or update.")],
+    version: Annotated[int, typer.Option(metavar="N", help="From 0.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Bring a local checkpoint to exactly one version, as /pull_weights does."""
+    from splitrig import weightsync
+
+    with _exit_status():
+        info = weightsync.pull(base, source, local, version)
+    if as_json:
+        print_json(asdict(info))
+        return
+    steps = [f"copied afresh ({info.rebuilt})"] if info.rebuilt else []
+    if info.applied:
+        steps.append(f"applied {len(info.applied)} delta{'' if len(info.applied) == 1 else 's'}")
+    print(f"{local} is at version {version}: {', '.join(steps) or 'verified, nothing to do'}")

@@ -1,0 +1,170 @@
+"""Where the tensors of a Hugging Face checkpoint lie.
+
+The safetensors library hands out tensors but not their offsets, which patching in place needs.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from splitrig.weightsync._checksums import digests
+from splitrig.weightsync._errors import DeltaError, brief, explained, some
+from splitrig.weightsync._io import (
+    MAX_JSON_BYTES,
+    Span,
+    StrPath,
+    files_in,
+    parse_object,
+    read_object,
+)
+
+INDEX = "model.safetensors.index.json"
+MAX_TENSORS = 250_000
+NUMBERED = re.compile(r"(.+)-\d+-of-(\d{1,9})\.safetensors")
+
+
+@dataclass(frozen=True)
+class Shard:
+    header: Span
+    metadata: dict[str, Any]
+    tensors: dict[str, Span]
+    types: dict[str, str]  # dtype and shape, as in "BF16[576, 192]"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    files: dict[str, Path]
+    shards: dict[str, Shard]
+    tensors: dict[str, Span]
+    types: dict[str, str]
+
+    def other_bytes(self) -> dict[str, Span]:
+        """What each file holds besides tensors: a shard's header, or all of any other file."""
+        whole = {name: Span(path, 0, path.stat().st_size) for name, path in self.files.items()}
+        return whole | {name: shard.header for name, shard in self.shards.items()}
+
+
+def is_shard(name: str) -> bool:
+    """Hidden files, such as the ``._*`` that macOS adds, are no shards to any loader."""
+    return name.endswith(".safetensors") and not name.startswith(".")
+
+
+def read_shard(path: Path) -> Shard:
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        start = file.read(8)
+        length = int.from_bytes(start, "little")
+        if start == b"version ":
+            raise DeltaError(f"{path} is a Git LFS pointer; run `git lfs pull` there")
+        if 8 + length > size:
+            raise DeltaError(f"{path} is cut short or not safetensors; copy it again, as binary")
+        if length > MAX_JSON_BYTES:
+            raise DeltaError(f"{path} has a header past the limit of {MAX_JSON_BYTES >> 20} MiB")
+        header = parse_object(file.read(length), f"the header of {path}")
+
+    metadata = header.pop("__metadata__", None)
+    tensors, types = {}, {}
+    for name, entry in header.items():
+        match entry:
+            case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if (
+                all(
+                    type(number) is int and 0 <= number < 1 << 63 for number in (begin, end, *shape)
+                )
+                and begin <= end
+            ):
+                tensors[name] = Span(path, 8 + length + begin, end - begin)
+                types[name] = f"{dtype}{shape}"
+            case _:
+                raise DeltaError(f"{path}: {brief(name)} has no valid dtype, shape and offsets")
+
+    position = 8 + length
+    for name in sorted(tensors, key=lambda name: tensors[name][1:]):
+        if tensors[name].offset != position:
+            raise DeltaError(f"{path}: {brief(name)} overlaps another tensor or follows a gap")
+        position += tensors[name].size
+    if position != size:
+        raise DeltaError(
+            f"{path} has {size:,} bytes but its header describes {position:,}; "
+            "let the copy finish, or copy it again, as binary"
+        )
+    return Shard(
+        Span(path, 0, 8 + length), metadata if isinstance(metadata, dict) else {}, tensors, types
+    )
+
+
+def read_shards(directory: Path, names: Iterable[str]) -> dict[str, Shard]:
+    shards = {}
+    seen: dict[str, Span] = {}
+    for name in sorted(names):
+        shards[name] = shard = read_shard(directory / name)
+        if twice := seen.keys() & shard.tensors.keys():
+            raise DeltaError(
+                f"{directory}: {some(twice)} in both {seen[min(twice)].path.name} and {name}; "
+                "remove the file that does not belong"
+            )
+        seen |= shard.tensors
+        if len(seen) > MAX_TENSORS:
+            raise DeltaError(f"{directory} is past the limit of {MAX_TENSORS:,} tensors")
+    return shards
+
+
+def read_indexed_shards(
+    directory: Path, files: Mapping[str, Path], index: Mapping[str, Any]
+) -> dict[str, Shard]:
+    """The shards that an index names, each shown to hold what the index says."""
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise DeltaError(f"{directory / INDEX} has no weight_map")
+    for name in weight_map.values():
+        if not isinstance(name, str) or "/" in name or not is_shard(name):
+            raise DeltaError(
+                f"{directory / INDEX} names {brief(name)}; "
+                "a shard must be a *.safetensors file in the same directory"
+            )
+    names = set(weight_map.values())
+    if missing := names - files.keys():
+        raise DeltaError(f"{directory} lacks {some(missing)}, which its index names")
+    shards = read_shards(directory, names)
+    if lost := [
+        tensor for tensor, name in weight_map.items() if tensor not in shards[name].tensors
+    ]:
+        raise DeltaError(f"{directory}: {some(lost)} not in the shard that the index names")
+    return shards
+
+
+def marks_delta(index: Mapping[str, Any]) -> bool:
+    return isinstance(index.get("metadata"), dict) and "delta_encoding" in index["metadata"]
+
+
+def read_checkpoint(directory: Path, files: dict[str, Path] | None = None) -> Checkpoint:
+    """Read the headers of the shards that an engine would load."""
+    files = files_in(directory) if files is None else files
+    if INDEX in files:
+        index = read_object(files[INDEX])
+        if marks_delta(index):
+            raise DeltaError(f"{directory} is a delta, not a whole checkpoint")
+        shards = read_indexed_shards(directory, files, index)
+    else:
+        shards = read_shards(directory, filter(is_shard, files))
+        _require_every_number(directory, shards)
+    tensors = {name: span for shard in shards.values() for name, span in shard.tensors.items()}
+    if not tensors:
+        raise DeltaError(f"{directory} holds no tensors in *.safetensors files")
+    types = {name: kind for shard in shards.values() for name, kind in shard.types.items()}
+    return Checkpoint(files, shards, tensors, types)
+
+
+def _require_every_number(directory: Path, names: Iterable[str]) -> None:
+    series = [match.groups() for name in names if (match := NUMBERED.fullmatch(name))]
+    for stem, count in set(series):
+        if (found := series.count((stem, count))) != int(count):
+            raise DeltaError(f"{directory} has {found} of the {int(count)} shards of {brief(stem)}")
+
+
+def checkpoint_digests(directory: StrPath) -> dict[str, str]:
+    """The xxh3-128 of each tensor's bytes, however the checkpoint is sharded."""
+    with explained("read the checkpoint"):
+        return digests(read_checkpoint(Path(directory)).tensors)

@@ -1,0 +1,163 @@
+"""A published version: slime's directory layout, and the proof that one is whole."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from splitrig.weightsync._checkpoint import (
+    INDEX,
+    NUMBERED,
+    Checkpoint,
+    is_shard,
+    marks_delta,
+    read_checkpoint,
+    read_indexed_shards,
+)
+from splitrig.weightsync._checksums import DIGITS
+from splitrig.weightsync._errors import DeltaError, brief, explained, some
+from splitrig.weightsync._io import Span, StrPath, files_in, read_object
+
+ENCODINGS = ("xor", "overwrite")
+MAX_VERSION = 999_999
+# Ours, beside slime's files and ignored by its reader: checksums of what a delta leaves alone.
+UNCHANGED = "unchanged.json"
+UNCHANGED_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class DeltaInfo:
+    """A published delta. ``tensors`` counts the changed ones; ``wire_bytes`` is their shards."""
+
+    version: int
+    encoding: str
+    checksum: str
+    tensors: int
+    wire_bytes: int
+
+
+@dataclass(frozen=True)
+class Delta:
+    directory: Path
+    info: DeltaInfo
+    frames: dict[str, Span]
+    changed: dict[str, str]  # tensor name -> digest of its new bytes
+    unchanged: dict[str, str]  # empty when slime wrote the delta
+
+
+def check_version(version: int, lowest: int) -> None:
+    if type(version) is not int or not lowest <= version <= MAX_VERSION:
+        raise DeltaError(
+            f"the version must be a whole number from {lowest} to {MAX_VERSION}, "
+            f"not {brief(version)}"
+        )
+
+
+def version_dir(source: Path, version: int) -> Path:
+    return source / f"weight_v{version:06d}"
+
+
+def index_metadata(version: int, encoding: str, checksum: str) -> dict[str, str]:
+    return {
+        "version": f"{version:06d}",
+        "base_version": f"{version - 1:06d}",
+        "delta_encoding": encoding,
+        "compression_format": "zstd",
+        "checksum_format": checksum,
+    }
+
+
+def read_version(source: Path, version: int) -> Delta | Checkpoint:
+    """Read a version's headers, and refuse one that is not whole."""
+    directory = version_dir(source, version)
+    if not directory.is_dir():
+        raise DeltaError(f"version {version} is not published: there is no {directory}")
+    files = files_in(directory)
+    if INDEX in files:
+        index = read_object(files[INDEX])
+        if marks_delta(index):
+            return read_delta(directory, version, index)
+        return read_checkpoint(directory, files)
+
+    # With no index, this is a full checkpoint or a delta whose writer has not finished.
+    names = list(filter(is_shard, files))
+    unfinished = DeltaError(
+        f"version {version} is only half published: {directory} has no {INDEX}; "
+        "wait for its writer, or publish it again"
+    )
+    if (
+        not names
+        or any(name.endswith(".tmp") for name in files)
+        or not all(name == "model.safetensors" or NUMBERED.fullmatch(name) for name in names)
+    ):
+        raise unfinished
+    checkpoint = read_checkpoint(directory, files)
+    if any(shard.tensors.keys() & shard.metadata.keys() for shard in checkpoint.shards.values()):
+        raise unfinished
+    return checkpoint
+
+
+def read_delta(directory: Path, version: int, index: Mapping[str, Any]) -> Delta:
+    metadata = index["metadata"]
+    allowed = {
+        "version": (f"{version:06d}", str(version), version),
+        "base_version": (f"{version - 1:06d}", str(version - 1), version - 1),
+        "delta_encoding": ENCODINGS,
+        "compression_format": ("zstd",),
+        "checksum_format": tuple(DIGITS),
+    }
+    for key, values in allowed.items():
+        if metadata.get(key) not in values:
+            wanted = values[:1] if key.endswith("version") else values
+            raise DeltaError(
+                f"{directory / INDEX} has {key} {brief(metadata.get(key))}, "
+                f"not {' or '.join(map(repr, wanted))}"
+            )
+    checksum = metadata["checksum_format"]
+
+    files = files_in(directory)
+    shards = read_indexed_shards(directory, files, index)
+    frames = {name: span for shard in shards.values() for name, span in shard.tensors.items()}
+    # slime's reader applies every shard that it finds, so a stray one makes the version ambiguous.
+    unlisted = set(filter(is_shard, files)) - shards.keys()
+    if stray := unlisted or frames.keys() - index["weight_map"].keys():
+        raise DeltaError(f"{directory} holds {some(stray)}, which its index does not name")
+    changed = {
+        name: shard.metadata.get(name) for shard in shards.values() for name in shard.tensors
+    }
+
+    unchanged = {}
+    if UNCHANGED in files:
+        extra = read_object(files[UNCHANGED])
+        if extra.get("format") != UNCHANGED_FORMAT or not isinstance(extra.get("checksums"), dict):
+            raise DeltaError(f"{files[UNCHANGED]} is damaged, or needs a newer splitrig")
+        unchanged = extra["checksums"]
+
+    wire_bytes = sum(files[name].stat().st_size for name in shards)
+    return Delta(
+        directory,
+        DeltaInfo(version, metadata["delta_encoding"], checksum, len(frames), wire_bytes),
+        frames,
+        _valid_digests(changed, checksum, directory),
+        _valid_digests(unchanged, checksum, directory / UNCHANGED),
+    )
+
+
+def _valid_digests(found: Mapping[str, Any], checksum: str, place: Path) -> dict[str, str]:
+    digits = DIGITS[checksum]
+    if bad := [key for key, it in found.items() if not isinstance(it, str) or len(it) != digits]:
+        raise DeltaError(f"{place} has no {checksum} checksum for {some(bad)}")
+    return dict(found)
+
+
+def inspect_delta(source_dir: StrPath, version: int) -> DeltaInfo:
+    """Describe a published delta; raise DeltaError unless its index and shards are whole.
+
+    Only a pull can check the payloads, because their checksums are of the patched tensors.
+    """
+    check_version(version, 1)
+    with explained(f"read version {version}"):
+        found = read_version(Path(source_dir), version)
+    if not isinstance(found, Delta):
+        raise DeltaError(f"version {version} in {source_dir} is a full checkpoint, not a delta")
+    return found.info

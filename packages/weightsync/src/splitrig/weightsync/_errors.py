@@ -1,0 +1,31 @@
+"""The one error that this package raises."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class DeltaError(Exception):
+    """A checkpoint, a published version or a local directory cannot be used as asked."""
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turn the system's errors into a DeltaError, with the original as its cause."""
+    try:
+        yield
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        raise DeltaError(f"cannot {action}: {place}{error.strerror or error}") from error
+
+
+def brief(value: object) -> str:
+    """Quote a value from a user's file, which may be of any length."""
+    text = repr(value)
+    return text if len(text) <= 120 else f"{text[:120]}..."
+
+
+def some(names: Iterable[str]) -> str:
+    """Name the first few."""
+    ordered = sorted(names)
+    more = f" and {len(ordered) - 3} more" if len(ordered) > 3 else ""
+    return ", ".join(map(brief, ordered[:3])) + more

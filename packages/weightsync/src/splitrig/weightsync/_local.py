@@ -1,0 +1,253 @@
+"""The local checkpoint directory, and what is known about it.
+
+``.weight_sync/`` holds slime's ``lock`` and ``state.json``, and our record. ``state.json`` is
+absent while files are changing. The record says which files are ours and what they should hold.
+It is never taken on trust: each pull checks every byte against it or against a delta's checksums.
+So tensors need no fsync, and a lost page cache is found like any other damage.
+"""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+
+from splitrig.weightsync._checkpoint import INDEX, Checkpoint, is_shard, read_checkpoint
+from splitrig.weightsync._checksums import digests, is_digest, mismatches
+from splitrig.weightsync._delta import Delta
+from splitrig.weightsync._errors import DeltaError, brief, some
+from splitrig.weightsync._io import MAX_JSON_BYTES, Span, in_parallel, read_object, write_object
+
+SYNC = ".weight_sync"
+STATE = f"{SYNC}/state.json"
+RECORD = f"{SYNC}/splitrig.json"
+RECORD_FORMAT = 1
+
+
+class DamagedError(DeltaError):
+    """The local files are not what the record says. A rebuild mends that."""
+
+
+@dataclass
+class Record:
+    base: str = ""
+    seed: int = 0  # the full version that was copied
+    stamps: list[str] = field(default_factory=list)  # of the seed, then of each delta applied
+    files: dict[str, str] = field(default_factory=dict)  # ours: digest of all but their tensors
+    tensors: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def version(self) -> int | None:
+        return self.seed + len(self.stamps) - 1 if self.stamps else None
+
+
+def read_record(directory: Path) -> Record:
+    """The record; an empty one if it is absent or damaged."""
+    path = directory / RECORD
+    try:
+        found = read_object(path, 2 * MAX_JSON_BYTES) if path.is_file() else {}
+    except DeltaError:
+        return Record()
+    match found:
+        case {"format": int(number)} if number > RECORD_FORMAT:
+            raise DeltaError(f"a newer splitrig wrote {directory}; upgrade, or pull into another")
+        case {
+            "base": str(base),
+            "seed": int(seed),
+            "stamps": list(stamps),
+            "files": dict(files),
+            "tensors": dict(tensors),
+        } if (
+            seed >= 0
+            and all(map(is_digest, [*stamps, *files.values(), *tensors.values()]))
+            and not any("/" in name or "\0" in name or name in ("", ".", "..") for name in files)
+            and "\0" not in base
+        ):
+            return Record(base, seed, stamps, files, tensors)
+    return Record()
+
+
+@contextmanager
+def locked(directory: Path) -> Iterator["Local"]:
+    """Hold the lock that slime's reader takes too."""
+    if (directory / SYNC).is_symlink():
+        raise DeltaError(f"{directory / SYNC} is a link; remove it, or pull into another directory")
+    (directory / SYNC).mkdir(parents=True, exist_ok=True)
+    lock = os.open(directory / SYNC / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield Local(directory)
+    finally:
+        os.close(lock)
+
+
+class Local:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.record = read_record(directory)
+        self._tensors: dict[str, Span] = {}
+        self._unverified: set[str] = set()
+
+    def stated_version(self) -> int | None:
+        """What slime's state file says."""
+        path = self.directory / STATE
+        with suppress(DeltaError, KeyError, ValueError):
+            return int(str(read_object(path)["version"])) if path.is_file() else None
+        return None
+
+    def open(self) -> None:
+        """Check all but the tensors' bytes, which ``apply`` and ``verify`` get to."""
+        self._refuse_strangers(self.record.files, ours=self.record.files)
+        files = {name: self.directory / name for name in self.record.files}
+        # Patching a file with a second name would change someone's `cp -l` snapshot too.
+        if bad := [name for name, it in files.items() if not it.exists() or it.stat().st_nlink > 1]:
+            raise DamagedError(f"{some(bad)} went missing or gained a hard link")
+        try:
+            checkpoint = read_checkpoint(self.directory, files)
+        except DeltaError as error:
+            raise DamagedError(str(error)) from None
+        if bad := mismatches(checkpoint.other_bytes(), self.record.files):
+            raise DamagedError(f"{some(bad)} changed since the last pull")
+        if checkpoint.tensors.keys() != self.record.tensors.keys():
+            raise DamagedError("its record lists other tensors than it holds")
+        self._tensors = checkpoint.tensors
+        self._unverified = set(checkpoint.tensors)
+
+    def verify(self, *, but: Iterable[str] = ()) -> None:
+        """Check the tensors that this pull has not checked yet."""
+        names = self._unverified.difference(but)
+        if bad := mismatches(self._tensors, {name: self.record.tensors[name] for name in names}):
+            raise DamagedError(f"{some(bad)} changed since the last pull")
+        self._unverified -= names
+
+    def reset(self, seed: Checkpoint, version: int, stamp: str, base: Path) -> None:
+        """Become a copy of a full checkpoint."""
+        here = self.directory.resolve()
+        if any(path.resolve().parent == here for path in seed.files.values()):
+            raise DeltaError(
+                f"version {version} lies in {here} itself; pull into another directory"
+            )
+        ours = set(self.record.files)
+        if self.stated_version() not in (None, self.record.version):
+            ours |= seed.files.keys()  # slime's reader was here, and these are its copies
+        self._refuse_strangers(seed.files, ours)
+
+        # Names are claimed before their files exist, so a killed pull leaves none unaccounted for.
+        self.record = Record(str(base), files=dict.fromkeys([*ours, *seed.files], "0" * 32))
+        self._save_record()
+        (self.directory / STATE).unlink(missing_ok=True)
+        for name in ours:
+            (self.directory / name).unlink(missing_ok=True)
+        whole = {name: Span(path, 0, path.stat().st_size) for name, path in seed.files.items()}
+        in_parallel(lambda name: shutil.copyfile(seed.files[name], self.directory / name), whole)
+
+        copy = read_checkpoint(self.directory, {name: self.directory / name for name in whole})
+        self._tensors, self._unverified = copy.tensors, set()
+        self.record = Record(
+            str(base), version, [stamp], digests(copy.other_bytes()), digests(copy.tensors)
+        )
+        self._save_record()
+        self._save_state()
+
+    def apply(self, delta: Delta, stamp: str) -> None:
+        """Step to the next version. A delta that fails is undone."""
+        self._require_fit(delta)
+        (self.directory / STATE).unlink(missing_ok=True)
+        with tempfile.TemporaryFile(dir=self.directory / SYNC) as journal:
+            patch = _Patch(delta, self._tensors, journal.fileno())
+            faults = {name: it for name, it in in_parallel(patch.do, patch.tensors).items() if it}
+            if faults:
+                in_parallel(patch.undo, patch.tensors)
+        if faults:
+            self._unverified |= delta.changed.keys()
+            self.verify()  # tells a bad delta from a good one on damaged files
+            self._save_state()
+            first = min(faults)
+            raise DeltaError(
+                f"{delta.frames[first].path}: {brief(first)} does not apply: {faults[first]} "
+                f"({len(faults)} of {len(delta.frames)} tensors failed). The delta is damaged, or "
+                f"was made from other weights than this base's; {self._stays()}"
+            )
+        self._unverified.clear()
+        self.record.tensors |= delta.changed
+        self.record.stamps.append(stamp)
+        self._save_record()
+        self._save_state()
+
+    def _require_fit(self, delta: Delta) -> None:
+        """Check what can be checked before a byte changes."""
+        wrong_base = f"{delta.directory} was made from other weights than this base's"
+        if unknown := (delta.changed.keys() | delta.unchanged.keys()) - self._tensors.keys():
+            raise DeltaError(f"{wrong_base}, which lack {some(unknown)}; {self._stays()}")
+        self.verify(but=delta.changed)
+        doubts = {
+            name: it for name, it in delta.unchanged.items() if it != self.record.tensors[name]
+        }
+        if bad := mismatches(self._tensors, doubts):
+            raise DeltaError(f"{wrong_base}, which differ in {some(bad)}; {self._stays()}")
+        self.record.tensors |= doubts
+
+    def _refuse_strangers(self, wanted: Iterable[str], ours: Iterable[str]) -> None:
+        """Others' files may stay, unless they are in the way or an engine would load them."""
+        ours = set(ours)
+        matter = {*wanted, *ours, INDEX}
+        if strangers := [
+            path.name
+            for path in self.directory.iterdir()
+            if (path.name in matter or is_shard(path.name))
+            and (path.name not in ours or path.is_symlink() or not path.is_file())
+        ]:
+            raise DeltaError(
+                f"{self.directory} holds {some(strangers)}, which no pull wrote; "
+                "move that away, or pull into an empty directory"
+            )
+
+    def _stays(self) -> str:
+        return f"{self.directory} stays at version {self.record.version}"
+
+    def _save_record(self) -> None:
+        write_object(self.directory / RECORD, {"format": RECORD_FORMAT, **vars(self.record)})
+
+    def _save_state(self) -> None:
+        state = {"version": f"{self.record.version:06d}"}
+        write_object(self.directory / STATE, state, durable=False)
+
+
+class _Patch:
+    """One delta's changes, tensor by tensor, and the way back."""
+
+    def __init__(self, delta: Delta, tensors: dict[str, Span], journal: int) -> None:
+        self.tensors = {name: tensors[name] for name in delta.frames}
+        self._delta = delta
+        self._journal = journal
+        starts = accumulate((span.size for span in self.tensors.values()), initial=0)
+        self._starts = dict(zip(self.tensors, starts, strict=False))
+
+    def do(self, name: str) -> str | None:
+        """Returns what went wrong, if anything did."""
+        from splitrig.weightsync import _codec
+
+        frame, tensor, info = self._delta.frames[name], self.tensors[name], self._delta.info
+        try:
+            if info.encoding == "xor":
+                found = _codec.apply_xor(frame, tensor, info.checksum)
+            else:
+                at = self._starts[name]
+                found = _codec.apply_overwrite(frame, tensor, info.checksum, self._journal, at)
+        except DeltaError as error:
+            return str(error)
+        return None if found == self._delta.changed[name] else "the result has the wrong checksum"
+
+    def undo(self, name: str) -> None:
+        from splitrig.weightsync import _codec
+
+        if self._delta.info.encoding == "xor":
+            self.do(name)
+            return
+        with suppress(DeltaError):
+            frame, at = self._delta.frames[name], self._starts[name]
+            _codec.undo_overwrite(frame, self.tensors[name], self._journal, at)

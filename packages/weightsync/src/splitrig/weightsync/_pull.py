@@ -1,0 +1,148 @@
+"""Bring a local checkpoint to a version: step on from where it is, or rebuild it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from splitrig.weightsync._checkpoint import Checkpoint, read_checkpoint
+from splitrig.weightsync._checksums import FASTEST, new_hasher
+from splitrig.weightsync._delta import Delta, check_version, read_version, version_dir
+from splitrig.weightsync._errors import DeltaError, explained
+from splitrig.weightsync._io import StrPath, files_in
+from splitrig.weightsync._local import DamagedError, Local, locked, read_record
+
+_STAMPED_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class PullInfo:
+    """What a pull did: the deltas that it applied, and why it began with a full copy, if it did."""
+
+    version: int
+    applied: tuple[int, ...]
+    rebuilt: str | None
+
+
+@dataclass(frozen=True)
+class _Versions:
+    """The base, which is version 0, and the published ones."""
+
+    base: Path
+    source: Path
+
+    def directory(self, version: int) -> Path:
+        return version_dir(self.source, version) if version else self.base
+
+    def read(self, version: int) -> Delta | Checkpoint:
+        return read_version(self.source, version) if version else read_checkpoint(self.base)
+
+    def stamp(self, version: int) -> str:
+        """A digest that changes when the version is replaced, without reading all of it."""
+        directory = self.directory(version)
+        hasher = new_hasher(FASTEST)
+        hasher.update(os.fsencode(directory.resolve()))
+        for name, path in files_in(directory).items():
+            with path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                facts = (name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                hasher.update(ascii(facts).encode() + file.read(_STAMPED_BYTES))
+        return hasher.hexdigest()
+
+    def newest_full(self, target: int, floor: int) -> int:
+        """The newest full version above ``floor``, or ``floor``. Checks each one on the way."""
+        while target > floor and isinstance(self.read(target), Delta):
+            target -= 1
+        return target
+
+
+def pull(base_dir: StrPath, source_dir: StrPath, local_dir: StrPath, version: int) -> PullInfo:
+    """Make ``local_dir`` hold exactly ``version``, or raise DeltaError.
+
+    Version 0 is ``base_dir``, and later ones are published in ``source_dir``. This holds whatever
+    an earlier pull, crash or run left in ``local_dir``, and while others pull into it too.
+    """
+    check_version(version, 0)
+    with explained(f"pull version {version}"):
+        directory = Path(local_dir)
+        versions = _Versions(_true_base(Path(base_dir), directory), Path(source_dir))
+        versions.read(version)  # a wrong call creates nothing
+        if directory.resolve() == versions.directory(version).resolve():
+            raise DeltaError(
+                f"{directory} is version {version} itself; pull into another directory"
+            )
+        with locked(directory) as local:
+            reason = _why_rebuild(local, versions, version)
+            if reason is None:
+                try:
+                    local.open()
+                    return PullInfo(version, _step(local, versions, version), None)
+                except DamagedError as error:
+                    reason = str(error)
+            _rebuild(local, versions, version, reason)
+            return PullInfo(version, _step(local, versions, version), reason)
+
+
+def _true_base(base: Path, local: Path) -> Path:
+    """An engine that has reloaded names the local directory as its model."""
+    if base.resolve() != local.resolve():
+        return base.resolve()
+    if recorded := read_record(local).base:
+        return Path(recorded)
+    raise DeltaError(
+        f"{local} is both the base and the local directory; a pull patches its local "
+        "directory, so name another"
+    )
+
+
+def _why_rebuild(local: Local, versions: _Versions, target: int) -> str | None:
+    record, stated = local.record, local.stated_version()
+    if stated is None:
+        return "the last pull did not finish" if record.files else "it was empty"
+    if stated != record.version:
+        return "another reader wrote it"
+    if target < stated:
+        return f"it was at version {stated}"
+    if (full := versions.newest_full(target, stated)) > stated:
+        return f"version {full} is a full checkpoint"
+    for version, stamp in enumerate(record.stamps, record.seed):
+        if versions.directory(version).is_dir():
+            if versions.stamp(version) != stamp:
+                what = f"version {version}" if version else "base"
+                return f"it was made from another {what}"
+        # Older versions may be pruned. The one that it is at ties it to this run's.
+        elif version == 0 or (version == stated and not _checks_all(local, versions, target)):
+            return f"{versions.directory(version)}, which it was made from, is gone"
+    return None
+
+
+def _checks_all(local: Local, versions: _Versions, target: int) -> bool:
+    delta = versions.read(target)
+    return isinstance(delta, Delta) and local.record.tensors.keys() <= {
+        *delta.changed,
+        *delta.unchanged,
+    }
+
+
+def _rebuild(local: Local, versions: _Versions, target: int, reason: str) -> None:
+    try:
+        start = versions.newest_full(target, 0)
+        stamp, seed = versions.stamp(start), versions.read(start)
+    except DeltaError as error:
+        if not local.record.files:
+            raise
+        raise DeltaError(f"{local.directory} needs a rebuild ({reason}), but {error}") from None
+    if isinstance(seed, Checkpoint):
+        local.reset(seed, start, stamp, versions.base)
+    if versions.stamp(start) != stamp or not isinstance(seed, Checkpoint):
+        raise DeltaError(f"{versions.directory(start)} changed during the pull; pull again")
+
+
+def _step(local: Local, versions: _Versions, target: int) -> tuple[int, ...]:
+    steps = tuple(range((local.record.version or 0) + 1, target + 1))
+    for version in steps:
+        stamp, delta = versions.stamp(version), versions.read(version)
+        if not isinstance(delta, Delta):
+            raise DeltaError(f"{versions.directory(version)} changed during the pull; pull again")
+        local.apply(delta, stamp)
+    local.verify()
+    return steps

@@ -1,0 +1,152 @@
+"""Adds slime's ``POST /pull_weights`` to stock SGLang.
+
+This file is also loaded by interpreters that lack splitrig, so it stands alone: Python 3.10, and
+only the standard library until SGLang calls it. Each pull runs in a child of the harness's
+interpreter, which has the libraries, and which keeps the work off the server's GIL.
+"""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+ROUTE = "/pull_weights"
+SOURCE = "SPLITRIG_PULL_SOURCE_DIR"
+LOCAL = "SPLITRIG_PULL_LOCAL_DIR"
+PYTHON = "SPLITRIG_PULL_PYTHON"
+PYTHONPATH = "SPLITRIG_PULL_PYTHONPATH"
+TIMEOUT = 3600
+
+logger = logging.getLogger(__name__)
+
+
+class _RefusedError(Exception):
+    pass
+
+
+def plugin_environment(
+    source_dir: str | os.PathLike[str],
+    local_dir: str | os.PathLike[str],
+    environ: Mapping[str, str] | None = None,
+) -> dict[str, str]:
+    """The variables that give an engine ``/pull_weights``, for these two directories only."""
+    environ = os.environ if environ is None else environ
+    variables = {
+        SOURCE: str(Path(source_dir).absolute()),
+        LOCAL: str(Path(local_dir).absolute()),
+        PYTHON: sys.executable,
+    }
+    if search_path := environ.get("PYTHONPATH"):
+        entries = (str(Path(entry).absolute()) for entry in search_path.split(os.pathsep))
+        variables[PYTHONPATH] = os.pathsep.join(entries)
+    return variables
+
+
+def _is_on(environ: Mapping[str, str]) -> bool:
+    return all(environ.get(name) for name in (SOURCE, LOCAL, PYTHON))
+
+
+def register() -> None:
+    """SGLang's entry point. Does nothing unless the harness has turned the plugin on."""
+    # Schedulers load plugins too, and a hook would make each of them import the HTTP server.
+    if not _is_on(os.environ) or multiprocessing.parent_process() is not None:
+        return
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    target = "sglang.srt.entrypoints.http_server.launch_server"
+    HookRegistry.register(target, _add_route, HookType.BEFORE)
+
+
+def _add_route(server_args: Any, *_args: Any, **_kwargs: Any) -> None:
+    from sglang.srt.entrypoints.http_server import app
+    from sglang.srt.utils.auth import AuthLevel, auth_level
+    from starlette.responses import JSONResponse
+
+    if any(getattr(route, "path", None) == ROUTE for route in app.routes):
+        return  # slime's patched SGLang
+    # Taken now: after a reload, the server's model path is the local directory.
+    base_dir = str(Path(server_args.model_path).absolute())
+
+    async def pull_weights(request: Any) -> Any:
+        try:
+            body = await request.json()
+        except (ValueError, RecursionError):
+            body = None
+        status, reply = await asyncio.to_thread(handle, body, base_dir)
+        return JSONResponse(reply, status)
+
+    app.add_route(ROUTE, auth_level(AuthLevel.ADMIN_OPTIONAL)(pull_weights), methods=["POST"])
+
+
+def handle(
+    body: object, base_dir: str | os.PathLike[str], environ: Mapping[str, str] | None = None
+) -> tuple[int, dict[str, Any]]:
+    """Answer one request, with slime's status and reply."""
+    environ = os.environ if environ is None else environ
+    try:
+        source, local, version = _read_request(body, environ)
+        _refuse_links_out(source, version, [Path(environ[SOURCE]), Path(base_dir)])
+        _run([os.fspath(base_dir), str(source), str(local), str(version)], environ)
+    except (_RefusedError, OSError, RuntimeError, ValueError) as error:
+        message = str(error).encode(errors="backslashreplace").decode()
+        logger.error("%s failed: %s", ROUTE, message)
+        return 400, {"success": False, "message": message}
+    return 200, {"success": True, "message": "Success."}
+
+
+def _read_request(body: object, environ: Mapping[str, str]) -> tuple[Path, Path, int]:
+    if not _is_on(environ):
+        raise _RefusedError(f"{ROUTE} is off: start the engine with plugin_environment()")
+    match body:
+        case {
+            "source_dir": str(source),
+            "local_checkpoint_dir": str(local),
+            "target_version": int(version),
+        } if not isinstance(version, bool):
+            return _within(source, environ[SOURCE]), _within(local, environ[LOCAL]), version
+    raise _RefusedError(
+        'send {"source_dir": string, "local_checkpoint_dir": string, "target_version": integer}'
+    )
+
+
+def _within(asked: str, allowed: str) -> Path:
+    path = Path(asked).resolve()
+    if not path.is_relative_to(Path(allowed).resolve()):
+        raise _RefusedError(f"{asked!r} is outside {allowed}, which this engine was given")
+    return path
+
+
+def _refuse_links_out(source: Path, version: int, allowed: list[Path]) -> None:
+    roots = [root.resolve() for root in allowed]
+    for directory in source.glob("weight_v" + "[0-9]" * 6):
+        if int(directory.name[-6:]) <= version:
+            for link in filter(Path.is_symlink, [directory, *directory.glob("*")]):
+                if not any(link.resolve().is_relative_to(root) for root in roots):
+                    raise _RefusedError(f"{link} links outside {roots[0]}; publish a copy")
+
+
+def _run(arguments: list[str], environ: Mapping[str, str]) -> None:
+    env = {name: it for name, it in environ.items() if name not in ("PYTHONHOME", "PYTHONPATH")}
+    if PYTHONPATH in environ:
+        env["PYTHONPATH"] = environ[PYTHONPATH]
+    env["OPENBLAS_NUM_THREADS"] = "1"  # numpy would start a thread a core, for nothing
+    try:
+        child = subprocess.run(
+            [environ[PYTHON], "-P", "-m", "splitrig.weightsync._child", *arguments],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=TIMEOUT,
+        )
+    except subprocess.TimeoutExpired:
+        raise _RefusedError(f"the pull did not finish in {TIMEOUT} s") from None
+    if child.returncode:
+        raise _RefusedError(
+            child.stderr.strip() or f"the pull ended with status {child.returncode}"
+        )
