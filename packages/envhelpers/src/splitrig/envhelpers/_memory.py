@@ -50,10 +50,11 @@ def wait_for_memory(
     deadline = time.monotonic() + timeout
     with open_driver(os.environ if environ is None else environ) as driver:
         while True:
+            now = {uuid: driver.memory_used(uuid) for uuid in limits}
+            if None in now.values() and (absent := set(now) - {d.uuid for d in driver.devices()}):
+                raise InputError(f"this host has no device with the UUID {min(absent, key=str)!r}")
             over = {
-                uuid: used
-                for uuid, limit in limits.items()
-                if (used := driver.memory_used(uuid)) is not None and used > limit
+                uuid: used for uuid, used in now.items() if used is not None and used > limits[uuid]
             }
             left = deadline - time.monotonic()
             if not over or left <= 0:
@@ -155,7 +156,7 @@ def main() -> None:
     try:
         over = wait_for_memory(limits, float(timeout))
         answer = {"used": memory_used(limits), "over": describe_memory(over) if over else {}}
-    except UnfitError as error:
+    except (InputError, UnfitError) as error:
         print(error, file=sys.stderr)
         sys.exit(3)
     print(json.dumps(answer))

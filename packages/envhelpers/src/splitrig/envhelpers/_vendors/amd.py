@@ -46,9 +46,9 @@ class Amd:
     def __init__(self, amdsmi: Any) -> None:
         self._smi = amdsmi
         # HIP's order need not be the handles'. Releases before ROCm 6.4 cannot tell it.
-        query = getattr(amdsmi, "amdsmi_get_gpu_enumeration_info", lambda handle: {})
+        query = getattr(amdsmi, "amdsmi_get_gpu_enumeration_info", None)
         found = [
-            (handle, self._ask(query, handle) or {})
+            (handle, (query and self._ask(query, handle)) or {})
             for handle in amdsmi.amdsmi_get_processor_handles()
         ]
         if all(isinstance(info.get("hip_id"), int) for _, info in found):

@@ -5,6 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from splitrig.envhelpers._vendors.base import Device, Selection
 
+MASK_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ASCEND_RT_VISIBLE_DEVICES",
+)
+
 _LEADING_NUMBER = re.compile(r"\s*([+-]?)0*(\d{1,18})", re.ASCII)
 _HIDE_THE_REST = ("", "-1", "NoDevFiles")
 
