@@ -1,0 +1,249 @@
+"""Reading an inventory from sysfs, where any file may be missing or refuse to be read."""
+
+import os
+import re
+import resource
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from splitrig.rdma._inventory import (
+    Bond,
+    Gid,
+    Gpu,
+    Host,
+    Inventory,
+    Nic,
+    Place,
+    Port,
+    RdmaError,
+    bus_id,
+    natural,
+)
+from splitrig.rdma._topology import read_topology
+
+# Vendor id: its name, and the PCI classes of its GPUs (VGA, 3D, other display, accelerator).
+_GPUS = {
+    "0x10de": ("nvidia", {"0x0300", "0x0302"}),
+    "0x1002": ("amd", {"0x0300", "0x0302", "0x0380", "0x1200"}),
+}
+_HOST_BRIDGE = re.compile(r"pci[0-9a-f]{4,}:[0-9a-f]{2}")
+_GID = re.compile(r"[0-9a-f]{4}(:[0-9a-f]{4}){7}")
+_UNUSED_GIDS = {prefix + ":0000" * 7 for prefix in ("0000", "fe80")}
+_CAP_IPC_LOCK = 14
+
+LIVE_ROOT = Path("/")
+
+
+def read_inventory(
+    sysfs: str | os.PathLike[str] | None = None, environ: Mapping[str, str] | None = None
+) -> Inventory:
+    """Read the live host, or the tree at ``sysfs``, and the file that NCCL_TOPO_FILE names.
+
+    Raises RdmaError if ``sysfs`` is not such a tree or the topology file is broken.
+    """
+    environ = os.environ if environ is None else environ
+    live = sysfs is None
+    root = Path(os.path.realpath(LIVE_ROOT / "sys" if sysfs is None else sysfs))
+    if not live:
+        _check_root(root)
+    topology_file = environ.get("NCCL_TOPO_FILE")
+    topology = read_topology(topology_file) if topology_file else None
+    tree = _Tree(root, 0 if read(root / "devices/system/node/online") == "0" else None)
+    openable = _openable_devices(root) if live else None
+    return Inventory(
+        nics=tuple(
+            tree.nic(name, None if openable is None else name in openable)
+            for name in names_in(root / "class/infiniband")
+        ),
+        gpus=tree.gpus(),
+        topology=topology,
+        host=_host(root) if live else None,
+        sysfs=str(root),
+    )
+
+
+def read(path: str | Path) -> str | None:
+    """One attribute, stripped; None if it is empty or cannot be read."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return os.read(descriptor, 4096).decode(errors="replace").strip() or None
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+
+
+def read_integer(path: Path) -> int | None:
+    """The non-negative number that an attribute starts with, as in ``4: ACTIVE``."""
+    match = re.match(r"[0-9]{1,20}", read(path) or "")
+    return int(match[0]) if match else None
+
+
+def names_in(directory: Path) -> list[str]:
+    return sorted(_entries(directory), key=natural)
+
+
+def _entries(directory: Path) -> list[str]:
+    try:
+        return os.listdir(directory)  # noqa: PTH208 - a Path for each GID slot is slow
+    except OSError:
+        return []
+
+
+def _numbers_in(directory: Path) -> list[int]:
+    return sorted(int(name) for name in _entries(directory) if name.isdecimal())
+
+
+def _exists(path: Path) -> bool:
+    return os.access(path, os.F_OK)
+
+
+def _link_name(path: Path) -> str | None:
+    try:
+        return path.readlink().name
+    except OSError:
+        return None
+
+
+def _check_root(root: Path) -> None:
+    try:
+        found = {entry.name for entry in root.iterdir()}
+    except OSError as error:
+        raise RdmaError(f"cannot read the sysfs root {root}: {error.strerror}") from None
+    if found and not found & {"bus", "class", "devices"}:
+        raise RdmaError(
+            f"{root} has no class, bus or devices directory: name the one that stands for /sys"
+        )
+
+
+@dataclass(frozen=True)
+class _Tree:
+    root: Path
+    only_numa_node: int | None
+
+    def gpus(self) -> tuple[Gpu, ...]:
+        found = []
+        devices = self.root / "bus/pci/devices"
+        for name in sorted(_entries(devices)):
+            vendor, classes = _GPUS.get(read(devices / name / "vendor") or "", ("", set()))
+            if vendor and (read(devices / name / "class") or "")[:6] in classes:
+                place = self.place(devices / name)
+                if place.path:
+                    found.append(Gpu(vendor, place))
+        return tuple(found)
+
+    def place(self, device: Path) -> Place:
+        """The place of the PCI function at or above ``device``."""
+        real = Path(os.path.realpath(device))
+        parts = real.relative_to(self.root).parts if real.is_relative_to(self.root) else real.parts
+        path = tuple(part for part in parts if _HOST_BRIDGE.fullmatch(part) or bus_id(part) == part)
+        function = next((p for p in (real, *real.parents) if (p.name,) == path[-1:]), device)
+        numa = read_integer(function / "numa_node")
+        return Place(path, self.only_numa_node if numa is None else numa)
+
+    def nic(self, name: str, verbs: bool | None) -> Nic:
+        directory = self.root / "class/infiniband" / name
+        device = directory / "device"
+        real = Path(os.path.realpath(directory))
+        return Nic(
+            name=name,
+            ports=tuple(self.port(directory, n) for n in _numbers_in(directory / "ports")),
+            place=self.place(device),
+            driver=_link_name(device / "driver"),
+            node_type=read_integer(directory / "node_type"),
+            # Soft-RoCE and soft-iWARP name the netdev that they run on in "parent".
+            software=real.is_relative_to(self.root / "devices/virtual")
+            or read(directory / "parent") is not None,
+            physical_function=_link_name(device / "physfn"),
+            verbs=verbs,
+        )
+
+    def port(self, nic: Path, number: int) -> Port:
+        directory = nic / "ports" / str(number)
+        rate = re.match(r"[0-9]{1,6}(\.[0-9]+)?", read(directory / "rate") or "")
+        link_layer = read(directory / "link_layer")
+        gids = _gids(directory)
+        own = {
+            name: nic / "device/net" / name
+            for name in names_in(nic / "device/net")
+            if read_integer(nic / "device/net" / name / "dev_port") in (None, number - 1)
+        }
+        named = {g.netdev: self.root / "class/net" / g.netdev for g in gids or () if g.netdev}
+        return Port(
+            number=number,
+            state=read_integer(directory / "state"),
+            physical_state=(read(directory / "phys_state") or "").partition(": ")[2] or None,
+            gbps=float(rate[0]) or None if rate else None,
+            link_layer=link_layer,
+            gids=gids,
+            netdevs=tuple(own | named),
+            bond=self.bond(own | named) if link_layer == "Ethernet" else None,
+        )
+
+    def bond(self, netdevs: Mapping[str, Path]) -> Bond | None:
+        """The bond that one of these netdevs is, or is a member of."""
+        for netdev in netdevs.values():
+            for candidate in (netdev, netdev / "master"):
+                if _exists(candidate / "bonding"):
+                    mbps = read_integer(candidate / "speed")
+                    return Bond(
+                        name=Path(os.path.realpath(candidate)).name,
+                        members=tuple((read(candidate / "bonding/slaves") or "").split()),
+                        # Older kernels print an unknown speed, -1, as an unsigned number.
+                        gbps=mbps / 1000 if mbps and mbps < 2**31 else None,
+                    )
+        return None
+
+
+def _gids(port: Path) -> tuple[Gid, ...] | None:
+    base = str(port)
+    slots = {index: read(f"{base}/gids/{index}") for index in _numbers_in(port / "gids")}
+    if not any(slots.values()):
+        return None
+    return tuple(
+        Gid(
+            index,
+            address,
+            read(f"{base}/gid_attrs/types/{index}"),
+            read(f"{base}/gid_attrs/ndevs/{index}"),
+        )
+        for index, address in slots.items()
+        if address and address not in _UNUSED_GIDS and _GID.fullmatch(address)
+    )
+
+
+def _openable_devices(root: Path) -> set[str | None]:
+    """A container sees every device in sysfs, but can open only those that it was given."""
+    verbs = root / "class/infiniband_verbs"
+    found = set()
+    for name in _entries(verbs):
+        try:
+            os.close(os.open(LIVE_ROOT / "dev/infiniband" / name, os.O_RDWR))
+        except OSError:
+            continue
+        found.add(read(verbs / name / "ibdev"))
+    return found
+
+
+def _host(root: Path) -> Host:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    proc = LIVE_ROOT / "proc"
+    capabilities = re.search(r"CapEff:\s*([0-9a-f]+)", read(proc / "self/status") or "")
+    # The capability lifts the limit only in the first user namespace, which maps every id.
+    exempt = bool(capabilities and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1) and (
+        read(proc / "self/uid_map") or "4294967295"
+    ).endswith("4294967295")
+    kernel = re.findall(r"[0-9]+", read(proc / "sys/kernel/osrelease") or "")[:2]
+    return Host(
+        memlock_unlimited=exempt or limit == resource.RLIM_INFINITY,
+        memlock_bytes=max(limit, 0),
+        peermem=any(_exists(root / "module" / name) for name in ("nvidia_peermem", "nv_peer_mem"))
+        or bool(_entries(root / "kernel/mm/memory_peers")),
+        dmabuf=[int(number) for number in kernel] >= [5, 12]
+        and (
+            "Open Kernel Module" in (read(proc / "driver/nvidia/version") or "")
+            or _exists(root / "module/amdgpu")
+        ),
+    )
