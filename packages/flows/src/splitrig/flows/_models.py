@@ -16,11 +16,14 @@ from pathlib import Path
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._models_layout import read_json, read_layout
+from splitrig.weightsync import DeltaError
+from splitrig.weightsync._checkpoint import read_checkpoint
+from splitrig.weightsync._io import read_object
 
 Progress = Callable[[str], None]
 
 LOCK_TIMEOUT = 3600.0
+MAX_SETTINGS_BYTES = 64 << 20
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SETTINGS = (
     "added_tokens.json",
@@ -64,9 +67,7 @@ def prepare_model(
         if directory is None:
             return _prepare_cached(str(name_or_dir), report, environ)
         if fault := _fault(directory):
-            raise InputError(
-                f"the model in {directory} is incomplete: {fault}. Copy or download it again."
-            )
+            raise InputError(f"the model in {directory} is incomplete: {fault}")
         return _with_plain_json(directory, environ)
     except OSError as error:
         kind = UnfitError if directory is None else InputError
@@ -96,7 +97,7 @@ def _prepare_cached(name: str, report: Progress, environ: Mapping[str, str]) -> 
         snapshot = locate_model(name, environ)
         if _snapshot_fault(snapshot) is None:
             return snapshot
-        revision = fetch(name, repo.parent, environ, report, is_sound=_matches_its_hash)
+        revision = fetch(name, repo.parent, environ, report, is_sound=_is_sound)
         snapshot = repo / "snapshots" / revision
         report(f"verifying {name}")
         if fault := _snapshot_fault(snapshot):
@@ -154,29 +155,32 @@ def _repo_folder(name: str, environ: Mapping[str, str]) -> Path:
 def _fault(directory: Path) -> str | None:
     """What keeps a directory from being a whole checkpoint, if anything."""
     try:
-        read_json(directory / "config.json")
-        read_layout(directory)
-        for name in _SETTINGS:
-            if os.path.lexists(directory / name):
-                read_json(directory / name)
-    except InputError as error:
+        files = read_checkpoint(directory).files
+        for name in files.keys() & _SETTINGS:
+            read_object(files[name], MAX_SETTINGS_BYTES)
+    except DeltaError as error:
         return str(error)
-    return None
+    return None if "config.json" in files else "config.json is missing"
 
 
 def _snapshot_fault(snapshot: Path) -> str | None:
     if fault := _fault(snapshot):
         return fault
-    if not any(path.is_file() for pattern in _VOCABULARIES for path in snapshot.glob(pattern)):
+    if not any(path for pattern in _VOCABULARIES for path in snapshot.glob(pattern)):
         return "its tokenizer is missing"
-    for shard in read_layout(snapshot):
-        if not _matches_its_hash(snapshot / shard):
+    for shard in read_checkpoint(snapshot).shards:
+        if not _is_sound(snapshot / shard):
             return f"{shard} does not match its SHA-256"
     return None
 
 
-def _matches_its_hash(path: Path) -> bool:
-    """The cache links each large file to a blob that is named after its SHA-256."""
+def _is_sound(path: Path) -> bool:
+    """Settings must parse. A large file links to a blob that is named after its SHA-256."""
+    if path.name in _SETTINGS:
+        try:
+            read_object(path, MAX_SETTINGS_BYTES)
+        except DeltaError:
+            return False
     expected = path.readlink().name if path.is_symlink() else ""
     if not re.fullmatch("[0-9a-f]{64}", expected):
         return True

@@ -11,7 +11,8 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from huggingface_hub.utils.tqdm import tqdm
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._models_layout import INDEX, read_json, shard_names
+from splitrig.weightsync._checkpoint import INDEX
+from splitrig.weightsync._io import read_object
 
 _BESIDE_THE_WEIGHTS = (
     "config.json",
@@ -63,8 +64,8 @@ def fetch(
             if any(fnmatch(file, pattern) for pattern in _BESIDE_THE_WEIGHTS):
                 download(file)
         # Weights come last: a snapshot that has them all then has everything else too.
-        shards = shard_names(read_json(download(INDEX))) if INDEX in sizes else None
-        for file in shards or ["model.safetensors"]:
+        index = read_object(download(INDEX)) if INDEX in sizes else {}
+        for file in sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]:
             if file not in sizes:
                 raise InputError(f"{name} is incomplete on the Hub: {file} is missing")
             download(file)

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from splitrig.flows._models_layout import Tensor, read_layout
+from splitrig.weightsync._checkpoint import Shard, read_checkpoint
 
 # Given a tensor's name and its bytes in the base: its new bytes, or None to keep those.
 NewBytes = Callable[[str, memoryview], memoryview | None]
@@ -22,25 +22,26 @@ def export_checkpoint(base: Path, target: Path, new_bytes: NewBytes) -> None:
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
-        for name, tensors in read_layout(base).items():
-            _write_shard(base / name, draft / name, tensors, new_bytes)
-        for path in base.iterdir():
-            if path.is_file() and path.suffix not in _OTHER_WEIGHTS:
-                shutil.copyfile(path, draft / path.name)
+        checkpoint = read_checkpoint(base)
+        for name, path in checkpoint.files.items():
+            if name in checkpoint.shards:
+                _write_shard(checkpoint.shards[name], draft / name, new_bytes)
+            elif path.suffix not in _OTHER_WEIGHTS:
+                shutil.copyfile(path, draft / name)
         draft.rename(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_shard(source: Path, target: Path, tensors: list[Tensor], new_bytes: NewBytes) -> None:
-    with source.open("rb") as file:
+def _write_shard(shard: Shard, target: Path, new_bytes: NewBytes) -> None:
+    with shard.header.path.open("rb") as source:
         # Mapped, so that the base's bytes are read only for the tensors that need them.
-        base = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        base = memoryview(mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_READ))
     with target.open("wb") as file:
-        file.write(base[: tensors[0].start] if tensors else base)
-        for tensor in tensors:
-            original = base[tensor.start : tensor.start + tensor.size]
-            new = new_bytes(tensor.name, original)
-            if new is not None and new.nbytes != tensor.size:
-                raise ValueError(f"{tensor.name} has {new.nbytes} bytes, the base's {tensor.size}")
+        file.write(base[: shard.header.size])
+        for name, span in sorted(shard.tensors.items(), key=lambda item: item[1]):
+            original = base[span.offset : span.offset + span.size]
+            new = new_bytes(name, original)
+            if new is not None and new.nbytes != span.size:
+                raise ValueError(f"{name} has {new.nbytes} bytes, but {span.size} in the base")
             file.write(original if new is None else new)

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from splitrig import weightsync
 from splitrig.envhelpers import InputError
-from splitrig.flows._models_layout import read_json
 from splitrig.flows._prompts import Prompt
 from splitrig.flows._trainer.policy import Group, Policy
 from splitrig.flows._trainer.reward import INSTRUCTION, boxed_reward
@@ -38,7 +37,8 @@ class Trainer:
 
     def plan(self, prompts: list[Prompt], rollouts: int, seed: int) -> list[Batch]:
         """Choose and encode every rollout's prompts, so that a bad one stops the run early."""
-        context = read_json(self.base / "config.json").get("max_position_embeddings")
+        config = json.loads((self.base / "config.json").read_bytes())
+        context = config.get("max_position_embeddings") or config.get("n_positions")
         rows = list(enumerate(prompts, 1))
         random.Random(seed).shuffle(rows)
         chosen = []

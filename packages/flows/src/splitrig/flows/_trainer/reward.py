@@ -24,7 +24,7 @@ def _value(answer: str) -> Fraction | str:
     text = re.sub(r"\\text\{([^{}]*)\}", r"\1", text)
     text = _FRACTION.sub(r"\1/\2", _DECORATION.sub("", text))
     text = plain_number(text.strip().removesuffix(".")).replace(" ", "")
-    if re.fullmatch(r"[-+]?(\d{0,99}\.?\d{1,99}|\d{1,99}/[1-9]\d{0,99})", text):
+    if re.fullmatch(r"[-+]?(\d{0,99}\.?\d{1,99}([eE][-+]?\d\d?)?|\d{1,99}/[1-9]\d{0,99})", text):
         return Fraction(text)
     return text.lower()
 

@@ -9,12 +9,12 @@ import torch
 from transformers import AutoTokenizer
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._models_layout import read_layout
 from splitrig.flows._reference import load_model
 from splitrig.flows._trainer import grpo
 from splitrig.flows._trainer.export import export_checkpoint
 from splitrig.flows._trainer.policy import TEMPERATURE, Group, Metrics
 from splitrig.flows._trainer.reward import advantages
+from splitrig.weightsync._checkpoint import read_checkpoint
 
 MAX_GRAD_NORM = 1.0
 PACK_TOKENS = 512  # of responses in one pass; each costs several vectors of the vocabulary's size
@@ -128,11 +128,11 @@ def _stored_parameters(model: Any, base: Path) -> dict[str, tuple[torch.Tensor, 
     """The parameter behind each trainable tensor of the checkpoint. Tied tensors share one."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     stored = {}
-    for tensors in read_layout(base).values():
-        for tensor in tensors:
-            for name in (tensor.name, f"{model.base_model_prefix}.{tensor.name}"):
-                if name in parameters and tensor.dtype in _DTYPES:
-                    stored[tensor.name] = (parameters[name], _DTYPES[tensor.dtype])
+    for tensor, kind in read_checkpoint(base).types.items():
+        dtype = _DTYPES.get(kind.partition("[")[0])
+        for name in (tensor, f"{model.base_model_prefix}.{tensor}"):
+            if name in parameters and dtype is not None:
+                stored[tensor] = (parameters[name], dtype)
     exported = {weight for weight, _ in stored.values()}
     for name, weight in parameters.items():
         if weight not in exported:
