@@ -1,0 +1,257 @@
+"""GPU leases: all or none, first come first served, and shared with slime's locker.
+
+A card belongs to whoever has locked its file. A waiter may try only for cards that no earlier
+waiter could use, so it needs no lock on the queue, and a dead waiter drops out of it by itself.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import json
+import math
+import os
+import re
+import select
+import signal
+import sys
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from splitrig.envhelpers._devices import Device, visible_devices
+from splitrig.envhelpers._errors import InputError, UnfitError
+from splitrig.envhelpers._guard import locks
+from splitrig.envhelpers._lockdir import LockDir, Record, open_lock
+from splitrig.envhelpers._memory import describe_memory, format_size, wait_for_memory
+from splitrig.envhelpers._sweep import ancestors, sweep_folder
+from splitrig.envhelpers._vendors import open_driver
+from splitrig.envhelpers._vendors.base import MIB, Driver
+
+ENCLOSING_LEASE = "SPLITRIG_LEASE"
+
+_SLIME_LOCK = "/dev/shm/custom_gpu_lock_{}.lock"
+_MEMORY_SLACK = 256 * MIB
+_SLOWEST_LOOK = 0.25  # an outsider's memory has no event
+_IN_ATTRIB, _IN_CLOSE_WRITE, _IN_DELETE, _IN_DONT_FOLLOW = 0x4, 0x8, 0x200, 0x2000000
+
+
+def _setting(environ: Mapping[str, str], name: str, default: float, most: float) -> float:
+    text = environ.get(name, "").strip()
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(text or default)) <= most:
+            return value
+    raise InputError(f"{name} must be a number from 0 to {most:g}, not {text!r}")
+
+
+def holders(environ: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Who holds each leased GPU, by UUID."""
+    with LockDir(environ) as folder:
+        held = _holders([record for record in folder.records() if record.live])
+        for device in visible_devices(environ):
+            if device.uuid not in held and (pids := _lockers(_slime_lock(folder, device))):
+                held[device.uuid] = f"slime's locker (pid {min(pids)})"
+    return held
+
+
+def _holders(records: Sequence[Record]) -> dict[str, str]:
+    return {uuid: record.holder for record in reversed(records) for uuid in record.gpus}
+
+
+def _slime_lock(folder: LockDir, device: Device) -> str:
+    if device.vendor == "sim":
+        return str(folder.path / f"sim_gpu_lock_{device.index}.lock")
+    return _SLIME_LOCK.format(device.index)
+
+
+def _lockers(path: str) -> set[int]:
+    """The pids that have locked a file exclusively."""
+    try:
+        found, table = os.lstat(path), Path("/proc/locks").read_text()
+    except OSError:
+        return set()
+    file = f"{os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x}:{found.st_ino}"
+    return {int(pid) for pid in re.findall(rf": FLOCK +ADVISORY +WRITE +(\d+) {file} ", table)}
+
+
+@dataclass
+class Grant:
+    """Locked cards, and how much memory may be in use on each when they are given back."""
+
+    devices: list[Device] = field(default_factory=list)
+    fds: list[int] = field(default_factory=list)
+    limits: dict[str, int] = field(default_factory=dict)
+    memory_timeout: float = 0
+
+    def memory_check(self) -> list[str]:
+        """The command by which the guardian waits for memory once its owner is dead."""
+        program = f"from {__name__} import report_leaks; report_leaks()"
+        return [sys.executable, "-P", "-c", program, json.dumps([self.limits, self.memory_timeout])]
+
+
+def memory_leaks(
+    limits: Mapping[str, int], timeout: float, environ: Mapping[str, str]
+) -> list[str]:
+    try:
+        over = wait_for_memory(limits, timeout, environ)
+        lines = describe_memory(over, environ).values() if over else ()
+    except UnfitError as error:
+        return [f"cannot tell whether GPU memory came back: {error}"]
+    return [f"memory did not come back within {timeout:g} s on {line}" for line in lines]
+
+
+def report_leaks() -> None:
+    limits, timeout = json.loads(sys.argv[1])
+    signal.alarm(math.ceil(timeout) + 30)  # a driver can hang
+    for leak in memory_leaks(limits, timeout, os.environ):
+        print(f"splitrig: {leak}", file=sys.stderr)
+
+
+class Request:
+    """A wish for ``count`` GPUs: out of the visible ones, or out of the lease that we run in."""
+
+    def __init__(self, folder: LockDir, count: int, environ: Mapping[str, str]) -> None:
+        self._folder = folder
+        self._count = count
+        self._environ = environ
+        self._share = _setting(environ, "SPLITRIG_GPU_BUSY_SHARE", 0.2, 1)
+        self._memory_timeout = _setting(environ, "SPLITRIG_GPU_RELEASE_TIMEOUT", 30, 86400)
+        self.devices = visible_devices(environ)
+        self.depth = 0
+        where = "this host shows"
+        for record in folder.records():
+            if record.name == environ.get(ENCLOSING_LEASE) and record.live and record.gpus:
+                self.devices = [device for device in self.devices if device.uuid in record.gpus]
+                self.depth = record.depth + 1
+                where = "the lease that this runs in has"
+        if count > len(self.devices):
+            raise UnfitError(
+                f"needs {count} GPU{'s' * (count != 1)} but {where} {len(self.devices)}. "
+                "`splitrig devices` lists the visible ones"
+            )
+
+    def wait(
+        self,
+        name: str,
+        timeout: float | None,
+        on_wait: Callable[[str], object] | None,
+        check: Callable[[], None],
+    ) -> Grant:
+        """Wait in the queue, in the place of the record ``name``."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        said = None
+        with open_driver(self._environ) as driver, contextlib.closing(self._changes()) as changes:
+            while True:
+                check()
+                grant, obstacles = self._attempt(name, driver)
+                if grant:
+                    return grant
+                cards: dict[str, list[str]] = {}
+                for device, obstacle in obstacles.items():
+                    cards.setdefault(obstacle, []).append(str(device.index))
+                line = f"waiting for {self._count} GPU{'s' * (self._count != 1)}: " + "; ".join(
+                    f"GPU {','.join(indices)} {obstacle}" for obstacle, indices in cards.items()
+                )
+                if time.monotonic() >= deadline:
+                    raise UnfitError(f"timed out after {timeout:g} s {line}")
+                gist = re.sub(r"[\d.]+ [MG]iB", "", line)
+                if on_wait and gist != said:
+                    on_wait(line)
+                said = gist
+                next(changes)
+
+    def _attempt(self, name: str, driver: Driver) -> tuple[Grant | None, dict[Device, str]]:
+        everyone = list(self._folder.records())
+        if any(record.ours and not record.live for record in everyone):
+            sweep_folder(self._folder)
+        peers = [record for record in everyone if record.live and record.depth == self.depth]
+        held = _holders(peers)
+        ahead = [record for record in peers if record.name < name and not record.gpus]
+        promised = {uuid: record.holder for record in reversed(ahead) for uuid in record.wants}
+        obstacles = {}
+        for device in self.devices:
+            if device.uuid in held:
+                obstacles[device] = f"held by {held[device.uuid]}"
+            elif device.uuid in promised:
+                obstacles[device] = f"kept for {promised[device.uuid]}, which came first"
+        free = [device for device in self.devices if device not in obstacles]
+        if len(free) < self._count:
+            return None, obstacles
+        grant = Grant(memory_timeout=self._memory_timeout)
+        try:
+            for device in sorted(free, key=lambda device: (device.index, device.uuid)):
+                if obstacle := self._take(device, driver, grant):
+                    obstacles[device] = obstacle
+                elif len(grant.devices) == self._count:
+                    grant.devices.sort(key=self.devices.index)
+                    return grant, {}
+        finally:
+            while len(grant.devices) < self._count and grant.fds:
+                locks.drop(grant.fds.pop())
+        return None, obstacles
+
+    def _take(self, device: Device, driver: Driver, grant: Grant) -> str | None:
+        """Add a card to the grant, or say what is in the way."""
+        with contextlib.ExitStack() as undo:
+            fds = []
+
+            def lock(name: str, mode: int, folder: int | None = None) -> bool:
+                # Read-only, so that closing it wakes no waiter.
+                fds.append(open_lock(name, os.O_RDONLY, folder))
+                undo.callback(locks.drop, fds[-1])
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(fds[-1], mode | fcntl.LOCK_NB)
+                    return True
+                return False
+
+            # One lease at a time holds a card, so the leases within it need only their depth.
+            ours = re.sub(r"[^\w-]", "_", f"{device.vendor}-{device.uuid}-{self.depth}") + ".lock"
+            if not lock(ours, fcntl.LOCK_EX, self._folder.fd):
+                return "held by a job that is ending"
+            slimes = _slime_lock(self._folder, device)
+            if not self.depth and not lock(
+                slimes, fcntl.LOCK_SH if device.is_mig else fcntl.LOCK_EX
+            ):
+                pids = _lockers(slimes)
+                if not pids & (ancestors() - {os.getpid()}):  # else the locker is running us
+                    return f"held by slime's locker{f' (pid {min(pids)})' if pids else ''}"
+            used, total = driver.memory_used(device.uuid), device.memory_total
+            if used and total and not self.depth and used > self._share * total:
+                users = driver.processes(device.uuid)
+                if used - (users.pop(os.getpid(), 0) or 0) > self._share * total:
+                    return (
+                        f"busy: an outside holder uses {format_size(used)}, more than the share "
+                        f"{self._share:g} allowed (the driver's pids: {sorted(users)})"
+                    )
+            undo.pop_all()
+        grant.devices.append(device)
+        grant.fds += fds
+        if used is not None:
+            grant.limits[device.uuid] = used + _MEMORY_SLACK
+        return None
+
+    def _changes(self) -> Generator[None, None, None]:
+        """Yield whenever another look may be worth it. Without inotify that is just polling."""
+        libc = ctypes.CDLL(None)
+        inotify = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        events = select.poll()
+        try:
+            if inotify >= 0:
+                events.register(inotify, select.POLLIN)
+                folder = f"/proc/self/fd/{self._folder.fd}".encode()
+                libc.inotify_add_watch(inotify, folder, _IN_ATTRIB | _IN_CLOSE_WRITE | _IN_DELETE)
+                for device in self.devices:
+                    slimes = os.fsencode(_slime_lock(self._folder, device))
+                    libc.inotify_add_watch(inotify, slimes, _IN_CLOSE_WRITE | _IN_DONT_FOLLOW)
+            yield
+            pause = _SLOWEST_LOOK
+            while True:
+                if events.poll(1000 * pause):
+                    os.read(inotify, 1 << 16)
+                    pause = 0.005  # the kernel reports a close just before it drops the lock
+                else:
+                    pause = min(8 * pause, _SLOWEST_LOOK)
+                yield
+        finally:
+            if inotify >= 0:
+                os.close(inotify)

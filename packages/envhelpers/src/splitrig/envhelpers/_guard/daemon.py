@@ -1,0 +1,338 @@
+"""The guardian process: one thread that starts keepers, holds locks and outlives its owner."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+
+from . import keeper, locks, procs, shm, wire
+from .wire import Message
+
+_FIRST_SURVEY = 0.05
+_SLOWEST_SURVEY = 1.0
+
+
+class Lease:
+    def __init__(self, name: str, record: int, ports: int) -> None:
+        self.name = name
+        self.record = record
+        self.locks = [ports]
+        self.seen: set[procs.Identity] = set()
+        self.older_segments = shm.listing()
+        self.segments: set[shm.Segment] = set()
+        self.scratch: str | None = None
+        self.memory_check: list[str] | None = None
+        self.helper: int | None = None
+        self.ending = False
+
+    def note(self, entry: Message) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not take the guardian down
+            locks.append(self.record, entry)
+
+    def saw(self, processes: list[procs.Identity]) -> None:
+        if new := set(processes) - self.seen:
+            self.seen |= new
+            self.note({"processes": sorted(new)})
+
+
+class Tree:
+    """One command and everything below it."""
+
+    def __init__(self, request: Message, lease: Lease, channel: socket.socket) -> None:
+        self.request = request
+        self.lease = lease
+        self.channel = channel
+        self.control: socket.socket | None = None  # of a template
+        self.keeper: procs.Identity | None = None
+        self.starting = True
+        self.exited = False
+        self.empty = False
+        self.hung_up = False
+
+
+class Daemon:
+    def __init__(self, owner: socket.socket, folder: int, setup: Message) -> None:
+        self.owner = owner
+        self.folder = folder
+        self.grace: float = setup["grace"]
+        self.environ: dict[str, str] = setup["environ"]
+        self.watched: list[procs.Identity] = [(pid, start) for pid, start in setup["watch"]]
+        self.leases: dict[str, Lease] = {}
+        self.trees: dict[int, Tree] = {}
+        self.answers: list[Callable[[], bool]] = []
+        self.closing = False
+        self.pause = _SLOWEST_SURVEY
+        self.survey_at = 0.0
+        self.events = selectors.PollSelector()
+        woken = procs.wake_on_children()
+        self.listen(woken, lambda: os.read(woken, 4096))
+        self.listen(owner, self.on_request)
+        for pid, _ in self.watched:
+            if (pidfd := procs.open_pidfd(pid)) is not None:
+                self.listen(pidfd, partial(self.on_death, pidfd, pid))
+
+    def listen(self, source: int | socket.socket, handler: Callable[[], object]) -> None:
+        self.events.register(source, selectors.EVENT_READ, handler)
+
+    def run(self) -> None:
+        while not self.closing or self.leases:
+            for key, _ in self.events.select(max(self.survey_at - time.monotonic(), 0)):
+                key.data()
+            if time.monotonic() >= self.survey_at:
+                self.survey()
+                self.pause = min(2 * self.pause, _SLOWEST_SURVEY)
+                self.survey_at = time.monotonic() + self.pause
+                for process in self.watched:
+                    if not procs.alive(process):
+                        self.close(f"process {process[0]} ended")
+            self.advance()
+
+    def survey_soon(self) -> None:
+        self.pause = _FIRST_SURVEY
+        self.survey_at = min(self.survey_at, time.monotonic() + self.pause)
+
+    def survey(self) -> dict[int, list[procs.Identity]]:
+        """Look at every tree, and record what a sweep would need if we were killed now."""
+        if not self.trees:
+            return {}
+        children, segments = procs.scan(), shm.listing()
+        found = {}
+        for key, tree in self.trees.items():
+            if tree.keeper is None or tree.hung_up:
+                continue
+            lease = tree.lease
+            found[key] = procs.descendants(tree.keeper[0], children)
+            lease.saw(found[key])
+            if unknown := segments - lease.older_segments - lease.segments:
+                inodes = shm.mapped([pid for pid, _ in found[key]], b" rw-s ")
+                if ours := {segment for segment in unknown if segment[1] in inodes}:
+                    lease.segments |= ours
+                    lease.note({"segments": sorted(ours)})
+        return found
+
+    def advance(self) -> None:
+        """Retire the trees and leases that have nothing left, and answer who waited for that."""
+        done = [
+            key
+            for key, tree in self.trees.items()
+            if tree.hung_up and not (tree.keeper and procs.alive(tree.keeper))
+        ]
+        strays = any(not self.trees[key].empty for key in done) and self.kill_strays()
+        ended, _ = procs.reap()
+        for key in done:
+            if self.trees[key].empty or not strays:
+                tree = self.trees.pop(key)
+                if not tree.exited:
+                    self.tell({"process": key, "exited": -signal.SIGKILL})
+        for lease in list(self.leases.values()):
+            if lease.ending and not self.trees_of(lease):
+                if lease.memory_check and lease.seen:
+                    lease.helper = self.start_helper(lease.memory_check)
+                    lease.memory_check = None
+                if lease.helper is None or lease.helper in ended:
+                    self.free(lease)
+        self.answers = [answer for answer in self.answers if not answer()]
+
+    def kill_strays(self) -> bool:
+        """Kill what fell to us from a killed keeper or from a template; false once none is left."""
+        if any(tree.starting for tree in self.trees.values()):
+            return True  # a keeper that has not introduced itself would look like a stray
+        known = {tree.keeper[0] for tree in self.trees.values() if tree.keeper}
+        known |= {lease.helper for lease in self.leases.values() if lease.helper}
+        children, us = procs.scan(), os.getpid()
+        children[us] = [child for child in children.get(us, ()) if child[0] not in known]
+        strays = procs.descendants(us, children)
+        procs.send(strays, signal.SIGKILL)
+        return bool(strays)
+
+    def start_helper(self, argv: list[str]) -> int | None:
+        try:
+            return os.posix_spawn(argv[0], argv, self.environ)
+        except OSError:
+            return None
+
+    def free(self, lease: Lease) -> None:
+        del self.leases[lease.name]
+        if lease.scratch:
+            import shutil  # slow to import, and most leases have no use for it
+
+            shutil.rmtree(lease.scratch, ignore_errors=True)
+        for fd in lease.locks:
+            locks.drop(fd)
+        if not shm.abandoned(lease.segments):  # otherwise `splitrig clean` needs the record
+            with contextlib.suppress(OSError):
+                os.unlink(lease.name, dir_fd=self.folder)
+        locks.drop(lease.record)
+
+    def trees_of(self, lease: Lease) -> list[Tree]:
+        return [tree for tree in self.trees.values() if tree.lease is lease]
+
+    def stop(self, trees: list[Tree], grace: float) -> None:
+        if trees:
+            self.survey()
+        for tree in trees:
+            if not tree.hung_up:
+                wire.send(tree.channel, {"grace": grace})
+                procs.send([tree.keeper] if tree.keeper else [], signal.SIGCONT)
+
+    def close(self, reason: str) -> None:
+        if not self.closing:
+            self.closing = True
+            self.tell({"lost": reason})
+            self.stop(list(self.trees.values()), self.grace)
+            for lease in self.leases.values():
+                lease.ending = True
+
+    def tell(self, message: Message) -> None:
+        wire.send(self.owner, message)
+
+    def reply(self, request: Message, **fields: object) -> None:
+        self.tell({"reply": request["id"], **fields})
+
+    def reply_when(self, request: Message, done: Callable[[], bool], fields: Message) -> None:
+        def answer() -> bool:
+            if finished := done():
+                self.reply(request, **fields)
+            return finished
+
+        self.answers.append(answer)
+
+    def on_death(self, pidfd: int, pid: int) -> None:
+        self.events.unregister(pidfd)
+        self.close(f"process {pid} ended")
+
+    def on_request(self) -> None:
+        request, fds = wire.receive(self.owner)
+        if not request:
+            self.events.unregister(self.owner)
+            self.close("it was closed")
+        elif self.closing and request["op"] != "open":
+            wire.close_all(fds)
+        else:
+            getattr(self, f"do_{request['op']}")(request, fds)
+
+    def on_keeper(self, key: int) -> None:
+        tree = self.trees[key]
+        news, _ = wire.receive(tree.channel)
+        if "started" in news:
+            tree.keeper = (news["keeper"][0], news["keeper"][1])
+            tree.lease.saw([p for p in (tree.keeper, procs.identify(news["started"])) if p])
+            self.reply(tree.request, pid=news["started"])
+            self.survey_soon()
+        elif tree.starting:
+            self.reply(tree.request, error=news.get("failed", "its template or keeper is gone"))
+        elif "exited" in news:
+            tree.exited = True
+            self.tell({"process": key, **news})
+        elif "empty" in news:
+            tree.empty = not tree.request["is_template"]
+        tree.starting = False
+        if not news:
+            tree.hung_up = True
+            self.events.unregister(tree.channel)
+            tree.channel.close()
+
+    def on_template(self, key: int, control: socket.socket) -> None:
+        news, _ = wire.receive(control)
+        self.tell({"template": key, **news})
+        if not news:
+            self.events.unregister(control)
+            control.close()
+
+    def do_open(self, request: Message, fds: list[int]) -> None:
+        lease = self.leases[request["lease"]] = Lease(request["lease"], *fds)
+        lease.ending = self.closing
+        self.reply(request)
+
+    def do_hold(self, request: Message, fds: list[int]) -> None:
+        lease = self.leases[request["lease"]]
+        lease.locks += fds
+        lease.older_segments = shm.listing()
+        lease.memory_check = request["memory_check"]
+        lease.note({"gpus": request["gpus"]})
+        os.utime(lease.record)  # wakes the next in the queue
+        self.reply(request)
+
+    def do_scratch(self, request: Message, _: list[int]) -> None:
+        lease = self.leases[request["lease"]]
+        lease.note({"scratch": request["path"]})
+        try:
+            os.mkdir(request["path"], 0o700)  # noqa: PTH102
+        except OSError as error:
+            self.reply(request, error=error.strerror)
+        else:
+            lease.scratch = request["path"]
+            self.reply(request)
+
+    def do_spawn(self, request: Message, fds: list[int]) -> None:
+        key, lease = request["id"], self.leases[request["lease"]]
+        request["grace"] = self.grace
+        ours, theirs = wire.pair()
+        tree = self.trees[key] = Tree(request, lease, ours)
+        self.listen(ours, partial(self.on_keeper, key))
+        if request["is_template"]:
+            tree.control, far = wire.pair()
+            fds.append(far.detach())
+            self.listen(tree.control, partial(self.on_template, key, tree.control))
+        # Whatever goes wrong here closes `theirs` unanswered, which on_keeper reports.
+        with theirs, contextlib.suppress(OSError):
+            if request["template"] is not None:
+                if (source := self.trees.get(request["template"])) and source.control:
+                    wire.send(source.control, request, [theirs.fileno(), *fds, *lease.locks])
+            elif not os.fork():
+                try:
+                    keeper.execute(keeper.split(theirs, request, fds, lease.locks), request)
+                finally:
+                    os._exit(127)
+        wire.close_all(fds)
+
+    def do_signal(self, request: Message, _: list[int]) -> None:
+        tree = self.survey().get(request["process"], [])
+        if (group := request.get("group")) is not None:
+            tree = [process for process in tree if _group(process[0]) == group]
+        procs.send(tree, *request["signals"])
+        self.reply(request, pids=[pid for pid, _ in tree])
+
+    def do_stop(self, request: Message, _: list[int]) -> None:
+        key = request["process"]
+        self.stop([self.trees[key]] if key in self.trees else [], request["grace"])
+        self.reply_when(request, lambda: key not in self.trees, {})
+
+    def do_empty(self, request: Message, _: list[int]) -> None:
+        """Stop a lease's processes, and keep its locks."""
+        if lease := self.leases.get(request["lease"]):
+            self.stop(self.trees_of(lease), self.grace)
+        self.reply_when(request, lambda: not (lease and self.trees_of(lease)), {})
+
+    def do_free(self, request: Message, _: list[int]) -> None:
+        if lease := self.leases.get(request["lease"]):
+            lease.ending = True
+            lease.memory_check = None  # an owner that lives to ask has seen to that
+        self.reply_when(request, lambda: request["lease"] not in self.leases, {})
+
+
+def _group(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except ProcessLookupError:
+        return None
+
+
+def main() -> None:
+    # The owner's channel arrives as stdin. Descriptors 0 to 3 stay taken, so that none that we
+    # receive later has a number that a command's streams will need.
+    null = os.open(os.devnull, os.O_RDWR)
+    while null <= 3:
+        null = os.dup(null)
+    owner = socket.socket(fileno=os.dup(0))
+    os.dup2(null, 0)
+    procs.become_subreaper()
+    setup, fds = wire.receive(owner)
+    if setup:
+        Daemon(owner, fds[0], setup).run()

@@ -1,0 +1,40 @@
+"""The kernel locks behind a lease. They last as long as any copy of their descriptor."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import struct
+
+from . import wire
+
+_FLOCK = "hhqqi4x"
+
+
+def lock_byte(fd: int, offset: int) -> bool:
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack(_FLOCK, fcntl.F_WRLCK, 0, offset, 1, 0))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def byte_is_locked(fd: int, offset: int) -> bool:
+    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, struct.pack(_FLOCK, fcntl.F_WRLCK, 0, offset, 1, 0))
+    return bool(struct.unpack(_FLOCK, found)[0] != fcntl.F_UNLCK)
+
+
+def unlock_bytes(fd: int, offset: int = 0, length: int = 0) -> None:
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack(_FLOCK, fcntl.F_UNLCK, 0, offset, length, 0))
+
+
+def drop(fd: int) -> None:
+    """Unlock before closing, because some fork of the owner may have a copy."""
+    unlock_bytes(fd)
+    fcntl.flock(fd, fcntl.LOCK_UN)
+    os.close(fd)
+
+
+def append(record: int, entry: wire.Message) -> None:
+    os.write(record, json.dumps(entry).encode() + b"\n")

@@ -1,0 +1,111 @@
+"""Processes, each known by its pid and start time, since a pid alone is reused."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+from collections.abc import Iterable
+
+Identity = tuple[int, int]
+Children = dict[int, list[Identity]]
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def become_subreaper() -> None:
+    """Have orphans below this process become its children instead of init's."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def parent_and_start(pid: int) -> tuple[int, int] | None:
+    """None once a process has ended. A zombie with threads still holds its ports and memory."""
+    try:
+        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            fields = os.read(fd, 2048).rpartition(b")")[2].split(None, 20)
+        finally:
+            os.close(fd)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        return None
+    return int(fields[1]), int(fields[19])
+
+
+def identify(pid: int) -> Identity | None:
+    found = parent_and_start(pid)
+    return (pid, found[1]) if found else None
+
+
+def alive(process: Identity) -> bool:
+    return identify(process[0]) == process
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]  # noqa: PTH208
+
+
+def scan() -> Children:
+    """Each process's children. Not every kernel has /proc/PID/task/TID/children."""
+    children: Children = {}
+    for pid in all_pids():
+        if found := parent_and_start(pid):
+            children.setdefault(found[0], []).append((pid, found[1]))
+    return children
+
+
+def descendants(pid: int, children: Children) -> list[Identity]:
+    """Parents come before their children."""
+    found = list(children.get(pid, ()))
+    for child, _ in found:
+        if child != pid:
+            found.extend(children.get(child, ()))
+    return found
+
+
+def open_pidfd(pid: int) -> int | None:
+    """None where the process is gone, or where the kernel or a seccomp filter refuses."""
+    try:
+        return os.pidfd_open(pid)
+    except (AttributeError, OSError):
+        return None
+
+
+def send(processes: Iterable[Identity], *signals: int) -> None:
+    """Signal these very processes, never a later owner of one's pid."""
+    for process in processes:
+        pidfd = open_pidfd(process[0])
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            for number in signals if alive(process) else ():
+                if pidfd is None:
+                    os.kill(process[0], number)
+                else:
+                    signal.pidfd_send_signal(pidfd, number)
+        if pidfd is not None:
+            os.close(pidfd)
+
+
+def wake_on_children() -> int:
+    """Outlast the polite signals, and return a descriptor that is readable after any signal."""
+    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    return readable
+
+
+def reap() -> tuple[dict[int, int], bool]:
+    """The statuses of the children that have ended, and whether any child is left."""
+    ended: dict[int, int] = {}
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return ended, False
+        if not pid:
+            return ended, True
+        ended[pid] = os.waitstatus_to_exitcode(status)

@@ -1,0 +1,87 @@
+"""An interpreter that imports modules once, then forks a command whenever the guardian asks."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import io
+import os
+import runpy
+import socket
+import sys
+import traceback
+from pathlib import Path
+
+from . import keeper, wire
+
+_CHANNEL = 3
+
+
+def main(*modules: str) -> None:
+    os.set_inheritable(_CHANNEL, False)
+    channel = socket.socket(fileno=_CHANNEL)
+    gc.disable()
+    if reason := _import(modules) or _fork_hazard():
+        wire.send(channel, {"failed": reason})
+        sys.exit(1)
+    gc.freeze()  # so that a fork's collector does not copy every page that it shares
+    gc.enable()
+    wire.send(channel, {"ready": True})
+    while True:
+        spec, fds = wire.receive(channel)
+        if not spec:
+            return
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if pid := os.fork():
+            wire.close_all(fds)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+            continue
+        if os.fork():  # the second fork is orphaned, which makes it the guardian's child
+            os._exit(0)
+        channel.close()
+        os.close(keeper.split(socket.socket(fileno=fds[0]), spec, fds[1:4], fds[4:]))
+        _run(spec)
+        return
+
+
+def _import(modules: tuple[str, ...]) -> str | None:
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            return f"importing {module} failed: {type(error).__name__}: {error}"
+    return None
+
+
+def _fork_hazard() -> str | None:
+    threads = len(list(Path("/proc/self/task").iterdir()))
+    if threads > 1:
+        return f"the imports left {threads} threads, and a fork would have only one of them"
+    for fd in list(Path("/proc/self/fd").iterdir()):
+        with contextlib.suppress(OSError):
+            if (target := str(fd.readlink())).startswith(("/dev/nvidia", "/dev/kfd")):
+                return f"the imports opened {target}, and a GPU driver does not survive a fork"
+    return None
+
+
+def _run(spec: wire.Message) -> None:
+    """Do what ``python -m MODULE ARGS`` would."""
+    _, _, module, *arguments = spec["argv"]
+    os.environ.clear()
+    os.environ.update(spec["env"])
+    if tempfile := sys.modules.get("tempfile"):
+        vars(tempfile)["tempdir"] = None
+    if sys.path[0] == "":
+        sys.path[0] = spec["cwd"]
+    importlib.invalidate_caches()
+    if os.environ.get("PYTHONUNBUFFERED") and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    if not hasattr(sys.modules.get(module), "__path__"):
+        sys.modules.pop(module, None)
+    sys.argv = [module, *arguments]
+    sys.orig_argv = spec["argv"]
+    runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -1,0 +1,119 @@
+"""The owner's handle on a guardian process."""
+
+import contextlib
+import os
+import pwd
+import threading
+from collections.abc import Callable, Mapping
+from typing import Self
+
+from splitrig.envhelpers._errors import InputError
+from splitrig.envhelpers._gpus import Request
+from splitrig.envhelpers._guard import procs
+from splitrig.envhelpers._lease import Lease
+from splitrig.envhelpers._link import PATIENCE, Link
+from splitrig.envhelpers._lockdir import LockDir
+from splitrig.envhelpers._process import seconds
+from splitrig.envhelpers._sweep import sweep_folder
+
+_MOST_PORTS = 4096
+
+
+class Guardian:
+    """A process that owns whatever its leases start, and ends it all however we end.
+
+    ``grace`` is the time from TERM to KILL. The death of the process ``also_watch`` counts as
+    ours. After that, or if the guardian is killed, calls and pending futures raise GuardianLost.
+    """
+
+    def __init__(
+        self,
+        grace: float = 5.0,
+        environ: Mapping[str, str] | None = None,
+        *,
+        also_watch: int | None = None,
+    ) -> None:
+        self._grace = seconds("grace", grace)
+        self._environ = dict(os.environ if environ is None else environ)
+        self._owner = os.getpid()
+        self._leases: list[Lease] = []
+        self._mutex = threading.Lock()
+        watch = [procs.identify(pid) for pid in (self._owner, also_watch) if pid is not None]
+        if None in watch:
+            raise InputError(f"cannot watch process {also_watch}: it is not running")
+        with LockDir(self._environ) as folder:
+            self._where = {"SPLITRIG_LOCK_DIR": str(folder.path)}
+            sweep_folder(folder)
+            setup = {"grace": grace, "environ": self._environ, "watch": watch}
+            self._link = Link(setup, folder.fd, on_killed=self._sweep)
+
+    @property
+    def pid(self) -> int:
+        return self._link.pid
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def lease(
+        self,
+        gpus: int = 0,
+        ports: int = 0,
+        timeout: float | None = None,
+        label: str = "",
+        on_wait: Callable[[str], object] | None = None,
+    ) -> Lease:
+        """Wait our turn for ``gpus`` GPUs, and lease them with ``ports`` loopback ports.
+
+        ``on_wait`` gets a line that names the holders, whenever they change. Other users see
+        ``label``. Too few GPUs, or none within ``timeout`` seconds, is an UnfitError.
+        """
+        if not isinstance(gpus, int) or gpus < 0:
+            raise InputError(f"the number of GPUs must be 0 or more, not {gpus!r}")
+        if not isinstance(ports, int) or not 0 <= ports <= _MOST_PORTS:
+            raise InputError(f"the number of ports must be from 0 to {_MOST_PORTS}, not {ports!r}")
+        if timeout is not None:
+            seconds("timeout", timeout)
+        self._link.check()
+        with LockDir(self._where) as folder, contextlib.ExitStack() as undo:
+            request = Request(folder, gpus, self._environ) if gpus else None
+            record = folder.create_record(
+                f"{label or 'a job'} ({_user()}, pid {self._owner})",
+                wants=[device.uuid for device in request.devices] if request else [],
+                depth=request.depth if request else 0,
+            )
+            lease = undo.enter_context(
+                Lease(self._link, folder, self._environ, self._grace, record)
+            )
+            if request:
+                lease._hold(request.wait(record[0], timeout, on_wait, self._link.check))
+            if ports:
+                lease._add_blocks([[0]] * ports, "127.0.0.1", 65535)
+            with self._mutex:
+                self._leases = [*(held for held in self._leases if not held._released), lease]
+            undo.pop_all()
+        return lease
+
+    def close(self) -> None:
+        """Release every lease, newest first, and wait for the guardian to exit."""
+        if os.getpid() != self._owner:  # a fork of the owner owns nothing
+            return
+        try:
+            for lease in reversed(self._leases):
+                lease.release()
+        finally:
+            self._link.hang_up()
+        self._link.join(self._grace + PATIENCE)
+
+    def _sweep(self) -> None:
+        with LockDir(self._where) as folder:
+            sweep_folder(folder)
+
+
+def _user() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return f"uid {os.geteuid()}"

@@ -1,0 +1,291 @@
+"""A lease: GPUs, ports, and the processes that use them, given back together."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from splitrig.envhelpers import _ports
+from splitrig.envhelpers._devices import Device, device_environment
+from splitrig.envhelpers._errors import InputError, UnfitError
+from splitrig.envhelpers._gpus import ENCLOSING_LEASE, Grant, memory_leaks
+from splitrig.envhelpers._guard import locks, procs, shm, wire
+from splitrig.envhelpers._link import BOOT, PATIENCE, GuardianLost, Link
+from splitrig.envhelpers._lockdir import SCRATCH_PREFIX, LockDir, Record, open_lock
+from splitrig.envhelpers._process import Process, Template
+
+StrPath = str | os.PathLike[str]
+
+_LONGEST_TMPDIR = 32  # the path of a Unix socket has room for 107 bytes
+
+
+@dataclass(frozen=True)
+class Released:
+    """What a lease had. ``pids`` holds the pid and start time of every process seen in it."""
+
+    pids: tuple[tuple[int, int], ...]
+    ports: tuple[int, ...]
+    gpus: tuple[Device, ...]
+    leaks: tuple[str, ...]
+    _record: Path = field(repr=False)
+
+    def remains(self) -> dict[str, list[Any]]:
+        """Look at the host again, without the guardian's word: three lists, empty when clean."""
+        with LockDir({"SPLITRIG_LOCK_DIR": str(self._record.parent)}) as folder:
+            with folder.record(self._record.name) as record:
+                held = bool(record and record.live)
+            busy = _ports.listening().intersection(self.ports)
+            table = open_lock(_ports.LOCK_FILE, os.O_RDWR, folder.fd)
+            # A port that is locked again, after our lease has gone, is a later lease's.
+            ports = [port for port in sorted(busy) if held or not locks.byte_is_locked(table, port)]
+            os.close(table)
+        return {
+            "processes": [process[0] for process in self.pids if procs.alive(process)],
+            "ports": ports,
+            "leases": [str(self._record)] if held else [],
+        }
+
+
+class Lease:
+    """Made by ``Guardian.lease``. Its methods may be called from any thread."""
+
+    def __init__(
+        self,
+        link: Link,
+        folder: LockDir,
+        environ: Mapping[str, str],
+        grace: float,
+        record: tuple[str, int],
+    ) -> None:
+        self._link = link
+        self._environ = environ
+        self._grace = grace
+        self._name, locked = record
+        self._path = folder.path / self._name
+        self._mutex = threading.RLock()
+        self._grant = Grant()
+        self._scratch: Path | None = None
+        self._ending = False
+        self._released: Released | None = None
+        self.ports: tuple[int, ...] = ()
+        with contextlib.ExitStack() as undo:
+            undo.callback(folder.remove, self._name)
+            try:
+                self._record = os.open(f"/proc/self/fd/{locked}", os.O_RDONLY)
+                undo.callback(os.close, self._record)
+                self._port_locks = open_lock(_ports.LOCK_FILE, os.O_RDWR, folder.fd)
+                undo.callback(os.close, self._port_locks)
+                link.call("open", [locked, self._port_locks], lease=self._name)
+            finally:
+                os.close(locked)
+            undo.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    @property
+    def gpus(self) -> tuple[Device, ...]:
+        return tuple(self._grant.devices)
+
+    @property
+    def environment(self) -> dict[str, str | None]:
+        """The variables that put a command inside this lease: its GPUs, and its ports so far."""
+        ports = ",".join(map(str, self.ports))
+        return {**device_environment(self.gpus), **self._enclosure(), "SPLITRIG_PORTS": ports}
+
+    def _enclosure(self) -> dict[str, str]:
+        return {ENCLOSING_LEASE: self._name} if self.gpus else {}
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[None]:
+        with self._mutex:
+            self._link.check()
+            if self._ending:
+                raise InputError("this lease has been released: take another")
+            yield
+
+    def _hold(self, grant: Grant) -> None:
+        try:
+            with self._open():
+                self._link.call(
+                    "hold",
+                    grant.fds,
+                    lease=self._name,
+                    gpus=[device.uuid for device in grant.devices],
+                    memory_check=grant.memory_check() if grant.limits else None,
+                )
+                self._grant = grant
+        finally:
+            wire.close_all(grant.fds)
+
+    def add_ports(
+        self, offsets: Sequence[int] = (0,), host: str = "127.0.0.1", highest: int = 65535
+    ) -> int:
+        """Lease a base, at most ``highest``, plus each offset; all are free on ``host``."""
+        if not offsets or not all(isinstance(offset, int) and offset >= 0 for offset in offsets):
+            raise InputError(f"port offsets must be whole numbers from 0 up, not {offsets!r}")
+        return self._add_blocks([sorted(set(offsets))], host, highest)[0]
+
+    def _add_blocks(self, blocks: list[list[int]], host: str, highest: int) -> list[int]:
+        with self._open():
+            bases = _ports.take(self._port_locks, self.ports, blocks, host, highest)
+            for base, offsets in zip(bases, blocks, strict=True):
+                self.ports += tuple(base + offset for offset in offsets)
+        return bases
+
+    def scratch(self) -> Path:
+        """A private directory that goes with the lease, short-named enough for Unix sockets."""
+        with self._open():
+            if self._scratch is None:
+                parent = self._environ.get("TMPDIR", "")
+                if not parent.startswith("/") or len(os.fsencode(parent)) > _LONGEST_TMPDIR:
+                    parent = "/tmp"
+                path = Path(parent, SCRATCH_PREFIX + os.urandom(6).hex())
+                if error := self._link.call("scratch", lease=self._name, path=str(path)).get(
+                    "error"
+                ):
+                    raise UnfitError(f"cannot create {path}: {error}. Set TMPDIR to another place")
+                self._scratch = path
+            return self._scratch
+
+    def spawn(
+        self,
+        name: str,
+        argv: Sequence[StrPath],
+        env: Mapping[str, str | None] | None = None,
+        log: StrPath | None = None,
+        cwd: StrPath | None = None,
+        template: Template | None = None,
+        *,
+        stderr_log: StrPath | None = None,
+    ) -> Process:
+        """Start a command in a session of its own.
+
+        ``env`` is laid over the guardian's environment, and None removes a variable. Output is
+        appended to ``log``; without one the command shares our stdin, stdout and stderr. With a
+        ``template``, ``argv`` must be ``[python, "-m", module, ...]``, and is run by a fork of it.
+        """
+        if template is not None:
+            if len(argv) < 3 or argv[1] != "-m":
+                raise InputError(f"cannot fork {name}: a template runs only `python -m MODULE`")
+            if template.process._link is not self._link:
+                raise InputError(f"cannot fork {name}: the template is another guardian's")
+            template.ready.result()
+        source = template.process._key if template else None
+        return self._start(self._link.new_id(), name, argv, env, (log, stderr_log), cwd, source)
+
+    def preload(
+        self,
+        name: str,
+        python: StrPath,
+        modules: Sequence[str],
+        env: Mapping[str, str | None] | None = None,
+        log: StrPath | None = None,
+    ) -> Template:
+        """Start an interpreter that imports ``modules``, to fork commands from. Returns at once.
+
+        What the modules read from the environment while they load, they read from this ``env``.
+        """
+        key = self._link.new_id()
+        ready = self._link.expect("template", key)
+        argv = [python, BOOT, "template", *modules]
+        return Template(self._start(key, name, argv, env, (log, None), is_template=True), ready)
+
+    def _start(
+        self,
+        key: int,
+        name: str,
+        argv: Sequence[StrPath],
+        env: Mapping[str, str | None] | None,
+        logs: tuple[StrPath | None, StrPath | None],
+        cwd: StrPath | None = None,
+        template: int | None = None,
+        is_template: bool = False,
+    ) -> Process:
+        if isinstance(argv, str) or not argv:
+            raise InputError(f"cannot start {name}: its command must be a list, and not empty")
+        layers = {**self._environ, **self._enclosure(), **(env or {})}
+        variables = {k: os.fspath(v) for k, v in layers.items() if v is not None}
+        if bad := [k for k, v in variables.items() if not k or "=" in k or "\0" in k + v]:
+            raise InputError(f"cannot start {name}: the variable {bad[0]!r} is malformed")
+        with self._open(), _streams(name, *logs) as streams:
+            exited = self._link.expect("process", key)
+            reply = self._link.call(
+                "spawn",
+                streams,
+                id=key,
+                lease=self._name,
+                argv=[os.fspath(word) for word in argv],
+                env=variables,
+                cwd=str(Path(cwd or "").absolute()),
+                template=template,
+                is_template=is_template,
+            )
+        if "error" in reply:
+            raise InputError(f"cannot start {name}: {reply['error']}")
+        log = None if logs[0] is None else Path(logs[0])
+        return Process(
+            self._link, key, self._grace, name=name, pid=reply["pid"], log=log, exited=exited
+        )
+
+    def release(self, *, wait_for_memory: bool = True) -> Released:
+        """Stop every process, wait for the GPUs' memory, and free everything. Safe to repeat."""
+        with self._mutex:
+            if self._released is None:
+                self._ending = True
+                leaks = self._end(wait_for_memory)
+                record = Record(self._name).read(self._record)
+                leaks += [
+                    f"shared memory {path} ({size} bytes) was left; `splitrig clean` removes it"
+                    for (path, _), size in shm.abandoned(record.segments).items()
+                ]
+                self._released = Released(
+                    tuple(record.processes), self.ports, self.gpus, tuple(leaks), self._path
+                )
+                wire.close_all([self._record, self._port_locks])
+            return self._released
+
+    def _end(self, wait_for_memory: bool) -> list[str]:
+        leaks, grant = [], self._grant
+        try:
+            self._link.call("empty", lease=self._name, extra_time=self._grace)
+            if wait_for_memory and grant.limits:
+                leaks = memory_leaks(grant.limits, grant.memory_timeout, self._environ)
+            self._link.call("free", lease=self._name)
+        except GuardianLost:
+            self._link.join(self._grace + grant.memory_timeout + PATIENCE)
+        except TimeoutError as error:  # the guardian keeps the locks for as long as it takes
+            leaks.append(str(error))
+        return leaks
+
+
+@contextlib.contextmanager
+def _streams(name: str, log: StrPath | None, stderr_log: StrPath | None) -> Iterator[list[int]]:
+    with contextlib.ExitStack() as opened:
+
+        def attach(path: StrPath, flags: int = os.O_WRONLY | os.O_APPEND | os.O_CREAT) -> int:
+            try:
+                if not Path(path).parent.exists():
+                    Path(path).parent.mkdir(parents=True, exist_ok=True)
+                fd = os.open(path, flags, 0o666)
+            except OSError as error:
+                raise InputError(f"cannot start {name}: {path}: {error.strerror}") from None
+            opened.callback(os.close, fd)
+            return fd
+
+        if log is None:
+            # A stream that was closed when Python started has since become some other file.
+            own = enumerate((sys.__stdin__, sys.__stdout__, sys.__stderr__))
+            streams = [fd if stream else attach(os.devnull, os.O_RDWR) for fd, stream in own]
+        else:
+            streams = [attach(os.devnull, os.O_RDONLY), *[attach(log)] * 2]
+        if stderr_log is not None:
+            streams[2] = attach(stderr_log)
+        yield streams

@@ -1,0 +1,131 @@
+"""The owner's end of the line to its guardian process."""
+
+import itertools
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+from splitrig.envhelpers._errors import UnfitError
+from splitrig.envhelpers._guard import wire
+from splitrig.envhelpers._guard.wire import Message
+
+BOOT = str(Path(__file__).with_name("_guard") / "boot.py")
+#: Seconds allowed for anything that should be immediate, SIGKILL taking effect included.
+PATIENCE = 60.0
+
+T = TypeVar("T")
+
+
+class GuardianLost(UnfitError):
+    """The guardian has ended, and with it everything that it started."""
+
+
+class Link:
+    def __init__(self, setup: Message, folder: int, on_killed: Callable[[], object]) -> None:
+        self._channel, theirs = wire.pair()
+        with theirs:
+            self._daemon = subprocess.Popen(
+                [sys.executable, "-I", "-S", BOOT, "daemon"],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self.pid = self._daemon.pid
+        self.lost: str | None = None
+        self.new_id = itertools.count().__next__
+        self._on_killed = on_killed
+        self._mutex = threading.RLock()
+        self._expected: dict[tuple[str, int], Future[Any]] = {}
+        wire.send(self._channel, setup, [folder])
+        self._reader = threading.Thread(target=self._read, name="splitrig-guardian", daemon=True)
+        self._reader.start()
+
+    def check(self) -> None:
+        if self.lost:
+            raise GuardianLost(self.lost)
+
+    def expect(self, kind: str, key: int) -> Future[Any]:
+        """A future for the guardian's next message of this kind and key."""
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        with self._mutex:
+            self.check()
+            self._expected[kind, key] = future
+        return future
+
+    def call(
+        self, op: str, fds: Sequence[int] = (), *, extra_time: float = 0, **fields: object
+    ) -> Message:
+        request: Message = {"op": op, "id": self.new_id(), **fields}
+        reply: Future[Message] = self.expect("reply", request["id"])
+        try:
+            wire.send(self._channel, request, fds)
+        except OSError:
+            self.check()
+            raise
+        try:
+            return reply.result(PATIENCE + extra_time)
+        except TimeoutError:
+            raise TimeoutError(
+                f"the guardian (pid {self.pid}) did not finish '{op}' within "
+                f"{PATIENCE + extra_time:g} s; a process may be stuck in the kernel (state D)"
+            ) from None
+
+    def hang_up(self) -> None:
+        """Tell the guardian to end everything and exit."""
+        with self._mutex:
+            if self._channel.fileno() >= 0:
+                self._channel.shutdown(socket.SHUT_WR)
+
+    def join(self, timeout: float) -> None:
+        self._reader.join(timeout)
+
+    def _read(self) -> None:
+        try:
+            while message := wire.receive(self._channel)[0]:
+                if "lost" in message:
+                    self._lose(message["lost"])
+                else:
+                    self._deliver(message)
+        finally:
+            self._lose("it was killed")
+            with self._mutex:
+                self._channel.close()
+            if self._daemon.wait():
+                self._on_killed()
+
+    def _deliver(self, message: Message) -> None:
+        kind = next(iter(message))
+        with self._mutex:
+            future = self._expected.pop((kind, message[kind]), None)
+        if future is None:
+            return
+        if kind == "reply":
+            future.set_result(message)
+        elif kind == "process":
+            _aside(future.set_result, message["exited"])
+        elif message.get("ready"):
+            _aside(future.set_result, None)
+        else:
+            reason = message.get("failed", "it ended before its imports were done")
+            _aside(future.set_exception, UnfitError(f"cannot fork from a template: {reason}"))
+
+    def _lose(self, reason: str) -> None:
+        with self._mutex:
+            self.lost = self.lost or f"the guardian (pid {self.pid}) has ended all: {reason}"
+            futures, self._expected = self._expected, {}
+        for future in futures.values():
+            _aside(future.set_exception, GuardianLost(self.lost))
+
+
+def _aside(settle: Callable[[T], None], value: T) -> None:
+    """Callbacks run in a thread of their own, so that they may call the guardian."""
+    try:
+        threading.Thread(target=settle, args=(value,), daemon=True).start()
+    except RuntimeError:  # the interpreter is shutting down
+        settle(value)

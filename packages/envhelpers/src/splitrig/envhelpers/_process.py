@@ -1,0 +1,97 @@
+"""Handles on what a lease has started."""
+
+import signal
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+from splitrig.envhelpers._errors import InputError
+from splitrig.envhelpers._link import GuardianLost, Link
+
+_LONGEST_WAIT = 365 * 86400
+
+
+def seconds(name: str, value: float) -> float:
+    if not 0 <= value <= _LONGEST_WAIT:
+        raise InputError(f"{name} must be from 0 to {_LONGEST_WAIT} seconds, not {value!r}")
+    return value
+
+
+def describe_exit(status: int) -> str:
+    """An exit status in words, with the usual cause where there is one."""
+    if status >= 0:
+        return f"exited with status {status}"
+    name = signal.Signals(-status).name if -status in list(signal.Signals) else f"signal {-status}"
+    hint = ", which usually means that /dev/shm is full" if -status == signal.SIGBUS else ""
+    return f"was killed by {name}{hint}"
+
+
+class Process:
+    """A command and its whole tree, daemonised descendants included. Made by ``Lease.spawn``.
+
+    ``exited`` gets the main process's status as soon as it ends; a negative one is a signal.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        key: int,
+        grace: float,
+        *,
+        name: str,
+        pid: int,
+        log: Path | None,
+        exited: Future[int],
+    ) -> None:
+        self._link = link
+        self._key = key
+        self._grace = grace
+        self.name = name
+        self.pid = pid
+        self.log = log
+        self.exited = exited
+
+    def __repr__(self) -> str:
+        return f"<Process {self.name!r}, pid {self.pid}>"
+
+    def poll(self) -> int | None:
+        return self.exited.result() if self.exited.done() else None
+
+    def wait(self, timeout: float | None = None) -> int:
+        try:
+            return self.exited.result(timeout)
+        except TimeoutError:
+            raise TimeoutError(
+                f"{self.name} (pid {self.pid}) still runs after {timeout} s"
+            ) from None
+
+    def pids(self) -> list[int]:
+        """The live processes of the tree, parents first."""
+        return list(self._link.call("signal", process=self._key, signals=[])["pids"])
+
+    def send_signal(self, number: int, *, group_only: bool = False) -> None:
+        """Signal the whole tree, or only the command's process group, as a terminal would."""
+        if number not in signal.valid_signals():
+            raise InputError(f"{number!r} is not a signal")
+        group = self.pid if group_only else None
+        self._link.call("signal", process=self._key, signals=[int(number)], group=group)
+
+    def stop(self, grace: float | None = None) -> None:
+        """TERM the tree, KILL it ``grace`` seconds later, and return when it is gone."""
+        grace = self._grace if grace is None else seconds("grace", grace)
+        try:
+            self._link.call("stop", process=self._key, grace=grace, extra_time=grace)
+        except GuardianLost:
+            self._link.join(self._grace)
+        self.exited.exception()
+
+
+@dataclass(frozen=True)
+class Template:
+    """An interpreter that has imported modules and forks commands. Made by ``Lease.preload``.
+
+    ``ready`` fails, with the reason, if the imports fail or leave it unsafe to fork.
+    """
+
+    process: Process
+    ready: Future[None]
