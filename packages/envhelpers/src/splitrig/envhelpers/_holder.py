@@ -1,0 +1,57 @@
+"""Takes memory on the first visible device, without torch: the load for checks of GPU hygiene.
+
+``python -m splitrig.envhelpers._holder BYTES`` takes that much and keeps it until it is killed.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Iterator
+
+from splitrig.envhelpers._devices import visible_devices
+from splitrig.envhelpers._errors import UnfitError
+from splitrig.envhelpers._vendors.sim import take_memory
+
+
+def _call(function: str, *args: object) -> None:
+    try:
+        status = getattr(ctypes.CDLL("libcuda.so.1"), function)(*args)
+    except OSError as error:
+        raise UnfitError(f"the CUDA driver cannot be loaded: {error}") from error
+    if status:
+        raise UnfitError(f"{function} failed with CUDA error {status}")
+
+
+def open_context() -> None:
+    context = ctypes.c_void_p()
+    _call("cuInit", 0)
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    _call("cuCtxSetCurrent", context)
+
+
+@contextlib.contextmanager
+def cuda_memory(size: int) -> Iterator[None]:
+    """Needs ``open_context`` first."""
+    pointer = ctypes.c_uint64()
+    _call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(size))
+    try:
+        yield
+    finally:
+        _call("cuMemFree_v2", pointer)
+
+
+def main() -> None:
+    size, device = int(sys.argv[1]), visible_devices()[0]
+    simulated = device.vendor == "sim"
+    if not simulated:
+        open_context()
+    with take_memory(device.uuid, size, os.environ) if simulated else cuda_memory(size):
+        print(f"holding {size} bytes on {device.uuid}", flush=True)
+        while True:
+            signal.pause()
+
+
+if __name__ == "__main__":
+    main()

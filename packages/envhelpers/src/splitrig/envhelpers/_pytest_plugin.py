@@ -1,0 +1,154 @@
+"""``@pytest.mark.gpus``: a lease for one test, its peak memory, and its leaks.
+
+Every pytest run loads this module, so it imports little and leaves unmarked tests alone.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+from splitrig.envhelpers._errors import InputError, UnfitError
+
+if TYPE_CHECKING:
+    from splitrig.envhelpers._devices import Device
+
+_LEAK = pytest.StashKey[str]()
+_DIRTY = pytest.StashKey[dict[str, int]]()
+_PEAKS = "gpu_peak_mib"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("gpus_required", "too few GPUs is an error, not a skip", "bool", False)
+    parser.addini("gpus_lease_timeout", "seconds that a test waits for its GPUs", default="3600")
+    parser.addini("gpus_leak_timeout", "seconds that memory may take to come back", default="10")
+    parser.addini("gpus_leak_mib", "MiB that a test may leave on a GPU", default="256")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "gpus(n) or gpus(role=n, ...): lease GPUs for the test, and fail it if it leaks memory",
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if isinstance(item, pytest.Function) and item.get_closest_marker("gpus"):
+            # First, so that every other fixture of the test lives inside the lease.
+            item.fixturenames = list(dict.fromkeys(["gpu_split", *item.fixturenames]))
+
+
+@pytest.fixture
+def gpu_split(request: pytest.FixtureRequest) -> Iterator[dict[str, tuple[Device, ...]]]:
+    """The leased devices by role. ``gpus(2)`` is short for ``gpus(all=2)``."""
+    from splitrig.envhelpers import _test_lease
+    from splitrig.envhelpers._devices import split_devices, visible_devices
+
+    item, config = request.node, request.config
+    try:
+        roles = _roles(item.get_closest_marker("gpus"))
+        lease_timeout, leak_timeout, leak_mib = (
+            _number(config, f"gpus_{name}")
+            for name in ("lease_timeout", "leak_timeout", "leak_mib")
+        )
+        visible = visible_devices()
+        try:
+            split_devices(visible, roles)
+        except UnfitError as error:
+            if config.getini("gpus_required"):
+                raise
+            pytest.skip(str(error))
+        held = _test_lease.LeaseForTest(
+            visible,
+            sum(roles.values()),
+            dirty=config.stash.setdefault(_DIRTY, {}),
+            label=f"pytest {item.nodeid}"[:200],
+            timeout=lease_timeout,
+            on_wait=lambda line: _say(config, line),
+        )
+    except (InputError, UnfitError) as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+    with held, pytest.MonkeyPatch.context() as patch:
+        for name, value in held.environment.items():
+            if value is None:
+                patch.delenv(name, raising=False)
+            else:
+                patch.setenv(name, value)
+        with held.monitor:
+            yield split_devices(held.devices, roles)
+        item.user_properties += [(_PEAKS, held.peaks_mib()), ("gpu_simulated", held.simulated)]
+        leaks = held.leaks(int(leak_mib * 2**20), leak_timeout, lambda: _drop_references(item))
+    if leaks:
+        item.stash[_LEAK] = "\n".join(["this test leaked GPU memory:", *leaks])
+        pytest.fail(item.stash[_LEAK], pytrace=False)
+
+
+def _roles(mark: pytest.Mark | None) -> dict[str, int]:
+    if mark is None:
+        raise InputError("the fixture gpu_split needs @pytest.mark.gpus on the test")
+    if len(mark.args) + bool(mark.kwargs) != 1:
+        raise InputError("write @pytest.mark.gpus(2), or @pytest.mark.gpus(prefill=1, decode=1)")
+    return dict(mark.kwargs) or {"all": mark.args[0]}
+
+
+def _number(config: pytest.Config, name: str) -> float:
+    text = config.getini(name)
+    try:
+        if 0 <= (value := float(text)) <= 1e6:
+            return value
+    except ValueError:
+        pass
+    raise InputError(f"{name} must be a number from 0 to 1000000, not {text!r}")
+
+
+def _say(config: pytest.Config, line: str) -> None:
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    if capture is None:
+        print(line, file=sys.stderr)
+        return
+    with capture.global_and_fixture_disabled():
+        print(f"\n{line}", file=sys.stderr)
+
+
+def _drop_references(item: pytest.Function) -> None:
+    """What pytest itself still holds, fixture values and a failure's frames, is not a leak."""
+    item.funcargs.update(dict.fromkeys(item.funcargs))
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
+
+
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    """A leak shows only after teardown, so the reports wait: else the test counts as passed."""
+    if not item.get_closest_marker("gpus"):
+        return None
+    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    reports = runtestprotocol(item, log=False, nextitem=nextitem)
+    leak = item.stash.get(_LEAK, None)
+    if leak and [report.outcome for report in reports] == ["passed", "passed", "failed"]:
+        _, call, teardown = reports
+        call.outcome, call.longrepr = "failed", teardown.longrepr
+        teardown.outcome, teardown.longrepr = "passed", None
+    for report in reports:
+        item.ihook.pytest_runtest_logreport(report=report)
+    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    return True
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    lines = []
+    for reports in terminalreporter.stats.values():
+        for report in reports:
+            recorded = dict(getattr(report, "user_properties", ()))
+            if _PEAKS in recorded and report.when == "teardown":
+                mark = " (simulated)" if recorded["gpu_simulated"] else ""
+                lines.append(f"{report.nodeid}: {recorded[_PEAKS] or 'no GPU'}{mark}")
+    if lines:
+        terminalreporter.section("peak GPU memory, MiB above the start")
+        terminalreporter.line("\n".join(lines))
