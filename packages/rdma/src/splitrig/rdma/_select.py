@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from splitrig.rdma._affinity import Matrix
 from splitrig.rdma._gids import best_gid
@@ -46,7 +47,7 @@ class Choice:
         link_layer = self.port.link_layer if self.port else None
         return {"InfiniBand": INFINIBAND, "Ethernet": ROCE}.get(link_layer or "", UNKNOWN)
 
-    @property
+    @cached_property
     def gid(self) -> Gid | None:
         return best_gid(self.port) if self.port and self.network == ROCE else None
 

@@ -3,7 +3,7 @@
 import os
 import re
 import resource
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,10 +63,10 @@ def read_inventory(
     )
 
 
-def read(path: str | Path) -> str | None:
+def read(path: str | Path, dir_fd: int | None = None) -> str | None:
     """One attribute, stripped; None if it is empty or cannot be read."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=dir_fd)
         try:
             return os.read(descriptor, 4096).decode(errors="replace").strip() or None
         finally:
@@ -170,48 +170,57 @@ class _Tree:
             for name in names_in(nic / "device/net")
             if read_integer(nic / "device/net" / name / "dev_port") in (None, number - 1)
         }
-        named = {g.netdev: self.root / "class/net" / g.netdev for g in gids or () if g.netdev}
+        named = tuple(dict.fromkeys(gid.netdev for gid in gids or () if gid.netdev))
+        gbps = (float(rate[0]) or None) if rate else None
+        # After the first few come only more VLANs and containers on the same link.
+        links = [*own.values(), *(self.root / "class/net" / name for name in named[:4])]
         return Port(
             number=number,
             state=read_integer(directory / "state"),
             physical_state=(read(directory / "phys_state") or "").partition(": ")[2] or None,
-            gbps=float(rate[0]) or None if rate else None,
+            gbps=gbps,
             link_layer=link_layer,
             gids=gids,
-            netdevs=tuple(own | named),
-            bond=self.bond(own | named) if link_layer == "Ethernet" else None,
+            netdevs=tuple(dict.fromkeys([*own, *named])),
+            bond=_bond(links, gbps) if link_layer == "Ethernet" else None,
         )
 
-    def bond(self, netdevs: Mapping[str, Path]) -> Bond | None:
-        """The bond that one of these netdevs is, or is a member of."""
-        for netdev in netdevs.values():
-            for candidate in (netdev, netdev / "master"):
-                if _exists(candidate / "bonding"):
-                    mbps = read_integer(candidate / "speed")
-                    return Bond(
-                        name=Path(os.path.realpath(candidate)).name,
-                        members=tuple((read(candidate / "bonding/slaves") or "").split()),
-                        # Older kernels print an unknown speed, -1, as an unsigned number.
-                        gbps=mbps / 1000 if mbps and mbps < 2**31 else None,
-                    )
-        return None
+
+def _bond(netdevs: Iterable[Path], rate: float | None) -> Bond | None:
+    """The bond that one of these netdevs is, runs on, or is a member of."""
+    for netdev in netdevs:
+        for candidate in (netdev, netdev / "master"):
+            mbps = read_integer(candidate / "speed")
+            # Older kernels print an unknown speed, -1, as an unsigned number.
+            gbps = mbps / 1000 if mbps and mbps < 2**31 else None
+            # A VLAN on a bond, or a team, shows only in being faster than the port.
+            faster = candidate is netdev and gbps and rate and gbps > rate
+            if faster or _exists(candidate / "bonding"):
+                members = (read(candidate / "bonding/slaves") or "").split()
+                return Bond(Path(os.path.realpath(candidate)).name, tuple(members), gbps)
+    return None
 
 
 def _gids(port: Path) -> tuple[Gid, ...] | None:
-    base = str(port)
-    slots = {index: read(f"{base}/gids/{index}") for index in _numbers_in(port / "gids")}
-    if not any(slots.values()):
+    addresses = _read_slots(port / "gids", _numbers_in(port / "gids"))
+    if not any(addresses.values()):
         return None
-    return tuple(
-        Gid(
-            index,
-            address,
-            read(f"{base}/gid_attrs/types/{index}"),
-            read(f"{base}/gid_attrs/ndevs/{index}"),
-        )
-        for index, address in slots.items()
-        if address and address not in _UNUSED_GIDS and _GID.fullmatch(address)
-    )
+    used = {i: a for i, a in addresses.items() if a and a not in _UNUSED_GIDS and _GID.fullmatch(a)}
+    types = _read_slots(port / "gid_attrs/types", used)
+    netdevs = _read_slots(port / "gid_attrs/ndevs", used)
+    return tuple(Gid(i, address, types.get(i), netdevs.get(i)) for i, address in used.items())
+
+
+def _read_slots(directory: Path, indices: Iterable[int]) -> dict[int, str | None]:
+    """There are thousands of these, so the long way to their directory is walked once."""
+    try:
+        descriptor = os.open(directory, os.O_PATH | os.O_DIRECTORY)
+    except OSError:
+        return {}
+    try:
+        return {index: read(str(index), descriptor) for index in indices}
+    finally:
+        os.close(descriptor)
 
 
 def _openable_devices(root: Path) -> set[str | None]:
