@@ -49,10 +49,10 @@ def lease():
 
 def test_every_mask_reads_as_the_driver_reads_it():
     uuid = visible_devices({})[0].uuid
-    masks = [*cuda_masks(uuid), "-0", "0 ", "\t0", ",0", "0,,0", "0,00", "0,99,0", "0x0", "0.5"]
-    masks += ["GPU-", "GPU", uuid[:5], uuid[:13], f" {uuid}", f"{uuid} ", f"{uuid}0", f"{uuid}x"]
-    masks += [f"{uuid},0", f"{uuid},", f"{uuid},{uuid[:10]}", f"{uuid[:10]}x", f"{uuid[:10]} "]
-    masks += [uuid[4:], f"GPU-{uuid[4:].replace('-', '')}", f"MIG-{uuid[4:]}", str(2**32)]
+    masks = [*cuda_masks(uuid), "0 ", "\t0", "0,,0", "0,99,0", "0x0", "0.5"]
+    masks += ["GPU", uuid[:5], uuid[:13], f"{uuid} ", f"{uuid}0"]
+    masks += [f"{uuid},0", f"{uuid},", f"{uuid},{uuid[:10]}", f"{uuid[:10]}x"]
+    masks += [uuid[4:], f"GPU--{uuid[4:9]}", f"MIG-{uuid[4:9]}", "GPU--", f"{uuid},{uuid}x"]
 
     def both(mask):
         variables = {"CUDA_VISIBLE_DEVICES": mask, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

@@ -14,13 +14,14 @@ MASK_VARIABLES = (
 )
 
 _LEADING_NUMBER = re.compile(r"\s*([+-]?)0*(\d{1,18})", re.ASCII)
+_UUID_KINDS = ("GPU-", "MIG-")
 _HIDE_THE_REST = ("", "-1", "NoDevFiles")
 
 
 def leading_number(item: str) -> int | None:
-    """What C's ``strtol`` makes of it: ``" +1gpu"`` is 1."""
+    """What C's ``atoi`` makes of it, 32 bits wide: ``" +1gpu"`` is 1."""
     match = _LEADING_NUMBER.match(item)
-    return int(match[1] + match[2]) if match else None
+    return (int(match[1] + match[2]) + 2**31) % 2**32 - 2**31 if match else None
 
 
 def at_position(item: str, devices: Sequence[Device]) -> Device | None:
@@ -34,10 +35,16 @@ def with_index(item: str, devices: Sequence[Device]) -> Device | None:
 
 
 def with_prefix(item: str, names: Mapping[str, Device]) -> Device | None:
-    """The one device that has a name starting so. Only the hex digits may differ in case."""
-    prefix = item[:4] + item[4:].rstrip().lower()
-    found = {device.uuid: device for name, device in names.items() if name.startswith(prefix)}
-    return next(iter(found.values())) if len(prefix) > 4 and len(found) == 1 else None
+    """The one device that has a UUID starting so."""
+    if not item.startswith(_UUID_KINDS) or not (prefix := _digits(item)):
+        return None
+    found = {device for name, device in names.items() if _digits(name).startswith(prefix)}
+    return found.pop() if len(found) == 1 else None
+
+
+def _digits(uuid: str) -> str:
+    """The driver ignores the kind, dashes, case, and whatever follows a whole UUID."""
+    return uuid[4:].replace("-", "").lower()[:32]
 
 
 def read_mask(variable: str, value: str, find: Callable[[str], Device | None]) -> Selection:
@@ -49,7 +56,7 @@ def read_mask(variable: str, value: str, find: Callable[[str], Device | None]) -
             if item.strip() in _HIDE_THE_REST:
                 break
             return Selection(
-                chosen, (f"{variable}={value!r} ends at {item!r}, which names no device here",)
+                chosen, (f"{variable}={value!r} ends at {item!r}, which the driver cannot use",)
             )
         if device in chosen:
             return Selection(
@@ -62,13 +69,21 @@ def read_mask(variable: str, value: str, find: Callable[[str], Device | None]) -
 def select_cuda(
     devices: list[Device], environ: Mapping[str, str], aliases: Mapping[str, Device]
 ) -> Selection:
-    """Apply CUDA_VISIBLE_DEVICES, whose first item decides between indices and UUIDs."""
+    """Apply CUDA_VISIBLE_DEVICES, whose first item decides between indices and UUIDs.
+
+    ``aliases`` are other names of MIG slices: their card's UUID, and ``MIG-GPU-<uuid>/<gi>/<ci>``.
+    """
     value = environ.get("CUDA_VISIBLE_DEVICES")
     if value is None or not devices:
         return Selection(devices)
-    if value.startswith(("GPU-", "MIG-")):
-        names = {**aliases, **{device.uuid: device for device in devices}}
-        return read_mask("CUDA_VISIBLE_DEVICES", value, lambda item: with_prefix(item, names))
+    if value.startswith(_UUID_KINDS):
+        names = {name: device for name, device in aliases.items() if "/" not in name}
+        names |= {device.uuid: device for device in devices}
+        return read_mask(
+            "CUDA_VISIBLE_DEVICES",
+            value,
+            lambda item: aliases.get(item) or with_prefix(item, names),
+        )
 
     chosen, warnings = read_mask(
         "CUDA_VISIBLE_DEVICES", value, lambda item: with_index(item, devices)

@@ -135,8 +135,7 @@ class Nvidia:
                 if slices is not None:
                     instance = _ask(pynvml.nvmlDeviceGetGpuInstanceId, handle)
                     compute = _ask(pynvml.nvmlDeviceGetComputeInstanceId, handle)
-                    # with_prefix lowers all but the first four letters of what it looks up.
-                    self._aliases[f"MIG-{card_uuid.lower()}/{instance}/{compute}"] = uuid
+                    self._aliases[f"MIG-{card_uuid}/{instance}/{compute}"] = uuid
                     self._aliases.setdefault(card_uuid, uuid)
 
     def devices(self) -> list[Device]:
