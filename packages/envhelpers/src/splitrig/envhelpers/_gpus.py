@@ -44,6 +44,12 @@ def _setting(environ: Mapping[str, str], name: str, default: float, most: float)
     raise InputError(f"{name} must be a number from 0 to {most:g}, not {text!r}")
 
 
+def busy_share(device: Device, environ: Mapping[str, str]) -> float:
+    """The share of a card's memory that outsiders may hold before it counts as busy."""
+    default = 0.5 if device.vendor == "ascend" else 0.2  # an idle Ascend 310 shows 35% in use
+    return _setting(environ, "SPLITRIG_GPU_BUSY_SHARE", default, 1)
+
+
 def holders(environ: Mapping[str, str] | None = None) -> dict[str, str]:
     """Who holds each leased GPU, by UUID."""
     with LockDir(environ) as folder:
@@ -114,9 +120,9 @@ class Request:
         self._folder = folder
         self._count = count
         self._environ = environ
-        self._share = _setting(environ, "SPLITRIG_GPU_BUSY_SHARE", 0.2, 1)
         self._memory_timeout = _setting(environ, "SPLITRIG_GPU_RELEASE_TIMEOUT", 30, 86400)
         self.devices = visible_devices(environ)
+        self._shares = {device: busy_share(device, environ) for device in self.devices}
         self.depth = 0
         where = "this host shows"
         for record in folder.records():
@@ -215,13 +221,14 @@ class Request:
                 pids = _lockers(slimes)
                 if not pids & (ancestors() - {os.getpid()}):  # else the locker is running us
                     return f"held by slime's locker{f' (pid {min(pids)})' if pids else ''}"
+            share = self._shares[device]
             used, total = driver.memory_used(device.uuid), device.memory_total
-            if used and total and not self.depth and used > self._share * total:
+            if used and total and not self.depth and used > share * total:
                 users = driver.processes(device.uuid)
-                if used - (users.pop(os.getpid(), 0) or 0) > self._share * total:
+                if used - (users.pop(os.getpid(), 0) or 0) > share * total:
                     return (
                         f"busy: an outside holder uses {format_size(used)}, more than the share "
-                        f"{self._share:g} allowed (the driver's pids: {sorted(users)})"
+                        f"{share:g} allowed (the driver's pids: {sorted(users)})"
                     )
             undo.pop_all()
         grant.devices.append(device)

@@ -35,10 +35,9 @@ class Guardian:
     ) -> None:
         self._grace = seconds("grace", grace)
         self._environ = dict(os.environ if environ is None else environ)
-        self._owner = os.getpid()
         self._leases: list[Lease] = []
         self._mutex = threading.Lock()
-        watch = [procs.identify(pid) for pid in (self._owner, also_watch) if pid is not None]
+        watch = [procs.identify(pid) for pid in (os.getpid(), also_watch) if pid is not None]
         if None in watch:
             raise InputError(f"cannot watch process {also_watch}: it is not running")
         with LockDir(self._environ) as folder:
@@ -80,7 +79,7 @@ class Guardian:
         with LockDir(self._where) as folder, contextlib.ExitStack() as undo:
             request = Request(folder, gpus, self._environ) if gpus else None
             record = folder.create_record(
-                f"{label or 'a job'} ({_user()}, pid {self._owner})",
+                f"{label or 'a job'} ({_user()}, pid {os.getpid()})",
                 wants=[device.uuid for device in request.devices] if request else [],
                 depth=request.depth if request else 0,
             )
@@ -98,7 +97,7 @@ class Guardian:
 
     def close(self) -> None:
         """Release every lease, newest first, and wait for the guardian to exit."""
-        if os.getpid() != self._owner:  # a fork of the owner owns nothing
+        if os.getpid() != self._link.owner:  # a fork of the owner owns nothing
             return
         try:
             for lease in reversed(self._leases):

@@ -1,6 +1,8 @@
 """The owner's end of the line to its guardian process."""
 
 import itertools
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -36,6 +38,7 @@ class Link:
                 start_new_session=True,
             )
         self.pid = self._daemon.pid
+        self.owner = os.getpid()
         self.lost: str | None = None
         self.new_id = itertools.count().__next__
         self._on_killed = on_killed
@@ -46,11 +49,14 @@ class Link:
         self._reader.start()
 
     def check(self) -> None:
+        if os.getpid() != self.owner:
+            raise GuardianLost("a fork cannot use its parent's guardian: start another")
         if self.lost:
             raise GuardianLost(self.lost)
 
     def expect(self, kind: str, key: int) -> Future[Any]:
         """A future for the guardian's next message of this kind and key."""
+        self.check()  # also before the mutex, which a fork may have inherited locked
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
         with self._mutex:
@@ -86,6 +92,8 @@ class Link:
         self._reader.join(timeout)
 
     def _read(self) -> None:
+        # A signal that landed here would not wake the main thread, where its handler must run.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             while message := wire.receive(self._channel)[0]:
                 if "lost" in message:
@@ -125,7 +133,12 @@ class Link:
 
 def _aside(settle: Callable[[T], None], value: T) -> None:
     """Callbacks run in a thread of their own, so that they may call the guardian."""
+
+    def run() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        settle(value)
+
     try:
-        threading.Thread(target=settle, args=(value,), daemon=True).start()
+        threading.Thread(target=run, daemon=True).start()
     except RuntimeError:  # the interpreter is shutting down
         settle(value)

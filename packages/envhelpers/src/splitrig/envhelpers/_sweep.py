@@ -40,9 +40,9 @@ def _sweep_record(folder: LockDir, record: Record, dry_run: bool, segments: bool
         lines.append(f"directory {record.scratch} of {record.holder}")
         if not dry_run:
             shutil.rmtree(record.scratch, ignore_errors=True)
-    left = shm.abandoned(s for s in record.segments if Path(s[0]).parent == Path(shm.FOLDER))
+    left = shm.existing(s for s in record.segments if Path(s[0]).parent == Path(shm.FOLDER))
     if segments:
-        for (path, _), size in left.items():
+        for (path, _), size in shm.abandoned(left).items():
             lines.append(f"shared memory {path} ({size} bytes) of {record.holder}")
             if not dry_run:
                 Path(path).unlink(missing_ok=True)

@@ -33,8 +33,8 @@ def mapped(pids: Iterable[int], mode: bytes = b"") -> set[int]:
     return inodes
 
 
-def abandoned(segments: Iterable[Segment]) -> dict[Segment, int]:
-    """The sizes of those segments that still exist, are this user's, and that nobody maps."""
+def existing(segments: Iterable[Segment]) -> dict[Segment, int]:
+    """The sizes of those segments that still exist and are this user's."""
     sizes = {}
     for path, inode in segments:
         with contextlib.suppress(OSError):
@@ -43,5 +43,11 @@ def abandoned(segments: Iterable[Segment]) -> dict[Segment, int]:
                 found.st_mode
             ):
                 sizes[path, inode] = found.st_size
+    return sizes
+
+
+def abandoned(segments: Iterable[Segment]) -> dict[Segment, int]:
+    """Those of ``existing`` that nobody maps."""
+    sizes = existing(segments)
     in_use = mapped(procs.all_pids()) if sizes else set()
     return {segment: size for segment, size in sizes.items() if segment[1] not in in_use}

@@ -1,0 +1,33 @@
+"""``splitrig clean``: remove what this user's dead runs left."""
+
+from typing import Annotated
+
+import typer
+
+from splitrig.flows._cli.output import JsonFlag, print_json
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(clean)
+
+
+def clean(
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List them and change nothing.")
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Remove the processes, shared memory and scratch files that your dead runs left.
+
+    Live runs, other users' runs and run directories are never touched.
+    """
+    from splitrig.envhelpers import sweep
+
+    leftovers = sweep(dry_run)
+    if json:
+        print_json({"dry_run": dry_run, "leftovers": leftovers})
+        return
+    for line in leftovers:
+        print("would remove" if dry_run else "removed", line)
+    if not leftovers:
+        print("nothing to clean")

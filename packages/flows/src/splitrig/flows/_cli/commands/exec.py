@@ -1,0 +1,87 @@
+"""``splitrig exec``: any command under a lease and the guardian."""
+
+import os
+import signal
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from splitrig.flows._cli.output import BAD_INPUT, stop
+
+if TYPE_CHECKING:
+    from splitrig.envhelpers import Lease
+
+_PASSED_ON = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "WINCH", "TSTP")
+_LITTLE_SHM = 32 << 20
+
+
+def register(app: typer.Typer) -> None:
+    app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
+
+
+def execute(
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", show_default=False)],
+    gpus: Annotated[
+        int, typer.Option(metavar="N", help="GPUs to lease. The command sees no others.")
+    ] = 0,
+    ports: Annotated[
+        int, typer.Option(metavar="K", help="Ports to lease, listed in SPLITRIG_PORTS.")
+    ] = 0,
+    grace: Annotated[float, typer.Option(metavar="S", help="Seconds from TERM to KILL.")] = 5.0,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="S", help="The longest wait for the lease, in seconds.")
+    ] = None,
+) -> None:
+    """Run a command on leased GPUs and ports, and leave none of its processes behind.
+
+    Returns the command's status, or 128+N if signal N ended it.
+    """
+    import shutil
+
+    from splitrig.envhelpers import Guardian, describe_exit
+
+    if not shutil.which(command[0]):  # better now than after a long wait for GPUs
+        stop(BAD_INPUT, f"cannot run {command[0]!r}: no such program, or it is not executable")
+    if (
+        os.access("/dev/shm", os.R_OK)
+        and (free := shutil.disk_usage("/dev/shm").free) < _LITTLE_SHM
+    ):
+        _say(f"/dev/shm has only {free >> 20} MiB free; `splitrig clean` may win some back")
+    name = command[0].rpartition("/")[2]
+    with (
+        Guardian(grace) as guardian,
+        guardian.lease(gpus, ports, timeout, f"splitrig exec {name}", _say) as lease,
+    ):
+        status = _supervise(lease, name, command)
+    if status == -signal.SIGBUS:
+        _say(f"{name} {describe_exit(status)}")
+    for leak in lease.release().leaks:
+        _say(leak)
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def _say(line: str) -> None:
+    print(f"splitrig: {line}", file=sys.stderr, flush=True)
+
+
+def _supervise(lease: "Lease", name: str, command: list[str]) -> int:
+    """Run the command. It has a session of its own, so the terminal's signals go through us."""
+    import queue
+
+    events: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    for passed in (signal.Signals[f"SIG{short}"] for short in _PASSED_ON):
+        if signal.getsignal(passed) != signal.SIG_IGN:  # as nohup leaves SIGHUP
+            signal.signal(passed, lambda number, _: events.put(number))
+    process = lease.spawn(name, command, env=lease.environment)
+    process.exited.add_done_callback(lambda _: events.put(None))
+    while (number := events.get()) is not None:
+        if number == signal.SIGTERM:
+            process.stop()
+        elif number == signal.SIGTSTP:
+            process.send_signal(signal.SIGSTOP, group_only=True)
+            signal.raise_signal(signal.SIGSTOP)
+            process.send_signal(signal.SIGCONT, group_only=True)
+        else:
+            process.send_signal(number, group_only=True)
+    return process.wait()
