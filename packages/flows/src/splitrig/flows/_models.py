@@ -11,9 +11,10 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.weightsync import DeltaError
@@ -109,7 +110,7 @@ def _prepare_cached(name: str, report: Progress, environ: Mapping[str, str]) -> 
     return snapshot
 
 
-def _lock(repo: Path, name: str, report: Progress) -> AcquireReturnProxy:
+def _lock(repo: Path, name: str, report: Progress) -> AbstractContextManager[object]:
     """Lock beside the cache, where every container that shares the cache sees it."""
     path = repo.parent / ".locks" / repo.name / "splitrig.lock"
     path.parent.mkdir(parents=True, exist_ok=True)

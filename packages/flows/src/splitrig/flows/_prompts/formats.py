@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from splitrig.flows._prompts.labels import has_decimal_commas, with_decimal_point
 from splitrig.flows._prompts.rows import LABEL_KEYS, QUESTION_KEYS, BadData, column, names_both
 
 Rows = Iterator[tuple[str, object]]
@@ -98,8 +99,8 @@ def _table_inside(value: Any, where: str) -> Iterator[object] | None:
             return None
         if len({len(cells) for cells in columns.values()}) > 1:
             raise BadData("its columns differ in length", where)
-        rows = zip(*columns.values(), strict=True)
-        return (dict(zip(columns, row, strict=True)) for row in rows)
+        across = zip(*columns.values(), strict=True)
+        return (dict(zip(columns, row, strict=True)) for row in across)
     match value:
         case {"columns": list(names), "data": list(rows)} if rows and isinstance(rows[0], list):
             if not all(isinstance(row, list) and len(row) == len(names) for row in rows):
@@ -127,6 +128,14 @@ def csv_rows(text: str) -> Rows:
     _limit_values(text, delimiter + "\n")
     _refuse_repeats(header, f"line {header_line}")
     width = max(index for index, name in enumerate(header, 1) if name.strip())
+    european = [
+        index
+        for index, name in enumerate(header)
+        if delimiter != "," and column(name) in LABEL_KEYS
+        if has_decimal_commas(
+            [cells[index] for _, cells in _records(text, delimiter, header_line) if cells[index:]]
+        )
+    ]
     for line, cells in _records(text, delimiter, header_line):
         if not any(cell.strip() for cell in cells) or cells == header:
             continue
@@ -137,6 +146,8 @@ def csv_rows(text: str) -> Rows:
                 f"line {line}",
             )
         cells += [""] * (width - len(cells))
+        for index in european:
+            cells[index] = with_decimal_point(cells[index])
         yield f"line {line}", dict(zip(header, cells, strict=False))
 
 

@@ -1,9 +1,10 @@
 """Final answers: finding one in a worked solution, and one spelling for each number."""
 
 import re
+import unicodedata
 
 _DASHES = str.maketrans("\N{MINUS SIGN}\N{EN DASH}", "--")
-_GROUP_MARKS = ",'\N{RIGHT SINGLE QUOTATION MARK} \xa0\u2009\u202f"
+_GROUP_MARKS = ",'\N{RIGHT SINGLE QUOTATION MARK} "
 _GROUPED = re.compile(
     rf"[-+]?(?:[1-9]\d{{0,2}}(?:[{_GROUP_MARKS}]\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}})(?:\.\d+)?"
 )
@@ -34,9 +35,29 @@ def final_answer(answer: str) -> str:
 
 def plain_number(text: str) -> str:
     """Drop a number's thousands separators. Any other text, such as ``1,2``, stays as it is."""
-    number = text.translate(_DASHES).replace("{,}", ",").replace("\\,", " ")
+    # Full-width digits and narrow spaces become plain ones; superscripts are no digits.
+    number = re.sub(r"[\s\uff01-\uff5e]", lambda c: unicodedata.normalize("NFKC", c[0]), text)
+    number = number.translate(_DASHES).replace("{,}", ",").replace("\\,", " ")
     if _DOT_GROUPED.fullmatch(number) or _SPACED_DECIMAL_COMMA.fullmatch(number):
         return re.sub(r"[.\s]", "", number).replace(",", ".")
     if _GROUPED.fullmatch(number) or re.fullmatch(r"-?\d+(\.\d+)?", number):
         return re.sub(f"[{_GROUP_MARKS}]", "", number)
     return text
+
+
+def has_decimal_commas(cells: list[str]) -> bool:
+    """Whether a spreadsheet's column has numbers such as ``2,5``, and none such as ``2.5``."""
+
+    def shows(mark: str) -> bool:
+        sure = re.compile(rf"[-+]?(?:0{mark}\d+|[\d\s]+{mark}(?:\d\d?|\d{{4,}}))")
+        return any(sure.fullmatch(cell.strip()) for cell in cells)
+
+    grouped = any(_DOT_GROUPED.fullmatch(cell.strip()) for cell in cells)
+    return (grouped or shows(",")) and not shows(r"\.")
+
+
+def with_decimal_point(cell: str) -> str:
+    """A number of such a column, where ``2.125`` is two thousand and ``2,125`` is about two."""
+    if re.fullmatch(r"[-+]?(?:\d+|\d{1,3}(?:[.\s]\d{3})+)(?:,\d+)?", cell.strip()):
+        return re.sub(r"[.\s]", "", cell).replace(",", ".")
+    return cell

@@ -53,6 +53,8 @@ def _rows(data: bytes) -> Iterator[tuple[str, object]]:
         if data.startswith(magic):
             raise BadData(problem)
     text = _decode(data)
+    if text.startswith("```"):  # pasted from Markdown; blank lines keep the numbering
+        text = re.sub(r"\A```\w*|(?<=\n)```\s*\Z", "", text)
     if re.match(r"(?:\s|\ufeff|(?:#|//).*+)*+(?:\{|\[\s*(?:[\[\]{/]|$))", text):
         return json_rows(text)
     return csv_rows(text)

@@ -6,7 +6,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 from splitrig.flows._prompts.labels import final_answer, plain_number
@@ -20,10 +20,11 @@ LABEL_KEYS = ("label", "answer")
 
 @dataclass(frozen=True)
 class Prompt:
-    """A question, and the final answer that earns the reward."""
+    """A question, the final answer that earns the reward, and the answer as the file gave it."""
 
     question: str
     label: str
+    solution: str = field(default="", compare=False, repr=False)
 
 
 class BadData(Exception):
@@ -54,7 +55,10 @@ def to_prompt(row: object) -> Prompt:
         question = _last_user_turn(question)
     if not isinstance(question, str):
         raise BadData(f"{key} must be text or a list of messages")
-    return Prompt(_tidy(question, key), _label(*_cell(row, LABEL_KEYS)))
+    question = _tidy(question, key)
+    key, answer = _cell(row, LABEL_KEYS)
+    solution = _solution(key, answer)
+    return Prompt(question, _label(key, solution), solution)
 
 
 def _cell(row: dict[object, object], keys: tuple[str, ...]) -> tuple[str, object]:
@@ -114,7 +118,7 @@ def _tidy(text: str, key: str) -> str:
     return text
 
 
-def _label(key: str, value: object) -> str:
+def _solution(key: str, value: object) -> str:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
@@ -123,7 +127,11 @@ def _label(key: str, value: object) -> str:
         if not math.isfinite(value):
             raise BadData(f"{key} is {value}, not a number")
         return format(Decimal(str(value)).normalize(), "f")
-    label = final_answer(_tidy(str(value), key))
+    return _tidy(str(value), key)
+
+
+def _label(key: str, solution: str) -> str:
+    label = final_answer(solution)
     if not label:
         raise BadData(f"{key} has an empty final answer")
     if "\n" in label:

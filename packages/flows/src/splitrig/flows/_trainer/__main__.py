@@ -17,7 +17,6 @@ from splitrig.flows._trainer.update import Engines
 from splitrig.weightsync import DeltaError
 
 DEFAULT_NEW_TOKENS = {"cpu": 16, "cuda": 512}
-DEFAULT_LR = 1e-5
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -35,7 +34,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--policy", choices=("torch", "sim"), default="torch")
     add("--rollouts", type=int, default=3)
     add("--max-new-tokens", type=int, help=f"default: {DEFAULT_NEW_TOKENS}")
-    add("--lr", type=float, default=DEFAULT_LR)
+    add("--lr", type=float, help="default: 1/2000 of the weights' root mean square")
     add("--seed", type=int, default=42, help="of the prompts' order")
     add("--timeout", type=float, default=600.0, help="seconds for one call to the fleet")
     add("--go", type=path, help="load, then start once this file exists")
@@ -43,7 +42,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     if args.max_new_tokens is None:
         args.max_new_tokens = DEFAULT_NEW_TOKENS[args.device]
     for name in ("rollouts", "max_new_tokens", "lr", "timeout"):
-        if not 0 < getattr(args, name) < math.inf:
+        if (value := getattr(args, name)) is not None and not 0 < value < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be above 0")
     return args
 

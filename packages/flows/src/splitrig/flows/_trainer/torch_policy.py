@@ -30,7 +30,7 @@ class TorchPolicy:
     too small for bfloat16 still add up.
     """
 
-    def __init__(self, base: Path, device: str, lr: float) -> None:
+    def __init__(self, base: Path, device: str, lr: float | None = None) -> None:
         if device == "cuda" and not torch.cuda.is_available():
             raise UnfitError("the trainer was given --device cuda, but torch sees no GPU")
         self._base = base
@@ -42,8 +42,9 @@ class TorchPolicy:
         self._stored = _stored_parameters(self._model, base)
         self._dtypes = dict(self._stored.values())
         self._masters = {weight: weight.detach().clone() for weight in self._dtypes}
+        self.lr = lr or _default_lr(list(self._masters.values()))
         self._optimizer = torch.optim.AdamW(
-            self._masters.values(), lr=lr, betas=(0.9, 0.98), weight_decay=0.1, fused=True
+            self._masters.values(), lr=self.lr, betas=(0.9, 0.98), weight_decay=0.1, fused=True
         )
         # Transformers recomputes activations only in training mode, which must not add noise.
         self._model.train()
@@ -122,6 +123,16 @@ class TorchPolicy:
             for weight, master in self._masters.items():
                 weight.copy_(master.to(self._dtypes[weight]))
         return norm
+
+
+def _default_lr(weights: list[torch.Tensor]) -> float:
+    """A rate in proportion to the weights, since bfloat16 shows a change only in that proportion.
+
+    Adam moves each weight by about the rate, and the models' scales differ tenfold.
+    """
+    matrices = [weight for weight in weights if weight.ndim > 1]
+    squares = sum(float(matrix.norm()) ** 2 for matrix in matrices)
+    return math.sqrt(squares / sum(matrix.numel() for matrix in matrices)) / 2000
 
 
 def _stored_parameters(model: Any, base: Path) -> dict[str, tuple[torch.Tensor, torch.dtype]]:

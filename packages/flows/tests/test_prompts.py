@@ -1,0 +1,244 @@
+import csv
+import gzip
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from splitrig.envhelpers import InputError
+from splitrig.flows._prompts import Prompt, formats, generate_prompts, read, read_prompts
+
+ROWS = [
+    {"question": 'Zoë has 3 "red" apples,\nand buys 2; how many?', "answer": "3+2=5\n#### 5"},
+    {"question": "How many cups?", "answer": "2,125"},
+]
+PROMPTS = [Prompt(ROWS[0]["question"], "5"), Prompt("How many cups?", "2125")]
+SLIME = [
+    {
+        "messages": [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": prompt.question},
+        ],
+        "label": prompt.label,
+    }
+    for prompt in PROMPTS
+]
+quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def table(rows, delimiter=",", cell=json.dumps):
+    out = io.StringIO()
+    writer = csv.writer(out, delimiter=delimiter, lineterminator="\n")
+    writer.writerow(rows[0])
+    writer.writerows([v if isinstance(v, str) else cell(v) for v in row.values()] for row in rows)
+    return out.getvalue()
+
+
+def parquet(rows):
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out, compression="zstd")
+    return out.getvalue()
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    path = tmp_path_factory.mktemp("prompts") / "data"
+
+    def load(content):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_prompts(path)
+
+    return load
+
+
+SAVED = {
+    "no last newline": jsonl(ROWS).rstrip(),
+    "blank lines and comments": "# GSM8K\n\n" + jsonl(ROWS).replace("}\n", "}\n\n// next\n"),
+    "files joined with their marks": "".join("\ufeff" + jsonl([row]) for row in ROWS),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "markdown": f"```json\n{jsonl(ROWS)}```\n",
+    "wrapped": json.dumps({"version": 1, "data": ROWS}),
+    "lists of columns": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
+    "pandas columns": json.dumps({k: {i: r[k] for i, r in enumerate(ROWS)} for k in ROWS[0]}),
+    "pandas index": json.dumps(dict(enumerate(ROWS))),
+    "pandas split": json.dumps({"columns": list(ROWS[0]), "data": [[*r.values()] for r in ROWS]}),
+    "pandas messages": table(SLIME, cell=lambda turns: repr(turns).replace("}, {", "}\n {")),
+    "semicolons": "sep=;\n" + table(ROWS, ";"),
+    "tabs in UTF-16": table(ROWS, "\t").encode("utf-16"),
+    "title and empty rows": "Week 1,\n,\n" + table(ROWS) + ",\n\n",
+    "header typed by hand": table(ROWS).replace("question,answer", " Question , ANSWER:"),
+    "doubled carriage returns": table(ROWS).replace("\n", "\r\r\n"),
+}
+
+
+@pytest.mark.parametrize("rows", [ROWS, SLIME], ids=["gsm8k", "slime"])
+@pytest.mark.parametrize("write", [jsonl, json.dumps, table, parquet])
+def test_both_shapes_in_every_format(load, rows, write):
+    assert load(write(rows)) == PROMPTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("write", [jsonl, table])
+def test_as_windows_saves_them(load, write, encoding):
+    assert load(write(ROWS).replace("\n", "\r\n").encode(encoding)) == PROMPTS
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_as_people_save_them(load, name):
+    assert load(SAVED[name]) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("answer", "label"),
+    [
+        ("It is 2,000 + 125.\n#### 2,125", "2125"),
+        ("####-1,234,567.50 ", "-1234567.50"),
+        ("So it is $\\boxed{1{,}000}$.", "1000"),
+        ("\\boxed{\\frac{1}{2}}", "\\frac{1}{2}"),
+        ("1\u202f234", "1234"),
+        ("1'234", "1234"),
+        ("1,00,000", "100000"),
+        ("1.234,5", "1234.5"),
+        ("\N{MINUS SIGN}3", "-3"),
+        ("\uff11\uff12", "12"),
+        ("2\N{SUPERSCRIPT TWO}", "2\N{SUPERSCRIPT TWO}"),
+        ("1,2", "1,2"),
+        ("0,125", "0,125"),
+        ("(1,234)", "(1,234)"),
+        ("Paris, France", "Paris, France"),
+        (0, "0"),
+        (10**30 + 1, f"1{'0' * 29}1"),
+        (7200.0, "7200"),
+        (1e-7, "0.0000001"),
+    ],
+)
+def test_labels(load, answer, label):
+    assert load(jsonl([{"question": "q", "answer": answer}]))[0].label == label
+
+
+def test_the_worked_answer_is_kept(load):
+    assert load(jsonl(ROWS))[0].solution == "3+2=5\n#### 5"
+
+
+def test_a_column_with_decimal_commas_is_read_that_way(load):
+    prompts = load("question;answer\na;2,5\nb;2.125\nc;2,125\nd;-1.000,25\n")
+    assert [prompt.label for prompt in prompts] == ["2.5", "2125", "2.125", "-1000.25"]
+
+
+GOOD = jsonl(ROWS)
+BAD = {
+    "line 3: not valid JSON": GOOD + '{"question": "q", "answer": \n',
+    "line 4: no label or answer in this row; it has question": GOOD + '\n{"question": "q"}',
+    "line 3: answer is empty": GOOD + '{"question": "q", "answer": null}',
+    "line 3: a row must be an object": GOOD + "7",
+    "line 2: answer is given twice": '[\n{"question": "q", "answer": 1, "answer": 2}]',
+    "line 1: answer has an empty final answer": '{"question": "q", "answer": "so ####"}',
+    "line 1: answer has several lines": '{"question": "q", "answer": "1+1=2\\nSo 2 or 3"}',
+    "line 1: label is nan": '{"question": "q", "label": NaN}',
+    "line 1: label must be text or a number": '{"question": "q", "label": true}',
+    "line 1: no message has the role user": '{"messages": [], "label": 1}',
+    "line 1: question holds a NUL or half": '{"question": "\\ud800", "label": 1}',
+    "line 1: the array is never closed": json.dumps(ROWS)[:-1],
+    "line 1: it holds several tables (train, test)": json.dumps({"train": ROWS, "test": ROWS}),
+    "line 6: 3 cells under a header of 2": table(ROWS) + "How many?,2,125\n",
+    "line 2: not valid CSV": 'question,answer\n"open,1\nnext,2\n',
+    "line 1: expected JSON, or a CSV header": "q,a\n1,2\n",
+    "line 3: its encoding is unknown": GOOD.encode() + b'{"question": "\xff"}',
+    "line 2: its encoding is unknown": "question,answer\nЕщё пять?,1".encode("cp1251"),
+    "row 2: answer is empty": parquet([ROWS[0], {"question": "q", "answer": None}]),
+    "found text": parquet([{"text": "q"}]),
+    "not a whole Parquet file": parquet(ROWS)[:-20],
+    "gzip; unpack it": gzip.compress(GOOD.encode()),
+    "it has no rows": " \n",
+    "line 1: nested over the limit of 32": '{"a":' * 33 + "1" + "}" * 33,
+    "nested over the limit": "[" * 200_000,
+    "over the limit of 100,000 characters": jsonl([{"question": "q" * 100_001, "label": 1}]),
+    "over the limit of 4,000,000 values": "[" + "{}," * 2_100_000,
+    "it unpacks to over the limit": parquet([{"question": "q" * 99_000, "label": 1}] * 400),
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_a_bad_file_names_the_place_and_the_cause(load, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(BAD[message])
+
+
+def test_limits_of_size_and_rows(load, monkeypatch, tmp_path):
+    monkeypatch.setattr(read, "MAX_ROWS", 2)
+    with pytest.raises(InputError, match="line 3: over the limit of 2 rows"):
+        load(GOOD * 2)
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(100 * formats.MAX_BYTES)
+    with pytest.raises(InputError, match="over the limit of 32 MiB"):
+        read_prompts(tmp_path / "huge")
+
+
+questions = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), min_size=1)
+
+
+@quick
+@given(
+    st.lists(st.tuples(questions.filter(str.strip), st.integers()), min_size=1, max_size=4),
+    st.sampled_from([jsonl, json.dumps, table, parquet]),
+)
+def test_any_rows_come_back(load, pairs, write):
+    rows = [{"question": question, "answer": f"so\n#### {n:,}"} for question, n in pairs]
+    assert load(write(rows)) == [Prompt(question.strip(), str(n)) for question, n in pairs]
+
+
+@settings(quick, max_examples=200)
+@given(st.sampled_from([*SAVED.values(), parquet(SLIME)]), st.integers(0, 999), st.binary())
+def test_a_damaged_file_is_read_or_refused_cleanly(load, content, place, noise):
+    data = content.encode() if isinstance(content, str) else content
+    place %= len(data)
+    try:
+        prompts = load(data[:place] + noise + data[place + 1 :])
+    except InputError:
+        return
+    assert all(prompt.question and prompt.label for prompt in prompts)
+
+
+def test_real_gsm8k():
+    if not (data := os.environ.get("SPLITRIG_TEST_DATA")):
+        pytest.skip("SPLITRIG_TEST_DATA does not name a folder with GSM8K rows")
+    prompts = read_prompts(Path(data, "gsm8k", "test_300.jsonl"))
+    assert len(prompts) == 300
+    assert prompts[146].label == "2125"
+    assert all(re.fullmatch(r"-?\d+", prompt.label) for prompt in prompts)
+
+
+def test_generated_problems_are_seeded_and_their_labels_right():
+    prompts = generate_prompts(100, seed=1)
+    assert prompts[:10] == generate_prompts(10, seed=1) != generate_prompts(10, seed=2)
+    for prompt in prompts:
+        a, b = map(int, re.findall(r"\d+", prompt.question))
+        answers = {"added": a + b, "taken out": a - b, "packs": a * b, "piles": a / b}
+        assert [int(prompt.label)] == [n for word, n in answers.items() if word in prompt.question]
+
+
+def test_the_command(tmp_path):
+    def run(content, *options):
+        (tmp_path / "data").write_text(content)
+        argv = [sys.executable, "-m", "splitrig.flows", "prompts", tmp_path / "data", *options]
+        return subprocess.run(argv, capture_output=True, text=True)
+
+    rows = [{"question": prompt.question, "label": prompt.label} for prompt in PROMPTS]
+    assert json.loads(run(GOOD, "--json").stdout) == {"rows": rows}
+    assert "    1  a\\x1b[2J b\n" in run(jsonl([{"question": "a\x1b[2J\nb", "label": 1}])).stdout
+    bad = run(GOOD + "{", "--json")
+    assert (bad.returncode, bad.stdout) == (2, "")
+    assert "line 3" in bad.stderr
