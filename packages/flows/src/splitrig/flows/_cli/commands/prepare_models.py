@@ -1,0 +1,36 @@
+"""``splitrig prepare-models``."""
+
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from splitrig.flows._cli.output import JsonFlag, print_json
+from splitrig.flows._options import Options, with_options
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(prepare_models)
+
+
+@with_options({"profile", "model"})
+def prepare_models(
+    flow: Annotated[str, typer.Option(help="The flow to prepare for.")] = "external_pd",
+    as_json: JsonFlag = False,
+    **options: Any,
+) -> None:
+    """Fetch and verify what a flow needs, so that it runs without the network."""
+    from splitrig.flows._flow import find_flow
+    from splitrig.flows._runner import prepare
+    from splitrig.flows._settle import candidates, settle
+
+    wanted, given = find_flow(flow), Options(**options)
+    jobs = candidates(wanted, given, os.environ, dry=False)
+    # A machine without the GPUs may fill the cache of one that has them.
+    job = jobs[0] if len(jobs) == 1 else settle(wanted, given, os.environ)[0]
+    model = prepare(job, lambda line: print(line, file=sys.stderr, flush=True))
+    if as_json:
+        print_json({"flow": flow, "profile": job.profile.name, "model": model and str(model)})
+    else:
+        print(f"{flow}, profile {job.profile.name}, is prepared" + (f": {model}" if model else ""))

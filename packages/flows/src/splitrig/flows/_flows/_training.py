@@ -1,0 +1,113 @@
+"""The trainer of ``external_pd``, as the flow sees it: an outside command and its files."""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from splitrig.envhelpers import InputError, Process, UnfitError
+from splitrig.flows._prompts import generate_prompts, read_prompts
+from splitrig.flows._run import Run
+from splitrig.pdserver import FleetError, MemberDied
+from splitrig.pdserver._fleet import FleetPlan
+from splitrig.pdserver._plan import ProcessPlan, child_env
+
+ROLLOUTS = 3
+_GENERATED_PROMPTS = 64
+_SILENCE_SECONDS = 1800
+_RELAY_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Folders:
+    deltas: Path  # the trainer publishes here
+    local: Path  # the engines apply them here
+    exports: Path
+
+    @classmethod
+    def of(cls, run: Run) -> "Folders":
+        return cls(run.work / "deltas", run.work / "local", run.work / "exports")
+
+
+class BuiltinTrainer:
+    """It starts early, to import and load beside the engines, and waits for its cue."""
+
+    def __init__(self, run: Run, planned: FleetPlan, folders: Folders) -> None:
+        self._run = run
+        self._prompts, self._go = run.work / "prompts.jsonl", run.work / "trainer.go"
+        self._events = run.dir / "trainer.jsonl"
+        gpus = run.gpus.get("train", ())
+        argv = [sys.executable, "-m", "splitrig.flows._trainer", "--router", planned.router.url]
+        for engine in planned.engines:
+            argv += ["--engine", engine.url]
+        named = {
+            "--model": run.model,
+            "--prompts": self._prompts,
+            "--delta-dir": folders.deltas,
+            "--local-checkpoint-dir": folders.local,
+            "--export-dir": folders.exports,
+            "--events": self._events,
+            "--go": self._go,
+            "--rollouts": ROLLOUTS,
+            "--device": run.profile.device,
+            "--policy": "sim" if run.job.simulated_engine else "torch",
+        }
+        argv += [str(item) for pair in named.items() for item in pair]
+        env = child_env(planned.sites["router"].host, gpus)
+        self.plans = [ProcessPlan("trainer", tuple(map(str, argv)), env, gpus=gpus)]
+
+    def start(self) -> None:
+        given = self._run.options.prompts
+        prompts = read_prompts(given) if given else generate_prompts(_GENERATED_PROMPTS, seed=0)
+        rows = ({"question": prompt.question, "label": prompt.label} for prompt in prompts)
+        self._prompts.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        if self._run.job.simulated_engine:
+            self._run.simulated("trainer")
+        self._process = self._run.start(self.plans[0])
+
+    def train(self) -> None:
+        """Give the cue, and copy the trainer's events into the record until it has finished."""
+        self._events.touch()
+        self._go.touch()
+        rollouts = []
+        for event in _follow(self._run, self._process, self._events):
+            kind = event.pop("event")
+            if kind == "step":
+                self._run.step(event["text"])
+            else:
+                self._run.watch.emit("trainer", kind=kind, data=event)
+            if kind == "rollout":
+                rollouts.append(event["weight_versions"])
+                self._run.see("rollout_versions", rollouts)
+
+
+def _follow(run: Run, process: Process, path: Path) -> Iterator[dict[str, Any]]:
+    heard = time.monotonic()
+    with path.open("rb") as file:
+        pending = b""
+        while True:
+            finished = run.watch.done(process.exited, _RELAY_SECONDS)
+            *lines, pending = (pending + file.read()).split(b"\n")
+            yield from map(json.loads, lines)
+            if finished:
+                return
+            if lines:
+                heard = time.monotonic()
+            elif time.monotonic() - heard > _SILENCE_SECONDS:
+                raise FleetError(f"the trainer was silent for {_SILENCE_SECONDS} s: {process.log}")
+
+
+@contextlib.contextmanager
+def trainer_refusals() -> Iterator[None]:
+    """The trainer's exit statuses 2 and 3 mean what ours do, and its last line says why."""
+    try:
+        yield
+    except MemberDied as died:
+        kind = {2: InputError, 3: UnfitError}.get(died.status or 0)
+        if died.name != "trainer" or kind is None:
+            raise
+        raise kind(died.tail.rpartition("\n")[2]) from died

@@ -1,0 +1,43 @@
+"""The files that show a record to people and to CI."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
+
+from splitrig.flows._judge import Result
+from splitrig.flows._record import Event
+
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def write_views(directory: Path, events: Sequence[Event], result: Result) -> None:
+    write_junit(directory / "junit.xml", result)
+
+
+def _xml(text: object) -> str:
+    return _NOT_XML.sub("\ufffd", str(text))
+
+
+def write_junit(path: Path, result: Result) -> None:
+    """One case a check, and one for the run itself, which an unfit host turns red."""
+    name = f"{result['flow']}.{result['profile']}" + (".simulated" if result["simulated"] else "")
+    suite = TestSuite(name)
+    whole = TestCase("run", name, result["timings"]["total"])
+    if error := result["error"]:
+        problem = Error(_xml(error["message"]), error["kind"])
+        problem.text = _xml(error.get("tail", ""))
+        whole.result = [problem]
+    suite.add_testcase(whole)
+    for check in result["checks"]:
+        case = TestCase(check["name"], name, 0)
+        summary = _xml(check["evidence"]["summary"])
+        case.system_out = summary
+        if not check["ok"]:
+            case.result = [Skipped(summary) if check["ok"] is None else Failure(summary)]
+        suite.add_testcase(case)
+    report = JUnitXml()
+    report.add_testsuite(suite)
+    report.update_statistics()
+    report.write(str(path))

@@ -1,0 +1,55 @@
+"""Prints what an interpreter has for serving, as one line of JSON, without importing torch.
+
+It is run by path in the engine's interpreter (Python 3.10 or later), so it imports nothing of ours.
+"""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import re
+from pathlib import Path
+
+
+def _folder(module: str) -> Path | None:
+    spec = importlib.util.find_spec(module)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _version(folder: Path) -> str:
+    """A source tree's own word comes first: metadata may describe the copy that it hides."""
+    for name in ("_version.py", "version.py"):
+        if (folder / name).is_file():
+            text = (folder / name).read_text(encoding="utf-8", errors="replace")
+            if match := re.search(r"""^__version__ = (?:version = )?["']([^"']+)""", text, re.M):
+                return match[1]
+    try:
+        return importlib.metadata.version("sglang")
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _mooncake_problem() -> str | None:
+    try:
+        importlib.import_module("mooncake.engine")
+    except Exception as error:
+        return str(error)
+    return None
+
+
+def main() -> None:
+    folder = _folder("sglang")
+    facts = {
+        "path": str(folder) if folder else None,
+        "version": _version(folder) if folder else None,
+        "router": _folder("sglang_router") is not None,
+        "transfers": {
+            "mooncake": _mooncake_problem(),
+            "nixl": None if _folder("nixl") else "No module named 'nixl'",
+        },
+    }
+    print("\n" + json.dumps(facts))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The one table of what differs between SGLang releases."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Release:
+    version: str
+    cpu: bool  # our CPU platform can serve prefill/decode on it
+    elastic_ep: bool  # it has /scale_elastic_ep and joiners
+    attn_dp_flag: bool  # it spells attention DP as --attn-dp-size
+    forks: bool = False  # fast launch has been shown to give the same tokens as stock launch
+    highest_port: int = 65535
+
+    def attention_dp_args(self, size: int) -> list[str]:
+        if self.attn_dp_flag:
+            return ["--attn-dp-size", str(size)]
+        return ["--dp-size", str(size), "--enable-dp-attention"]
+
+
+RELEASES = (
+    # slime's pin. It derives a gRPC port, 10000 above --port, even when gRPC is off.
+    Release("0.5.15.post1", cpu=False, elastic_ep=False, attn_dp_flag=False, highest_port=55535),
+    Release("0.5.23", cpu=True, elastic_ep=True, attn_dp_flag=False, forks=True),
+    Release("1.0.1", cpu=True, elastic_ep=True, attn_dp_flag=True),
+)
+DEFAULT_RELEASE = RELEASES[1]
+
+
+def _number(version: str) -> int | None:
+    match = re.match(r"v?(\d+)\.(\d+)(?:\.(\d+))?", version)
+    if match is None:
+        return None
+    major, minor, patch = (int(part or 0) for part in match.groups())
+    return (major * 1000 + minor) * 1000 + patch or None  # an untagged checkout says 0.0.0
+
+
+def nearest_release(version: str) -> Release:
+    """The known release that stands in for ``version``; of two equally near, the newer."""
+    wanted = _number(version)
+    if wanted is None:
+        return DEFAULT_RELEASE
+    return min(reversed(RELEASES), key=lambda known: abs((_number(known.version) or 0) - wanted))

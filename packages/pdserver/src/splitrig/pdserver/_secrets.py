@@ -1,0 +1,31 @@
+"""Masks secrets in what is printed or recorded."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+MASK = "***"
+_SECRET_NAME = re.compile(
+    r"(api|access|private|wandb|auth)[-_]?keys?$|(?<!stop-)(?<!eos-)token$|secret|passw|credential",
+    re.IGNORECASE,
+)
+_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+
+
+def _masked(name: str, value: str) -> str:
+    return MASK if value and _SECRET_NAME.search(name) else _URL_LOGIN.sub(MASK, value)
+
+
+def mask_env(env: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: _masked(name, value) for name, value in env.items() if value is not None}
+
+
+def mask_argv(argv: Sequence[str]) -> list[str]:
+    masked, flag = [], ""
+    for arg in argv:
+        if arg.startswith("--"):
+            name, equals, value = arg.partition("=")
+            masked.append(name + equals + _masked(name, value))
+            flag = "" if equals else name
+        else:
+            masked.append(_masked(flag, arg))
+    return masked

@@ -1,0 +1,89 @@
+"""What splitrig adds to stock SGLang: a CPU platform, and forked workers for fast launch.
+
+This file runs inside the engine's interpreter, which may be another Python (3.10 or later)
+without splitrig installed, so it imports nothing of ours. It does nothing unless the harness
+sets one of the two variables below.
+"""
+
+import functools
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+PLATFORM = "splitrig_cpu"  # the value of SGLANG_PLATFORM that selects the CPU platform
+FORK_VARIABLE = "SPLITRIG_FORK_WORKERS"
+
+
+def _on_cpu() -> bool:
+    return os.environ.get("SGLANG_PLATFORM") == PLATFORM
+
+
+def activate() -> str | None:
+    """The ``sglang.srt.platforms`` entry point. Any answer but None captures the engine."""
+    return f"{__name__}:CpuPlatform" if _on_cpu() else None
+
+
+@functools.cache
+def _platform_class() -> type:
+    from sglang.srt.platforms.cpu import CpuSRTPlatform
+    from sglang.srt.platforms.device_mixin import PlatformEnum
+    from sglang.srt.platforms.interface import PlatformCapabilities
+
+    class CpuPlatform(CpuSRTPlatform):  # type: ignore[misc]
+        """SGLang's own CPU platform needs kernels built from source; this one uses plain torch."""
+
+        _enum = PlatformEnum.OOT
+        capabilities = PlatformCapabilities()
+
+        def get_default_attention_backend(self) -> str:
+            return "torch_native"
+
+    return CpuPlatform
+
+
+def __getattr__(name: str) -> type:
+    if name == "CpuPlatform":
+        return _platform_class()
+    raise AttributeError(name)
+
+
+def _send_indices_as_arrays(_result: None, sender: Any, *_args: Any, **_kwargs: Any) -> None:
+    # Mooncake's path for host tensors waits on a CUDA event.
+    sender.supports_host_tensor_indices = False
+
+
+def _register_kv_as_host_memory(manager: Any) -> None:
+    # SGLang tells NIXL that every KV buffer is video memory.
+    manager.agent.nixl_mems["VRAM"] = manager.agent.nixl_mems["DRAM"]
+
+
+def _fork_workers(*_args: Any, **_kwargs: Any) -> None:
+    """Undo SGLang's choice of ``spawn``, under which each worker imports everything again."""
+    threads = len(list(Path("/proc/self/task").iterdir()))
+    if threads > 1 or sys.modules["torch"].cuda.is_initialized():
+        print("splitrig: workers are spawned, as a thread or CUDA context exists", file=sys.stderr)
+    else:
+        multiprocessing.set_start_method("fork", force=True)
+
+
+def register() -> None:
+    """The ``sglang.srt.plugins`` entry point."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    if _on_cpu():
+        HookRegistry.register(
+            "sglang.srt.disaggregation.mooncake.conn.MooncakeKVSender.__init__",
+            _send_indices_as_arrays,
+            HookType.AFTER,
+        )
+        HookRegistry.register(
+            "sglang.srt.disaggregation.nixl.conn.NixlKVManager.register_buffer_to_engine",
+            _register_kv_as_host_memory,
+            HookType.BEFORE,
+        )
+    if os.environ.get(FORK_VARIABLE):
+        HookRegistry.register(
+            "sglang.srt.entrypoints.engine._set_envs_and_config", _fork_workers, HookType.AFTER
+        )

@@ -1,0 +1,143 @@
+"""What a fleet should be, apart from any host."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, get_args
+
+from splitrig.envhelpers import InputError
+
+Role = Literal["prefill", "decode"]
+Engine = Literal["sglang", "sim"]
+DeviceKind = Literal["cpu", "cuda"]
+Transfer = Literal["auto", "mooncake", "nixl"]
+Router = Literal["rust", "mini"]
+Launch = Literal["auto", "fast", "stock"]
+
+ROLES: tuple[Role, ...] = get_args(Role)
+MOST_ENGINES = 128
+
+# Flags that an extra argument may not change, each with the way out.
+_OWNED = {
+    "--port": "ports are leased",
+    "--nccl-port": "ports are leased",
+    "--disaggregation-bootstrap-port": "ports are leased",
+    "--host": "set SLIME_TEST_EXTERNAL_PD_HOST to leave loopback",
+    "--model": "name the model with the model option",
+    "--model-path": "name the model with the model option",
+    "--disaggregation-mode": "the role decides it",
+    "--base-gpu-id": "each engine sees only the GPUs leased for it",
+    "--api-key": "SGLang would write the key to its log",
+    "--admin-api-key": "SGLang would write the key to its log",
+}
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """One self-contained file of SGLang entry points, for interpreters that lack splitrig."""
+
+    name: str
+    file: Path
+    groups: Mapping[str, str]  # entry point group -> function in the file
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetSpec:
+    """``prefill`` + ``decode`` engines of one model behind a router."""
+
+    model: str | Path
+    prefill: int = 1
+    decode: int = 1
+    engine: Engine = "sglang"
+    device: DeviceKind = "cpu"
+    prefill_args: Sequence[str] = ()
+    decode_args: Sequence[str] = ()
+    prefill_env: Mapping[str, str] = field(default_factory=dict)
+    decode_env: Mapping[str, str] = field(default_factory=dict)
+    prefill_tp: int = 1
+    decode_tp: int = 1
+    spare_gpus: int = 0
+    router: Router = "rust"
+    router_args: Sequence[str] = ()
+    transfer: Transfer = "auto"
+    require_rdma: bool = False
+    launch: Launch = "auto"
+    engine_python: str | Path | None = None
+    sglang_src: str | Path | None = None
+    start_timeout: float = 900.0
+
+    def __post_init__(self) -> None:
+        choices = {
+            "engine": Engine,
+            "device": DeviceKind,
+            "router": Router,
+            "transfer": Transfer,
+            "launch": Launch,
+        }
+        for name, kind in choices.items():
+            if (value := getattr(self, name)) not in get_args(kind):
+                raise InputError(f"{name} is {value!r}; choose from {', '.join(get_args(kind))}")
+        for name in ("prefill", "decode", "prefill_tp", "decode_tp"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or not 1 <= value <= MOST_ENGINES:
+                raise InputError(f"{name} is {value!r}; give a number from 1 to {MOST_ENGINES}")
+        for name in ("prefill_args", "decode_args", "router_args"):
+            args = getattr(self, name)
+            if isinstance(args, str) or not all(isinstance(arg, str) for arg in args):
+                raise InputError(f"{name} must be a list of strings, such as ['--page-size', '16']")
+        for role in ROLES:
+            for flag in (arg.partition("=")[0] for arg in role_args(self, role)):
+                if flag in _OWNED:
+                    raise InputError(f"remove {flag} from the {role} arguments: {_OWNED[flag]}")
+            engine_gpus(self, role)
+
+
+def role_args(spec: FleetSpec, role: Role) -> Sequence[str]:
+    return spec.prefill_args if role == "prefill" else spec.decode_args
+
+
+def role_env(spec: FleetSpec, role: Role) -> Mapping[str, str]:
+    return spec.prefill_env if role == "prefill" else spec.decode_env
+
+
+def role_tp(spec: FleetSpec, role: Role) -> int:
+    return spec.prefill_tp if role == "prefill" else spec.decode_tp
+
+
+def role_count(spec: FleetSpec, role: Role) -> int:
+    return spec.prefill if role == "prefill" else spec.decode
+
+
+def flag_value(args: Sequence[str], *spellings: str) -> str | None:
+    """The value that argparse would take for a flag: that of its last use."""
+    found = None
+    for arg, following in zip(args, [*args[1:], ""], strict=False):
+        flag, equals, value = arg.partition("=")
+        if flag in spellings:
+            found = value if equals else following
+    return found
+
+
+def engine_gpus(spec: FleetSpec, role: Role) -> int:
+    """How many GPUs one engine takes, with any parallelism among its extra arguments."""
+    args = role_args(spec, role)
+
+    def size(short: str, long: str, default: int = 1) -> int:
+        value = flag_value(args, f"--{short}", f"--{short}-size", f"--{long}-parallel-size")
+        if value is None:
+            return default
+        if not value.isdecimal() or int(value) < 1:
+            raise InputError(f"--{short}-size of {role} is {value!r}; give a positive number")
+        return int(value)
+
+    ranks = size("tp", "tensor", role_tp(spec, role)) * size("pp", "pipeline")
+    if "--enable-dp-attention" not in args:  # attention DP divides the ranks, plain DP repeats them
+        ranks *= size("dp", "data")
+    return ranks if spec.device == "cuda" else 0
+
+
+def gpu_roles(spec: FleetSpec) -> dict[str, int]:
+    """The GPUs of the whole fleet, by role."""
+    roles: dict[str, int] = {r: engine_gpus(spec, r) * role_count(spec, r) for r in ROLES}
+    roles["spare"] = spec.spare_gpus if spec.device == "cuda" else 0
+    return {role: count for role, count in roles.items() if count}
