@@ -1,0 +1,61 @@
+"""A memfd that this process maps, the GPU reaches and the proxy shares."""
+
+import ctypes
+import mmap
+import os
+
+from splitrig.probes._driver import Driver
+
+NAME = "splitrig-handoff"
+
+
+def address_of(buffer: mmap.mmap | bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+class Region:
+    """Shared memory whose every resource is given back by ``release``, and by nothing else."""
+
+    def __init__(self, driver: Driver, size: int) -> None:
+        self._driver = driver
+        self._registered = False
+        self.size = size
+        self.descriptor = os.memfd_create(NAME)
+        try:
+            os.ftruncate(self.descriptor, size)
+            self._mapping = mmap.mmap(self.descriptor, size)
+        except BaseException:
+            self._close()
+            raise
+        self.address = address_of(self._mapping)
+        self.words = memoryview(self._mapping).cast("I")
+
+    def register(self) -> int:
+        """Register the region in the current context, and return its address on the device."""
+        self._driver.register(self.address, self.size)
+        self._registered = True
+        return self._driver.device_pointer(self.address)
+
+    def release(self) -> None:
+        """Give everything back. No stream may still have work that touches the region.
+
+        If the driver will not unregister it, it stays mapped: the driver would go on using the
+        old pages for whatever was mapped at this address next.
+        """
+        self._unregister()
+        self._unmap()
+        self._close()
+
+    def _unregister(self) -> None:
+        if self._registered:
+            self._driver.unregister(self.address)
+            self._registered = False
+
+    def _unmap(self) -> None:
+        self.words.release()
+        self._mapping.close()
+
+    def _close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1

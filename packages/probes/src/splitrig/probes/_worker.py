@@ -1,0 +1,128 @@
+"""A worker on loopback, and a client on the GPU that checks its replies, for probing rounds."""
+
+import contextlib
+import random
+import socket
+import threading
+from typing import Self
+
+from splitrig.probes._driver import Driver
+from splitrig.probes._handoff import Handoff
+from splitrig.probes._proxy import PREFIX
+from splitrig.probes._region import address_of
+
+
+def answer(request: bytes) -> bytes:
+    return request[::-1]
+
+
+class Worker:
+    """Answers each frame with its payload reversed, in threads of this process."""
+
+    def __init__(self) -> None:
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.holding = threading.Event()
+        """Set once a request is being held back."""
+        self._open = threading.Event()
+        self._open.set()
+        self._connections: dict[socket.socket, threading.Thread] = {}
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def hold(self) -> None:
+        """Keep replies back until ``resume``."""
+        self._open.clear()
+
+    def resume(self) -> None:
+        self._open.set()
+
+    def close(self) -> None:
+        _shut_down(self._listener)
+        self._acceptor.join()
+        self._listener.close()
+        connections = self._connections.copy()
+        for connection in connections:
+            _shut_down(connection)
+        self.resume()
+        for thread in connections.values():
+            thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
+                self._connections[connection] = thread
+                thread.start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, connection.makefile("rb") as reader, contextlib.suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while length := reader.read(PREFIX):
+                request = reader.read(int.from_bytes(length, "little"))
+                if not self._open.is_set():
+                    self.holding.set()
+                    self._open.wait()
+                connection.sendall(length + answer(request))
+        del self._connections[connection]
+
+
+def _shut_down(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+class Client:
+    """A stream and device buffers in the current context, for rounds of fresh random bytes."""
+
+    def __init__(self, driver: Driver, size: int = 256, slots: int = 8) -> None:
+        self._driver = driver
+        self._random = random.Random(4)
+        self.size = size
+        self.slots = slots
+        self.stream = driver.create_stream()
+        self.requests = int(driver.call("cuMemAlloc", 2 * size * slots))
+        self.replies = self.requests + size * slots
+
+    def connect(self, worker: str, timeout: float = 10.0) -> Handoff:
+        return Handoff(
+            worker, self.stream, request_bytes=self.size, reply_bytes=self.size, timeout=timeout
+        )
+
+    def submit(self, handoff: Handoff, count: int) -> None:
+        """Fill requests and replies with noise, then submit up to ``slots`` rounds back to back."""
+        self._sent = bytearray(self._random.randbytes(2 * self.size * self.slots))
+        self._copy("cuMemcpyHtoDAsync", self.requests, address_of(self._sent))
+        self._offsets = range(0, count * self.size, self.size)
+        for offset in self._offsets:
+            handoff.submit(self.requests + offset, self.replies + offset)
+
+    def right(self) -> list[bool]:
+        """For each round of the last ``submit``, whether the device holds the right reply."""
+        memory = bytearray(len(self._sent))
+        self._copy("cuMemcpyDtoHAsync", address_of(memory), self.requests)
+        replies = memory[self.size * self.slots :]
+        return [
+            replies[at : at + self.size] == answer(bytes(self._sent[at : at + self.size]))
+            for at in self._offsets
+        ]
+
+    def run(self, handoff: Handoff, count: int) -> list[bool]:
+        self.submit(handoff, count)
+        handoff.wait()
+        return self.right()
+
+    def close(self) -> None:
+        self._driver.call("cuStreamDestroy", self.stream)
+        self._driver.call("cuMemFree", self.requests)
+
+    def _copy(self, call: str, target: int, source: int) -> None:
+        self._driver.call(call, target, source, len(self._sent), self.stream)
+        self._driver.call("cuStreamSynchronize", self.stream)

@@ -1,0 +1,81 @@
+"""Fixtures that run a test on the stand-in driver, and again on a real GPU under `-m device`."""
+
+import contextlib
+import mmap
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from standin_cuda import StandIn
+
+from splitrig.envhelpers import Guardian, UnfitError
+from splitrig.probes._driver import Driver
+from splitrig.probes._region import address_of
+from splitrig.probes._worker import Client, Worker
+
+BOTH = ["stand-in", pytest.param("gpu", marks=pytest.mark.device)]
+PAGE = mmap.PAGESIZE
+
+
+@pytest.fixture
+def standin(monkeypatch, tmp_path):
+    api = StandIn()
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", api)
+    monkeypatch.setenv("SPLITRIG_LOCK_DIR", str(tmp_path / "locks"))
+    yield api
+    assert api.faults == []
+
+
+@pytest.fixture
+def gpu():
+    """Holds every visible GPU's first, which is the one that this process's context is on."""
+    with Guardian() as guardian:
+        lease = guardian.lease(gpus=1, timeout=600, label="probes' tests")
+        if lease.gpus[0].vendor != "nvidia":
+            raise UnfitError("the device tests need a real NVIDIA GPU")
+        yield lease
+        lease.release(wait_for_memory=False)  # this process keeps its context
+
+
+@pytest.fixture(params=BOTH)
+def driver(request):
+    request.getfixturevalue("gpu" if request.param == "gpu" else "standin")
+    opened = Driver()
+    opened.open_device()
+    return opened
+
+
+@pytest.fixture
+def client(driver):
+    with contextlib.closing(Client(driver)) as opened:
+        yield opened
+
+
+@pytest.fixture
+def worker():
+    with Worker() as started:
+        yield started
+
+
+def shared_pages(count=1):
+    """A mapping of a memfd, and its address."""
+    descriptor = os.memfd_create("test")
+    os.ftruncate(descriptor, count * PAGE)
+    mapping = mmap.mmap(descriptor, count * PAGE)
+    os.close(descriptor)
+    return mapping, address_of(mapping)
+
+
+def in_each_case(monkeypatch, folder, code, *, standin):
+    """Have each of the probe's case processes run `code` first."""
+    lines = ["import sys", "if 'splitrig.probes._cases' in sys.orig_argv:"]
+    if standin:
+        code = (
+            "import standin_cuda\n"
+            f"api = sys.modules['cuda.bindings.driver'] = standin_cuda.StandIn()\n{code}"
+        )
+    lines += [f"    {line}" for line in ["case = sys.orig_argv[-2]", *code.splitlines()]]
+    (folder / "sitecustomize.py").write_text("\n".join(lines))
+    path = [str(folder), str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(path))

@@ -1,0 +1,130 @@
+import dataclasses
+
+import pytest
+from probes_fixtures import BOTH, in_each_case
+
+from splitrig.envhelpers import Guardian, Lease, UnfitError
+from splitrig.probes import _probe, probe_refusals
+
+NAMES = [
+    "register_refused",
+    "hostflag_refused",
+    "selftest_refused",
+    "proxy_start",
+    "accepted",
+    "driver_refused",
+    "proxy_killed",
+    "accepted_released",
+]
+
+
+@pytest.fixture
+def probe(request, monkeypatch, tmp_path):
+    """Runs some of the probe's cases, each after `code`, on the stand-in unless told otherwise."""
+    standin = getattr(request, "param", "stand-in") == "stand-in"
+
+    def run(code="", only=NAMES):
+        in_each_case(monkeypatch, tmp_path, code, standin=standin)
+        monkeypatch.setattr(_probe, "CASES", [name for name in _probe.CASES if name in only])
+        if standin:
+            monkeypatch.setenv("SPLITRIG_LOCK_DIR", str(tmp_path / "locks"))
+            monkeypatch.setenv("SPLITRIG_SIM_GPUS", "1")
+        with Guardian() as guardian, guardian.lease(gpus=1, timeout=600) as lease:
+            if standin:
+                disguised = dataclasses.replace(lease.gpus[0], vendor="nvidia")
+                monkeypatch.setattr(Lease, "gpus", (disguised,))
+            result = probe_refusals(lease)
+        assert lease.release().remains() == {"processes": [], "ports": [], "leases": []}
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize("probe", BOTH, indirect=True)
+def test_all_eight_cases_pass(probe):
+    result = probe()
+    cases = {case["case"]: case for case in result["cases"]}
+    assert {name: case["problems"] for name, case in cases.items()} == {name: [] for name in NAMES}
+    assert (list(cases), result["ok"]) == (NAMES, True)
+    assert [case["region_held"] for case in cases.values()].count([0, 0]) == 7
+    assert cases["accepted"]["region_held"] == [2, 1]
+    fields = ("async_after_start", "watchdog_running", "statuses", "ok_rounds")
+    assert [cases["proxy_start"][field] for field in fields] == [False, False, [0, 0, 0], 3]
+
+
+@pytest.mark.parametrize("probe", BOTH, indirect=True)
+@pytest.mark.parametrize("step", ["unregister", "unmap", "close"])
+def test_a_release_step_that_is_left_out_is_named(probe, step):
+    code = f"from splitrig.probes._region import Region\nRegion._{step} = lambda self: None"
+    result = probe(code, only=["selftest_refused", "accepted_released"])
+    assert not result["ok"]
+    for case in result["cases"]:
+        assert [problem.split(":")[0] for problem in case["problems"]] == [f"{step} was left out"]
+
+
+@pytest.mark.parametrize(
+    ("case", "fault", "problem"),
+    [
+        ("accepted", "_proxy.Link.exchange = lambda self: None", "replies were wrong"),
+        ("proxy_start", "_proxy.Link.exchange = lambda self: None", "replies were wrong"),
+        ("selftest_refused", "api.cuGetProcAddress = lambda *_: (500, 0, 0)", "should name"),
+        (
+            "accepted_released",
+            "_channel.Channel.free_stream = lambda self: None\n"
+            "_channel.Channel.hang_up = lambda self: None\n"
+            "_channel.Channel.watch = lambda self, _: self._words and threading.Event().wait(999)\n"
+            "_handoff.Handoff.close = lambda self: self._release()",
+            "the proxy is still running, and holds [2, 1]",
+        ),
+        (
+            "proxy_killed",
+            "watch = _channel.Channel.watch\n"
+            "_channel.Channel.watch = lambda *a: (watch(*a), threading.Event().wait(1.2))[0]",
+            "stayed parked",
+        ),
+    ],
+    ids=["refused", "wrong replies", "another refusal", "proxy left", "late watchdog"],
+)
+def test_other_faults_fail_their_case(probe, case, fault, problem):
+    imports = "import threading\nfrom splitrig.probes import _channel, _handoff, _proxy\n"
+    if case == "accepted":
+        fault += "\n_channel.PROXY_COMMAND = ['/nonexistent']"
+    (found,) = probe(imports + fault, only=[case])["cases"]
+    assert not found["ok"]
+    assert problem in " ".join(found["problems"])
+
+
+def test_a_crash_or_a_hang_fails_one_case_and_the_rest_run(probe, monkeypatch):
+    run_case = _probe.run_case
+
+    def impatient(lease, name, logs):
+        monkeypatch.setattr(_probe, "CASE_LIMIT", 0.3 if name == "hostflag_refused" else 60)
+        return run_case(lease, name, logs)
+
+    monkeypatch.setattr(_probe, "run_case", impatient)
+    code = (
+        "import os, time\n"
+        "if case == 'register_refused': os.kill(os.getpid(), 9)\n"
+        "if case == 'hostflag_refused': time.sleep(999)\n"
+        "if case == 'selftest_refused': os._exit(0)"
+    )
+    result = probe(code, only=NAMES[:4])
+    assert [case["problems"] for case in result["cases"]] == [
+        ["its process was killed by SIGKILL"],
+        ["its process was still running after 0.3 s"],
+        ["its process exited with status 0"],
+        [],
+    ]
+    assert not result["ok"]
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("sys.modules['cuda.bindings.driver'] = None", "`cuda` extra"),
+        ("api.cuInit = lambda flags: (803,)", "CUresult 803"),
+    ],
+)
+def test_a_gpu_that_cuda_cannot_use_is_unfit(probe, code, message):
+    with pytest.raises(UnfitError, match=message):
+        probe(code)
