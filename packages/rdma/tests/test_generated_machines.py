@@ -140,6 +140,11 @@ def test_a_snapshot_holds_no_secret_address_or_path(snapshot, scratch):
     assert set(read_counters(replay_snapshot(scratch)).values()) == {None}
 
 
+def test_a_snapshot_may_keep_the_code_fence_of_a_bug_report(snapshot, scratch):
+    scratch.write_bytes(as_saved(f"```json\n{snapshot}```\n")["crlf"])
+    assert replay_snapshot(scratch).reason == "8 x 400 Gb/s RoCE"
+
+
 def slots(value):
     """Every (container, key) in a JSON value."""
     for key in range(len(value)) if isinstance(value, list) else value:

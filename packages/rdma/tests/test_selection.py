@@ -234,7 +234,9 @@ def test_doubtful_pins(node):
         node.fabric({SLIME: '{"0": ["mlx5_0"]}'})
 
 
-@pytest.mark.parametrize("environ", [{SLIME: " "}, {"MC_FORCE_TCP": "0"}])
+@pytest.mark.parametrize(
+    "environ", [{SLIME: " "}, {"MC_FORCE_TCP": "0"}, {"MOONCAKE_PROTOCOL": "tcp"}]
+)
 def test_rdma_can_be_turned_off(node, environ):
     fabric = node.fabric(environ)
     assert (fabric.usable, fabric.ib_device(node.gpus)) == (False, None)

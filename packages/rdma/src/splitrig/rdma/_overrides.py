@@ -25,6 +25,7 @@ VARIABLES = (
     *GID_VARIABLES,
     "MC_FORCE_TCP",
     "MC_IB_PORT",
+    "MOONCAKE_PROTOCOL",
     "NCCL_IB_HCA",
     "UCX_NET_DEVICES",
 )
@@ -63,6 +64,8 @@ def read_overrides(
     excluded = split_names(exclude) + split_names(environ.get(EXCLUDE, ""))
     warnings = unknown("the exclude list", excluded)
     off = "MC_FORCE_TCP is set" if "MC_FORCE_TCP" in environ else None
+    if environ.get("MOONCAKE_PROTOCOL") == "tcp":
+        off = "MOONCAKE_PROTOCOL is tcp"
     flag = None
     source = "the include list"
     if only := split_names(include) or split_names(environ.get(INCLUDE, "")):

@@ -44,8 +44,8 @@ class Choice:
             return "Omni-Path"
         if self.nic.node_type == _RNIC:
             return "iWARP"
-        link_layer = self.port.link_layer if self.port else None
-        return {"InfiniBand": INFINIBAND, "Ethernet": ROCE}.get(link_layer or "", UNKNOWN)
+        link_layer = (self.port.link_layer or "").strip().lower() if self.port else ""
+        return {"infiniband": INFINIBAND, "ethernet": ROCE}.get(link_layer, UNKNOWN)
 
     @cached_property
     def gid(self) -> Gid | None:

@@ -69,6 +69,8 @@ def replay_snapshot(
     """
     what = f"the snapshot {path}"
     text = read_text(Path(path), what, LIMIT_MIB)
+    if text.startswith("```"):  # Copied out of a bug report, code fence and all.
+        text = text.partition("\n")[2].removesuffix("```")
     try:
         data = json.loads(text)
     except RecursionError:

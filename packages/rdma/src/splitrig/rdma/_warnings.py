@@ -21,7 +21,7 @@ def about_selection(choices: Sequence[Choice], overrides: Overrides) -> Iterator
     if len(networks) > 1:
         yield f"{overrides.source} mixes {' and '.join(networks)}, which cannot reach each other"
     elif networks == [EFA]:
-        yield "EFA needs libfabric or an EFA build of Mooncake; MC_FORCE_TCP=1 does without RDMA"
+        yield "EFA needs NIXL on libfabric, or an EFA build of Mooncake and MOONCAKE_PROTOCOL=efa"
     elif networks and networks[0] not in (INFINIBAND, ROCE):
         yield f"these NICs are {networks[0]}, which the transfer backend may not support"
     if any(choice.nic.software for choice in chosen):
