@@ -6,6 +6,7 @@ blocks; each line gives the median of the blocks' medians, and the lowest and hi
 """
 
 import argparse
+import os
 import socket
 import statistics
 import sys
@@ -135,6 +136,7 @@ def main():
     try:
         with Guardian() as guardian:
             lease = guardian.lease(gpus=1, ports=1, label="bench_handoff")
+            os.environ["CUDA_VISIBLE_DEVICES"] = lease.gpus[0].uuid
             met = run(lease, options)
             lease.release(wait_for_memory=False)  # this process keeps its context
     except UnfitError as error:

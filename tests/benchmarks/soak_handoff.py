@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -89,6 +90,7 @@ def main():
     try:
         with Guardian() as guardian:
             lease = guardian.lease(gpus=1, label="soak_handoff")
+            os.environ["CUDA_VISIBLE_DEVICES"] = lease.gpus[0].uuid
             flat = repeat_cycles(options.cycles)
             lease.release(wait_for_memory=False)  # this process keeps its context
     except UnfitError as error:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from standin_cuda import StandIn
 
-from splitrig.envhelpers import Guardian, UnfitError
+from splitrig.envhelpers import Guardian, visible_devices
 from splitrig.probes._driver import Driver
 from splitrig.probes._region import address_of
 from splitrig.probes._worker import Client, Worker
@@ -28,12 +28,13 @@ def standin(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def gpu():
-    """Holds every visible GPU's first, which is the one that this process's context is on."""
+def gpu(monkeypatch):
+    """Always the first GPU, because this process's context stays where it was made."""
+    first = visible_devices()[:1]
+    assert [device.vendor for device in first] == ["nvidia"], "needs a real NVIDIA GPU"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", first[0].uuid)
     with Guardian() as guardian:
         lease = guardian.lease(gpus=1, timeout=600, label="probes' tests")
-        if lease.gpus[0].vendor != "nvidia":
-            raise UnfitError("the device tests need a real NVIDIA GPU")
         yield lease
         lease.release(wait_for_memory=False)  # this process keeps its context
 

@@ -26,7 +26,8 @@ def probe_refusals(
     if not lease.gpus or lease.gpus[0].vendor != "nvidia":
         found = lease.gpus[0].name if lease.gpus else "none"
         raise UnfitError(f"the refusal probe needs a real NVIDIA GPU, and the lease has {found}")
-    cases, device = [], lease.gpus[0].name
+    cases: list[dict[str, Any]] = []
+    device = lease.gpus[0].name
     for name in CASES:
         report = run_case(lease, name, logs or lease.scratch())
         if "unfit" in report and not cases:
@@ -49,11 +50,17 @@ def probe_refusals(
     return {"ok": all(case["ok"] for case in cases), "cases": cases, "device": device}
 
 
+def case_command(name: str, logs: Path) -> tuple[str, ...]:
+    """The command that runs one case. Its last word is the file that it reports to."""
+    python = (sys.executable, "-P", "-X", "faulthandler")
+    return (*python, "-m", "splitrig.probes._cases", name, str(logs / f"{name}.json"))
+
+
 def run_case(lease: Lease, name: str, logs: Path) -> dict[str, Any]:
-    log, report = logs / f"{name}.log", lease.scratch() / f"{name}.json"
+    argv = case_command(name, logs)
+    log, report = logs / f"{name}.log", Path(argv[-1])
     report.unlink(missing_ok=True)
-    argv = [sys.executable, "-P", "-X", "faulthandler", "-m", "splitrig.probes._cases"]
-    process = lease.spawn(name, [*argv, name, report], env=lease.environment, log=log)
+    process = lease.spawn(name, argv, env=lease.environment, log=log)
     try:
         status = process.wait(CASE_LIMIT)
         ending = describe_exit(status)
