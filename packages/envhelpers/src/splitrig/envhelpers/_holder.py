@@ -1,6 +1,7 @@
 """Takes memory on the first visible device, without torch: the load for checks of GPU hygiene.
 
 ``python -m splitrig.envhelpers._holder BYTES`` takes that much and keeps it until it is killed.
+It prints ``holding BYTES above USED``, where USED includes its own CUDA context.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 
 from splitrig.envhelpers._devices import visible_devices
 from splitrig.envhelpers._errors import UnfitError
+from splitrig.envhelpers._memory import memory_used
 from splitrig.envhelpers._vendors.sim import take_memory
 
 
@@ -47,8 +49,9 @@ def main() -> None:
     simulated = device.vendor == "sim"
     if not simulated:
         open_context()
+    before = memory_used([device.uuid])[device.uuid]
     with take_memory(device.uuid, size, os.environ) if simulated else cuda_memory(size):
-        print(f"holding {size} bytes on {device.uuid}", flush=True)
+        print(f"holding {size} above {before}", flush=True)
         while True:
             signal.pause()
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 from splitrig.envhelpers._devices import Device, device_environment
-from splitrig.envhelpers._gpus import _setting
+from splitrig.envhelpers._gpus import busy_share
 from splitrig.envhelpers._guardian import Guardian
 from splitrig.envhelpers._inprocess import cuda_devices, drop_caches, torch_device_module
 from splitrig.envhelpers._memory import MemoryMonitor, describe_memory, format_size, wait_for_memory
@@ -63,7 +63,7 @@ class LeaseForTest:
             environ |= device_environment(pool)
         if ours := [leaked[device.uuid] for device in pool if device.uuid in leaked]:
             # An earlier test has failed for this memory already: the next must not wait for it.
-            share = _setting(self._environ, "SPLITRIG_GPU_BUSY_SHARE", 0.2, 1)
+            share = busy_share(pool[0], self._environ)
             environ["SPLITRIG_GPU_BUSY_SHARE"] = str(min(1, share + max(ours)))
         return {name: value for name, value in environ.items() if value is not None}
 

@@ -1,0 +1,31 @@
+"""``splitrig doctor``."""
+
+import os
+import sys
+from typing import Any
+
+import typer
+
+from splitrig.flows._cli.output import UNFIT, JsonFlag, print_json
+from splitrig.flows._options import Options, with_options
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(doctor)
+
+
+@with_options({"engine_python", "sglang_src"})
+def doctor(as_json: JsonFlag = False, **options: Any) -> None:
+    """Show what this host has, which flows it can run, and what the others lack.
+
+    Exits with 3 when a part of the host cannot be read, such as a broken GPU driver.
+    """
+    from splitrig.flows._doctor import examine, report_lines
+
+    report = examine(Options(**options), os.environ)
+    if as_json:
+        print_json(report)
+    else:
+        print("\n".join(report_lines(report)))
+    if report["errors"]:
+        sys.exit(UNFIT)

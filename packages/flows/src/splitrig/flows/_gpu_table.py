@@ -1,0 +1,51 @@
+"""The visible devices and their holders, as ``devices`` and ``doctor`` show them."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from splitrig.envhelpers import holders, visible_devices
+from splitrig.envhelpers._memory import format_size
+from splitrig.envhelpers._vendors import open_driver
+from splitrig.envhelpers._vendors.masks import MASK_VARIABLES
+
+
+def read_devices(environ: Mapping[str, str]) -> list[dict[str, Any]]:
+    devices = visible_devices(environ)
+    if not devices:
+        return []
+    leased = holders(environ)
+    with open_driver(environ) as driver:
+        return [
+            {
+                **dataclasses.asdict(device),
+                "simulated": device.vendor == "sim",
+                "holder": leased.get(device.uuid),
+                "processes": [
+                    {"pid": pid, "memory_used": size}
+                    for pid, size in driver.processes(device.uuid).items()
+                ],
+            }
+            for device in devices
+        ]
+
+
+def masks_in_force(environ: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={environ[name]!r}" for name in MASK_VARIABLES if name in environ)
+
+
+def device_lines(devices: Sequence[Mapping[str, Any]]) -> list[str]:
+    if not devices:
+        return []
+    rows = [("GPU", "NAME", "UUID", "USED", "TOTAL", "HELD BY")]
+    for device in devices:
+        users = [f"pid {p['pid']} ({format_size(p['memory_used'])})" for p in device["processes"]]
+        held = [device["holder"] or ("no lease" if users else "-")]
+        if users:
+            held.append(f"the driver lists {', '.join(users)}")
+        memory = (format_size(device["memory_used"]), format_size(device["memory_total"]))
+        rows.append(
+            (str(device["index"]), device["name"], device["uuid"], *memory, "; ".join(held))
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
