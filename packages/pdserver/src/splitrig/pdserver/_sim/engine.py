@@ -34,6 +34,7 @@ def parse_flags(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--model-path", "--model", required=True)
     add("--served-model-name")
+    add("--dtype", default="auto")
     add("--weight-version", default="default")
     add("--disaggregation-mode", choices=("null", "prefill", "decode"), default="null")
     add("--disaggregation-bootstrap-port", type=int, default=8998)
