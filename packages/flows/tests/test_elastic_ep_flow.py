@@ -1,0 +1,153 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from splitrig.envhelpers import InputError
+from splitrig.flows._flows.elastic_ep import FLOW
+from splitrig.flows._options import Options
+from splitrig.flows._runner import dry_run, execute
+
+
+@pytest.fixture
+def environ(tmp_path):
+    return {
+        **os.environ,
+        "CI": "",
+        "SPLITRIG_LOCK_DIR": str(tmp_path / "locks"),
+        "XDG_CACHE_HOME": str(tmp_path / "cache"),
+        "SPLITRIG_SIM_GPUS": "8",
+    }
+
+
+@pytest.fixture
+def run(tmp_path, environ):
+    def run(*faults, extra="", **options):
+        args = " ".join([*(f"--sim-fault {fault}" for fault in faults), extra])
+        options = {"engine": "sim", "shape": "4-6", "questions": 30, **options}
+        result, _ = execute(
+            FLOW,
+            Options(runs_dir=tmp_path / "runs", **options),
+            environ | {"SGLANG_ELASTIC_EXTRA_SERVER_ARGS": args},
+            lambda event: None,
+        )
+        return result
+
+    return run
+
+
+def failed(result):
+    return {c["name"]: c["evidence"]["summary"] for c in result["checks"] if not c["ok"]}
+
+
+def test_all_three_shapes_pass_on_the_simulator(run, environ, tmp_path):
+    environ["SGLANG_ELASTIC_SCALE_JOINING_LOG"] = str(tmp_path / "join.log")
+    result = run(shape=None)
+    assert (result["verdict"], result["simulated"]) == ("pass", True)
+    evidence = {check["name"]: check["evidence"] for check in result["checks"]}
+    for shape, size in {"4-6": 6, "4-5-6": 6, "4-8": 8}.items():
+        assert {f"rank {rank} at size {size}" for rank in range(size)} <= {
+            *evidence["ranks"][shape]
+        }
+        assert evidence["traffic"][shape]["served"] > 0
+        assert evidence["accuracy"][shape]["n"] == 30
+    assert "rank 4 at size 5" in evidence["ranks"]["4-5-6"]
+    assert "joined" in (tmp_path / "join_step2.log").read_text()
+
+
+def test_a_joiner_crash_ends_the_run_without_waiting(run):
+    result = run("joiner-crash=3", scale_timeout=3600)
+    error = result["error"]
+    assert (result["verdict"], error["process"], error["status"]) == ("fail", "4-6-joiner-1", 3)
+    assert "ran out of memory" in error["tail"]
+    assert "nothing_left" not in failed(result)
+
+
+def test_a_failed_phase_is_reported_by_its_cause(run):
+    result = run("scale-fails", scale_timeout=3600)
+    assert result["verdict"] == "fail"
+    assert result["error"]["message"].startswith("simulated fault: the new ranks could not")
+    assert "ended in failed, at size 4" in result["error"]["message"]
+
+
+def test_a_stall_fails_at_the_deadline_and_names_its_phase(run, environ):
+    result = run("scale-stalls", scale_timeout=1)
+    assert result["verdict"] == "fail"
+    message = result["error"]["message"]
+    assert message.startswith("waited 1 s for the scale from 4 to 6")
+    assert "phase" in message
+    assert "4-6-joiner-1.log" in message
+
+
+def test_the_servers_own_timeout_is_passed_on(run):
+    result = run("scale-stalls", extra="--elastic-ep-scale-timeout 0.2")
+    assert result["error"]["message"].startswith("Timed out waiting for ranks")
+
+
+def test_a_refused_scale_says_why(run):
+    message = run(extra="--max-ep-size 5")["error"]["message"]
+    assert "not accepted" in message
+    assert "--max-ep-size (5)" in message
+
+
+def test_a_joiner_with_other_weights_is_named_by_rank(run):
+    summary = failed(run("joiner-other-weights"))["ranks"]
+    assert [rank for rank in range(6) if f"rank {rank} " in summary] == [4, 5]
+
+
+def test_dropped_traffic_and_lost_accuracy_fail_their_own_checks(run):
+    found = failed(run("scale-drops", "scale-corrupts"))
+    assert found.keys() == {"traffic", "accuracy", "baseline"}
+    assert "503" in found["traffic"]
+    assert "0 right, 30 wrong, 0 errors" in found["accuracy"]
+
+
+def test_a_host_without_the_gpus_is_unfit(run, environ):
+    environ["SPLITRIG_SIM_GPUS"] = "5"
+    result = run(engine="sglang", shape=None)
+    assert result["verdict"] == "unfit"
+    assert "needs 6 GPUs" in result["error"]["message"]
+
+
+@pytest.mark.parametrize("options", [{"gsm8k": Path("test.jsonl")}, {"scale_timeout": 0.0}])
+def test_a_wrong_call_starts_nothing(run, tmp_path, options):
+    with pytest.raises(InputError, match=r"--gsm8k|--scale-timeout"):
+        run(**options)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_six_gpus_leave_out_the_largest_shape(environ):
+    planned = dry_run(FLOW, Options(), environ | {"SPLITRIG_SIM_GPUS": "6"})["processes"]
+    assert [p["name"] for p in planned if p["role"] == "primary"] == [
+        "4-6-primary",
+        "4-5-6-primary",
+    ]
+
+
+_PARSE = """
+import argparse, json, sys
+from sglang.srt.server_args import ServerArgs
+parser = argparse.ArgumentParser(allow_abbrev=False)
+ServerArgs.add_cli_args(parser)
+parsed = [ServerArgs.from_cli_args(parser.parse_args(argv)) for argv in json.load(sys.stdin)]
+print(json.dumps([[args.tp_size, args.ep_join_rank_offset] for args in parsed]))
+"""
+
+
+@pytest.mark.e2e
+@pytest.mark.timeout(600)
+def test_sglangs_parser_accepts_every_command_line(environ):
+    planned = dry_run(FLOW, Options(), environ)["processes"]
+    assert all(p["argv"][1:3] == ["-m", "sglang.launch_server"] for p in planned)
+    done = subprocess.run(
+        [sys.executable, "-c", _PARSE],
+        input=json.dumps([p["argv"][3:] for p in planned]),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    groups = json.loads(done.stdout.splitlines()[-1])
+    assert groups == [[4, 0], [2, 4], [4, 0], [1, 4], [1, 5], [4, 0], [4, 4]]
