@@ -323,8 +323,8 @@ def test_workers_leave_and_join_the_gateway(fleet, gateway, decode):
 
 def test_the_gate_tells_right_from_wrong(fleet, tmp_path):
     """Any model can repeat what five shots have shown it. The last row has a false answer."""
-    answers = ["2 + 3 = 5\n#### 5"] * 6 + ["#### 6"]
-    rows = [{"question": "What is 2 plus 3?", "answer": answer} for answer in answers]
+    answers = ["3 + 4 = 7\n#### 7"] * 6 + ["#### 6"]
+    rows = [{"question": "What is 3 plus 4?", "answer": answer} for answer in answers]
     (path := tmp_path / "sums.json").write_text(json.dumps(rows))
     score = asyncio.run(take_exam(fleet.url, str(fleet.spec.model), read_exam(path, 2)))
     assert score.marks == (True, False)
