@@ -47,9 +47,9 @@ def table(rows, delimiter=",", cell=json.dumps):
     return out.getvalue()
 
 
-def parquet(rows):
+def parquet(rows, **options):
     out = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out, compression="zstd")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out, compression="zstd", **options)
     return out.getvalue()
 
 
@@ -79,6 +79,11 @@ SAVED = {
     "semicolons": "sep=;\n" + table(ROWS, ";"),
     "tabs in UTF-16": table(ROWS, "\t").encode("utf-16"),
     "title and empty rows": "Week 1,\n,\n" + table(ROWS) + ",\n\n",
+    "a total below": table(ROWS) + "Total,2130\n",
+    "parquet in row groups": parquet(SLIME, row_group_size=1),
+    "parquet as Spark's second version": parquet(
+        ROWS, use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY"
+    ),
     "header typed by hand": table(ROWS).replace("question,answer", " Question , ANSWER:"),
     "doubled carriage returns": table(ROWS).replace("\n", "\r\r\n"),
 }
@@ -157,7 +162,7 @@ BAD = {
     "line 2: not valid CSV": 'question,answer\n"open,1\nnext,2\n',
     "line 1: expected JSON, or a CSV header": "q,a\n1,2\n",
     "line 3: its encoding is unknown": GOOD.encode() + b'{"question": "\xff"}',
-    "line 2: its encoding is unknown": "question,answer\nЕщё пять?,1".encode("cp1251"),
+    "line 2: its encoding is unknown": "question,answer\n5, пять?,1".encode("cp1251"),
     "row 2: answer is empty": parquet([ROWS[0], {"question": "q", "answer": None}]),
     "found text": parquet([{"text": "q"}]),
     "not a whole Parquet file": parquet(ROWS)[:-20],
@@ -166,7 +171,10 @@ BAD = {
     "line 1: nested over the limit of 32": '{"a":' * 33 + "1" + "}" * 33,
     "nested over the limit": "[" * 200_000,
     "over the limit of 100,000 characters": jsonl([{"question": "q" * 100_001, "label": 1}]),
-    "over the limit of 4,000,000 values": "[" + "{}," * 2_100_000,
+    "over the limit of 2,000,000 values": "[" + "{}," * 1_100_000,
+    "unpacks to over the limit of 32 MiB": parquet(
+        [{"messages": [{"role": "user", "content": "q" * 99_000}] * 400, "label": 1}]
+    ),
     "it unpacks to over the limit": parquet([{"question": "q" * 99_000, "label": 1}] * 400),
 }
 

@@ -157,7 +157,7 @@ def test_tied_rewards_still_change_the_export_and_tied_tensors_stay_equal(tmp_pa
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
 
     policy = module.TorchPolicy(base, "cpu")
-    assert policy.lr == pytest.approx(0.2 / 2000, rel=0.05)
+    assert policy.lr == pytest.approx(0.2 / 5000, rel=0.05)
     policy.export(tmp_path / "v0")
     assert weightsync.checkpoint_digests(tmp_path / "v0") == weightsync.checkpoint_digests(base)
     policy.step([Group(group.prompt_ids, group.samples, [0] * 4) for group in served_by(base)])

@@ -14,7 +14,7 @@ from splitrig.flows._prompts.rows import LABEL_KEYS, QUESTION_KEYS, BadData, col
 Rows = Iterator[tuple[str, object]]
 
 MAX_BYTES = 32 * 2**20
-MAX_VALUES = 4_000_000  # bounds the memory that parsing takes, which the size alone does not
+MAX_VALUES = 2_000_000  # bounds the memory that parsing takes, which the size alone does not
 MAX_DEPTH = 32
 HEADER_WITHIN = 30  # rows
 
@@ -139,6 +139,8 @@ def csv_rows(text: str) -> Rows:
     for line, cells in _records(text, delimiter, header_line):
         if not any(cell.strip() for cell in cells) or cells == header:
             continue
+        if column(cells[0]) in ("total", "sum"):  # a spreadsheet's own last row
+            continue
         if any(cell.strip() for cell in cells[width:]):
             raise BadData(
                 f"{len(cells)} cells under a header of {width}; "
@@ -198,20 +200,39 @@ def parquet_rows(data: bytes) -> Rows:
         _refuse_repeats(names, "")
         names = [name for name in names if column(name) in _WANTED]
         groups = map(file.metadata.row_group, range(file.num_row_groups))
-        chunks = [group.column(i) for group in groups for i in range(group.num_columns)]
+        chunks = [each.column(i) for each in groups for i in range(each.num_columns)]
         chunks = [chunk for chunk in chunks if chunk.path_in_schema.partition(".")[0] in names]
         stored = sum(chunk.total_uncompressed_size for chunk in chunks)
         if stored > MAX_BYTES or sum(chunk.num_values for chunk in chunks) > MAX_VALUES:
             raise too_large
-        # A value that is stored once may fill every row, so batches are small and are counted.
-        size = max(1, min(1024, 4 * MAX_BYTES // max(stored, 1)))
+        # A text that is stored once may be repeated without end: measure before spelling it out.
+        paths = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"}
+        paths -= {chunk.path_in_schema for chunk in chunks if "DELTA" in str(chunk.encodings)}
+        file = pyarrow.parquet.ParquetFile(
+            pyarrow.BufferReader(data), read_dictionary=paths, pre_buffer=False
+        )
         number = unpacked = 0
-        for batch in file.iter_batches(size, columns=names, use_threads=False):
-            if (unpacked := unpacked + batch.nbytes) > MAX_BYTES:
-                raise too_large
-            for row in batch.to_pylist():
-                number += 1
-                yield f"row {number}", row
+        for group in range(file.num_row_groups):
+            for batch in file.iter_batches(4096, [group], names, use_threads=False):
+                if (unpacked := unpacked + sum(map(_unpacked_size, batch.columns))) > MAX_BYTES:
+                    raise too_large
+                for row in batch.to_pylist():
+                    number += 1
+                    yield f"row {number}", row
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         cause = " ".join(str(error).split())[:200]
         raise BadData(f"not a whole Parquet file ({cause})") from None
+
+
+def _unpacked_size(array: Any) -> int:
+    import pyarrow
+    import pyarrow.compute
+
+    if isinstance(array, pyarrow.DictionaryArray):
+        lengths = pyarrow.compute.binary_length(array.dictionary).take(array.indices)
+        return lengths.sum().as_py() or 0
+    if isinstance(array, pyarrow.StructArray):
+        return sum(map(_unpacked_size, array.flatten()))
+    if pyarrow.types.is_nested(array.type):
+        return _unpacked_size(array.values)
+    return int(array.nbytes)

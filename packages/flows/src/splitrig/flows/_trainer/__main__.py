@@ -34,7 +34,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--policy", choices=("torch", "sim"), default="torch")
     add("--rollouts", type=int, default=3)
     add("--max-new-tokens", type=int, help=f"default: {DEFAULT_NEW_TOKENS}")
-    add("--lr", type=float, help="default: 1/2000 of the weights' root mean square")
+    add("--lr", type=float, help="default: 1/5000 of the weights' root mean square")
     add("--seed", type=int, default=42, help="of the prompts' order")
     add("--timeout", type=float, default=600.0, help="seconds for one call to the fleet")
     add("--go", type=path, help="load, then start once this file exists")

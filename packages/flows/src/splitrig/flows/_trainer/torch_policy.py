@@ -18,7 +18,7 @@ from splitrig.weightsync._checkpoint import read_checkpoint
 
 MAX_GRAD_NORM = 1.0
 PACK_TOKENS = 512  # of responses in one pass; each costs several vectors of the vocabulary's size
-RECOMPUTE_ABOVE = 640  # tokens in one pass, beyond which activations are not kept
+RECOMPUTE_ABOVE = 640  # tokens in one pass, from which on activations are no longer kept
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -96,10 +96,8 @@ class TorchPolicy:
         """Each response's logprobs and entropies, from one pass that computes the prompt once."""
         device = self._model.device
         tokens, positions, mask, predictors = (x.to(device) for x in _pack(prompt, responses))
-        if len(tokens) > RECOMPUTE_ABOVE:
+        if len(tokens) > RECOMPUTE_ABOVE and not self._model.is_gradient_checkpointing:
             self._model.gradient_checkpointing_enable()
-        elif self._model.is_gradient_checkpointing:
-            self._model.gradient_checkpointing_disable()
         logits = self._model(
             tokens[None],
             position_ids=positions[None],
@@ -132,7 +130,7 @@ def _default_lr(weights: list[torch.Tensor]) -> float:
     """
     matrices = [weight for weight in weights if weight.ndim > 1]
     squares = sum(float(matrix.norm()) ** 2 for matrix in matrices)
-    return math.sqrt(squares / sum(matrix.numel() for matrix in matrices)) / 2000
+    return math.sqrt(squares / sum(matrix.numel() for matrix in matrices)) / 5000
 
 
 def _stored_parameters(model: Any, base: Path) -> dict[str, tuple[torch.Tensor, torch.dtype]]:
