@@ -156,5 +156,6 @@ def cuda_masks(uuid):
     shown += [uuid, uuid[:10], uuid.upper()]
     hidden = ["", "-1", "1,0", "all", "NoDevFiles", uuid.lower(), "0,0", f"{uuid},{uuid}"]
     shown += [f"{uuid}x", f"MIG-{uuid[4:]}", f"GPU-{uuid[4:].replace('-', '')}", str(2**32), "-0"]
+    shown += ["GPU--"]
     hidden += [f"{uuid[:10]} ", f" {uuid}", uuid[:4], "0,00", ",0"]
     return dict.fromkeys(shown, True) | dict.fromkeys(hidden, False)

@@ -52,7 +52,7 @@ def test_every_mask_reads_as_the_driver_reads_it():
     masks = [*cuda_masks(uuid), "0 ", "\t0", "0,,0", "0,99,0", "0x0", "0.5"]
     masks += ["GPU", uuid[:5], uuid[:13], f"{uuid} ", f"{uuid}0"]
     masks += [f"{uuid},0", f"{uuid},", f"{uuid},{uuid[:10]}", f"{uuid[:10]}x"]
-    masks += [uuid[4:], f"GPU--{uuid[4:9]}", f"MIG-{uuid[4:9]}", "GPU--", f"{uuid},{uuid}x"]
+    masks += [uuid[4:], f"GPU--{uuid[4:9]}", f"MIG-{uuid[4:9]}", f"{uuid},{uuid}x"]
 
     def both(mask):
         variables = {"CUDA_VISIBLE_DEVICES": mask, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

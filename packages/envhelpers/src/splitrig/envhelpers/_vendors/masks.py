@@ -36,8 +36,9 @@ def with_index(item: str, devices: Sequence[Device]) -> Device | None:
 
 def with_prefix(item: str, names: Mapping[str, Device]) -> Device | None:
     """The one device that has a UUID starting so."""
-    if not item.startswith(_UUID_KINDS) or not (prefix := _digits(item)):
+    if not item.startswith(_UUID_KINDS) or item in _UUID_KINDS:
         return None
+    prefix = _digits(item)
     found = {device for name, device in names.items() if _digits(name).startswith(prefix)}
     return found.pop() if len(found) == 1 else None
 
