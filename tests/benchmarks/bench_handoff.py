@@ -1,12 +1,14 @@
 """A hand-off round against its floor, on a real GPU. Exits 1 if it costs more than twice that.
 
 The floor is a bare flag round trip (a parked stream, freed by a store, writing a word back) plus a
-bare loopback round trip of the same frame to the same echo server. All are timed in alternating
+bare loopback round trip of the same frame to the same echo server. The polled floor waits
+for that reply by polling, as the hand-off does, and is shown beside it. All are timed in alternating
 blocks; each line gives the median of the blocks' medians, and the lowest and highest of them.
 """
 
 import argparse
 import os
+import select
 import socket
 import statistics
 import sys
@@ -53,15 +55,19 @@ def flag_trip(driver, stream, region):
     return trip
 
 
-def loopback_trip(connection, size):
+def loopback_trip(connection, size, polled):
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    frame = bytearray(4 + size)
+    frame, arrivals = bytearray(4 + size), select.poll()
+    arrivals.register(connection, select.POLLIN)
+    name = "polled loopback round trip" if polled else "loopback round trip"
 
     def trip():
         start = now()
         connection.sendall(frame)
+        while polled and not arrivals.poll(0):
+            pass
         connection.recv_into(frame, 0, socket.MSG_WAITALL)
-        return {"loopback round trip": now() - start}
+        return {name: now() - start}
 
     return trip
 
@@ -105,7 +111,8 @@ def run(lease, options):
     ):
         trips = [
             flag_trip(driver, client.stream, region),
-            loopback_trip(connection, options.bytes),
+            loopback_trip(connection, options.bytes, polled=False),
+            loopback_trip(connection, options.bytes, polled=True),
             handoff_trip("asynchronous", asynchronous, client),
             handoff_trip("synchronous", synchronous, client),
         ]
@@ -113,15 +120,17 @@ def run(lease, options):
     region.release()
     if asynchronous.fallback_reason:
         sys.exit(f"the rounds were not asynchronous: {asynchronous.fallback_reason}")
-    parts = (figures[f"{name} round trip"] for name in ("flag", "loopback"))
-    floors = [flag + loopback for flag, loopback in zip(*parts, strict=True)]
-    for name in ("synchronous", "asynchronous"):
-        ratios = [a / b for a, b in zip(figures[f"{name} round"], floors, strict=True)]
-        figures[f"{name} round / floor"] = ratios
+    for mode in ("synchronous", "asynchronous"):
+        for kind in ("", "polled "):
+            parts = (f"{mode} round", "flag round trip", f"{kind}loopback round trip")
+            figures[f"{mode} round / {kind}floor"] = [
+                whole / (flag + loopback)
+                for whole, flag, loopback in zip(*map(figures.get, parts), strict=True)
+            ]
     for name, values in figures.items():
         unit = "x" if "/" in name else "us"
         spread = f"({min(values):.2f} to {max(values):.2f})"
-        print(f"{name:30} {statistics.median(values):8.2f} {unit:2} {spread}")
+        print(f"{name:34} {statistics.median(values):8.2f} {unit:2} {spread}")
     return statistics.median(figures["asynchronous round / floor"]) <= TARGET
 
 

@@ -115,6 +115,14 @@ def test_the_death_of_the_worker_frees_the_stream(client, worker):
         assert lost_rounds(handoff, "refused") == (3,)
 
 
+def test_the_death_of_an_idle_worker_releases_the_region(client, worker):
+    with client.connect(worker.address) as handoff:
+        assert client.run(handoff, 1) == [True]
+        worker.close()
+        assert wait_until(lambda: not held(), 30)
+        assert "closed the connection" in handoff.fallback_reason
+
+
 def test_a_worker_that_is_down_at_the_start_is_a_refusal(client):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
@@ -284,3 +292,15 @@ def test_a_submit_that_is_stuck_on_a_full_queue_is_freed(gpu, worker):
         worker.resume()
         assert lost_rounds(handoff, "no reply")[0] == 1
         assert client.run(handoff, 2) == [True] * 2
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("call", ["synchronize", "item", "cpu", "tolist"])
+def test_the_watchdog_runs_while_torch_blocks(gpu, worker, call):
+    torch = pytest.importorskip("torch")
+    value, stream = torch.zeros(1, device="cuda"), torch.cuda.current_stream()
+    with Handoff(worker.address, stream, request_bytes=4, reply_bytes=4, timeout=0.2) as handoff:
+        worker.hold()
+        handoff.submit(value, value)
+        getattr(torch.cuda if call == "synchronize" else value, call)()
+        assert lost_rounds(handoff, "no reply") == (1,)

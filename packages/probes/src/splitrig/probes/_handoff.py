@@ -111,8 +111,12 @@ class Handoff:
         """
         with self._lock:
             last = self._rounds
-        with self._driver.current(self._context):
-            self._driver.call("cuStreamSynchronize", self._stream)
+        call = self._driver.call
+        call("cuCtxPushCurrent", self._context)  # as in `submit`: a `with` costs microseconds
+        try:
+            call("cuStreamSynchronize", self._stream)
+        finally:
+            call("cuCtxPopCurrent")
         if self._reason is None and not self._closed:
             return
         with self._lock:

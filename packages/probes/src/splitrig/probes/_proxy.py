@@ -18,6 +18,7 @@ ASLEEP = 96  # set while the proxy needs a byte on the control socket to notice 
 PREFIX = 4  # a frame is a little-endian length of this many bytes, then the payload
 READY = b"\0"
 LINGER = 0.002  # seconds for which the proxy keeps spinning after a round
+EAGERNESS = 0.0002  # seconds for which a reply is polled for, to save a quick one the wake-up
 
 
 class Layout:
@@ -49,11 +50,15 @@ class Link:
         self._timeout = timeout
         self.socket = socket.create_connection(worker, timeout)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._arrivals = select.poll()
+        self._arrivals.register(self.socket, select.POLLIN)
 
     def exchange(self) -> None:
         """Carry one round. After an OSError the connection is of no further use."""
         started = time.monotonic()
         self.socket.sendall(self._request)
+        while not self._arrivals.poll(0) and time.monotonic() - started < EAGERNESS:
+            pass
         received = 0
         while received < len(self._reply):
             if self._timeout and time.monotonic() - started > self._timeout:
