@@ -59,6 +59,26 @@ class Options:
     lease_timeout: Annotated[
         float, Option(min=0, help="Seconds to wait for GPUs that others hold.")
     ] = 3600.0
+    launcher: Annotated[
+        Literal["direct", "ray"] | None,
+        Option(help="How the trainer starts. Default: ray for slime, else direct."),
+    ] = None
+    slime_dir: Annotated[Path | None, Option(help="slime's checkout. Default: its image's.")] = None
+    slime_python: Annotated[
+        Path | None, Option(help="The interpreter that has slime. Default: its image's.")
+    ] = None
+    megatron_dir: Annotated[
+        Path | None, Option(help="Megatron-LM's checkout. Default: that of slime's image.")
+    ] = None
+    train_arg: Annotated[
+        list[str] | None, Option(help="Adds or overrides a trainer argument; repeatable.")
+    ] = None
+    ray_address: Annotated[
+        str | None, Option(help="Run the engines on this Ray cluster, as HOST:PORT.")
+    ] = None
+    spread: Annotated[
+        bool, Option("--spread", help="Put prefill and decode on different nodes of the cluster.")
+    ] = False
     shape: Annotated[
         Literal["4-6", "4-5-6", "4-8"] | None,
         Option(help="elastic_ep: the sizes to grow through. Default: all that fit."),

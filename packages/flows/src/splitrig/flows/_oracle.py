@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from splitrig.envhelpers import Process
+from splitrig.envhelpers import Device, Process
 from splitrig.flows._flow import Finding, Seen
 from splitrig.flows._run import Run
 from splitrig.pdserver import Fleet
@@ -65,6 +65,11 @@ def describe_engines(run: Run, fleet: Fleet) -> dict[str, dict[str, Any]]:
     return run.watch.call(describe, None, "the engines to describe themselves")
 
 
+def torch_env(host: Host, gpus: Sequence[Device] = ()) -> dict[str, str | None]:
+    """For a torch process beside the engines. On busy cores, threads that spin run 7x slower."""
+    return {**child_env(host, gpus), "OMP_WAIT_POLICY": "PASSIVE"}
+
+
 class Reference:
     """The Transformers process. It starts early, to import beside the engines, and answers once."""
 
@@ -82,7 +87,7 @@ class Reference:
                 *(python, str(script), "--jobs", str(self._jobs)),
                 *("--out", str(self._out), "--go", str(self._go)),
             ),
-            env=child_env(host),
+            env=torch_env(host),
         )
 
     @property

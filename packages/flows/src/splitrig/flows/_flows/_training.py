@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import InputError, Process, UnfitError
+from splitrig.flows._oracle import torch_env
 from splitrig.flows._prompts import generate_prompts, read_prompts
 from splitrig.flows._run import Run
 from splitrig.pdserver import FleetError, MemberDied
 from splitrig.pdserver._fleet import FleetPlan
-from splitrig.pdserver._plan import ProcessPlan, child_env
+from splitrig.pdserver._plan import ProcessPlan
 
 ROLLOUTS = 3
 _GENERATED_PROMPTS = 64
@@ -57,7 +58,7 @@ class BuiltinTrainer:
             "--policy": "sim" if run.job.simulated_engine else "torch",
         }
         argv += [str(item) for pair in named.items() for item in pair]
-        env = child_env(planned.sites["router"].host, gpus)
+        env = torch_env(planned.sites["router"].host, gpus)
         self.plans = [ProcessPlan("trainer", tuple(map(str, argv)), env, gpus=gpus)]
 
     def start(self) -> None:
