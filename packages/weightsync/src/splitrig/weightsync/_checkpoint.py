@@ -23,13 +23,14 @@ from splitrig.weightsync._io import (
 
 INDEX = "model.safetensors.index.json"
 MAX_TENSORS = 250_000
+MAX_HEADER_BYTES = 96 << 20  # of all the shards together
 NUMBERED = re.compile(r"(.+)-\d+-of-(\d{1,9})\.safetensors")
 
 
 @dataclass(frozen=True)
 class Shard:
     header: Span
-    metadata: dict[str, Any]
+    checksums: dict[str, str]  # what a delta's header says of each tensor
     tensors: dict[str, Span]
     types: dict[str, str]  # dtype and shape, as in "BF16[576, 192]"
 
@@ -90,17 +91,18 @@ def read_shard(path: Path) -> Shard:
             f"{path} has {size:,} bytes but its header describes {position:,}; "
             "let the copy finish, or copy it again, as binary"
         )
-    return Shard(
-        Span(path, 0, 8 + length), metadata if isinstance(metadata, dict) else {}, tensors, types
-    )
+    notes = metadata.items() if isinstance(metadata, dict) else ()
+    checksums = {name: note for name, note in notes if name in tensors and isinstance(note, str)}
+    return Shard(Span(path, 0, 8 + length), checksums, tensors, types)
 
 
 def read_shards(directory: Path, names: Iterable[str]) -> dict[str, Shard]:
     shards = {}
     seen: dict[str, Span] = {}
+    header_bytes = 0
     for name in sorted(names):
         shards[name] = shard = read_shard(directory / name)
-        if twice := seen.keys() & shard.tensors.keys():
+        if twice := [tensor for tensor in shard.tensors if tensor in seen]:
             raise DeltaError(
                 f"{directory}: {some(twice)} in both {seen[min(twice)].path.name} and {name}; "
                 "remove the file that does not belong"
@@ -108,6 +110,11 @@ def read_shards(directory: Path, names: Iterable[str]) -> dict[str, Shard]:
         seen |= shard.tensors
         if len(seen) > MAX_TENSORS:
             raise DeltaError(f"{directory} is past the limit of {MAX_TENSORS:,} tensors")
+        header_bytes += shard.header.size
+        if header_bytes > MAX_HEADER_BYTES:
+            raise DeltaError(
+                f"{directory} is past the limit of {MAX_HEADER_BYTES >> 20} MiB of headers"
+            )
     return shards
 
 

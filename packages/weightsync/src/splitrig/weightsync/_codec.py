@@ -5,10 +5,10 @@ then that many new bytes. numpy, zstandard and the hashes release the GIL, so th
 side by side.
 """
 
-import mmap
+import errno
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -17,22 +17,26 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from splitrig.weightsync._checksums import digest, new_hasher
+from splitrig.weightsync._checksums import new_hasher
 from splitrig.weightsync._errors import DeltaError
 from splitrig.weightsync._io import CHUNK, Span
 
-MAX_WINDOW = 32 << 20  # level 1 uses 512 KiB, and level 19 uses 8 MiB
+Bytes = NDArray[np.uint8]
+
+MAX_WINDOW = 32 << 20  # zstd's levels up to 19 use 8 MiB at most
+# A delta has no distant repeats to find, and a short window is faster on sparse ones.
+_LEVEL_1 = zstandard.ZstdCompressionParameters.from_level(1, window_log=17)
 _IN_MEMORY = 8 << 20
-_BATCH = 1 << 16  # offsets scattered at a time
+_BATCH = 1 << 16  # offsets read at a time
 
 
-def _array(data: bytes | memoryview) -> NDArray[np.uint8]:
+def _array(data: bytes | memoryview) -> Bytes:
     return np.frombuffer(data, np.uint8)
 
 
 def spool(directory: Path) -> IO[bytes]:
     """A buffer that moves to a nameless file when it grows large."""
-    return tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=directory)
+    return tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(directory))
 
 
 def differs(old: Span, new: Span) -> bool:
@@ -43,18 +47,18 @@ def differs(old: Span, new: Span) -> bool:
 def encode(encoding: str, checksum: str, old: Span, new: Span, out: IO[bytes], tmp: Path) -> str:
     """Write the frame to ``out``, and return the digest of the new bytes."""
     hasher = new_hasher(checksum)
-    compressor = zstandard.ZstdCompressor(level=1)
+    compressor = zstandard.ZstdCompressor(compression_params=_LEVEL_1)
 
-    def pairs() -> Iterator[tuple[NDArray[np.uint8], NDArray[np.uint8]]]:
+    def pairs() -> Iterator[tuple[Bytes, Bytes]]:
         for before, after in zip(old.chunks(), new.chunks(), strict=True):
             hasher.update(after)
             yield _array(before), _array(after)
 
     if encoding == "xor":
         frame = compressor.compressobj(size=new.size)
+        buffer = np.empty(min(CHUNK, new.size), np.uint8)
         for before, after in pairs():
-            before ^= after
-            out.write(frame.compress(before.data))
+            out.write(frame.compress(np.bitwise_xor(before, after, buffer[: len(after)]).data))
     else:
         with spool(tmp) as offsets, spool(tmp) as values:
             for number, (before, after) in enumerate(pairs()):
@@ -130,69 +134,92 @@ def _payload(frame: Span) -> Iterator[_Payload]:
             raise DeltaError(f"its frame cannot be read ({error})") from None
 
 
-def apply_xor(frame: Span, tensor: Span, checksum: str) -> str:
-    """Patch the tensor and return its digest. A second call undoes the first, even a failed one."""
+def _rewrite(tensor: Span, checksum: str, edit: Callable[[Bytes], None]) -> str:
+    """Let ``edit`` change each chunk in place, and return the digest of the result."""
     hasher = new_hasher(checksum)
-    buffer = memoryview(bytearray(min(CHUNK, tensor.size)))
-    with _payload(frame) as payload, tensor.path.open("r+b") as file:
-        payload.expect(tensor.size)
-        file.seek(tensor.offset)
-        for chunk in tensor.chunks():
-            patched = _array(chunk)
-            patched ^= _array(payload.fill(buffer[: len(chunk)]))
-            hasher.update(chunk)
-            file.write(chunk)
-        payload.finish()
+    for chunk in tensor.chunks(writable=True):
+        edit(_array(chunk))
+        hasher.update(chunk)
     return hasher.hexdigest()
 
 
-def apply_overwrite(frame: Span, tensor: Span, checksum: str, journal: int, at: int) -> str:
-    """Patch the tensor and return its digest. The bytes that it replaces go to the journal."""
-    region = _map(tensor)
-    for offsets, values in _batches(frame, tensor.size):
-        replaced = region.take(offsets)
-        if os.pwrite(journal, replaced.data, at) != len(replaced):
-            raise DeltaError("the disk has no room for the bytes that it replaces")
-        region[offsets] = values
+def apply_xor(frame: Span, tensor: Span, checksum: str) -> str:
+    """Patch the tensor and return its digest. A second call undoes the first, even a failed one."""
+    buffer = memoryview(bytearray(min(CHUNK, tensor.size)))
+
+    def edit(chunk: Bytes) -> None:
+        chunk ^= _array(payload.fill(buffer[: len(chunk)]))
+
+    with _payload(frame) as payload:
+        payload.expect(tensor.size)
+        found = _rewrite(tensor, checksum, edit)
+        payload.finish()
+    return found
+
+
+def apply_overwrite(
+    frame: Span, tensor: Span, checksum: str, journal: int, at: int, *, undo: bool
+) -> str:
+    """Patch the tensor and return its digest.
+
+    The replaced bytes go to the ``journal`` descriptor from ``at`` on, and ``undo`` puts them
+    back. A bad frame stops the undo where it stopped the patch.
+    """
+
+    def edit(chunk: Bytes) -> None:
+        nonlocal at
+        offsets, values = changes.within(len(chunk))
+        if undo:
+            values = _array(os.pread(journal, len(offsets), at))
+        elif os.pwrite(journal, chunk.take(offsets).data, at) != len(offsets):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        chunk[offsets] = values
         at += len(offsets)
-    return digest(tensor, checksum)
 
-
-def undo_overwrite(frame: Span, tensor: Span, journal: int, at: int) -> None:
-    """Put back what ``apply_overwrite`` replaced. A bad frame stops this where it stopped that."""
-    region = _map(tensor)
-    for offsets, _ in _batches(frame, tensor.size):
-        replaced = _array(os.pread(journal, len(offsets), at))
-        region[offsets[: len(replaced)]] = replaced
-        at += len(offsets)
-
-
-def _map(tensor: Span) -> NDArray[np.uint8]:
-    """The tensor's bytes in its file, mapped for as long as the array lives."""
-    if not tensor.size:
-        return np.empty(0, np.uint8)
-    slack = tensor.offset % mmap.ALLOCATIONGRANULARITY
-    with tensor.path.open("r+b") as file:
-        mapped = mmap.mmap(file.fileno(), slack + tensor.size, offset=tensor.offset - slack)
-    return np.frombuffer(mapped, np.uint8, offset=slack)
-
-
-def _batches(frame: Span, size: int) -> Iterator[tuple[NDArray[np.intp], NDArray[np.uint8]]]:
     with _payload(frame) as payload, _payload(frame) as again:
-        count = int.from_bytes(payload.take(4), "little")
+        changes = _Changes(payload, again, tensor.size)
+        found = _rewrite(tensor, checksum, edit)
+        payload.finish()
+    return found
+
+
+class _Changes:
+    """An ``overwrite`` payload, handed out chunk by chunk."""
+
+    def __init__(self, payload: _Payload, again: _Payload, size: int) -> None:
+        if payload.claimed > 4 + 5 * size:
+            raise DeltaError(
+                f"its frame claims {payload.claimed:,} bytes, for a tensor of {size:,}"
+            )
+        self._left = count = int.from_bytes(payload.take(4), "little")
         if count > size:
             raise DeltaError(f"it changes {count:,} bytes of a tensor that has {size:,}")
         payload.expect(4 + 5 * count)
+        self._payload, self._again, self._size = payload, again, size
+        self._start = 0
+        self._offsets: NDArray[np.uint32] = np.empty(0, "<u4")
         # The values follow all the offsets. Too many offsets to hold are decompressed twice.
-        held = payload.take(4 * count) if 4 * count <= _IN_MEMORY else None
-        if held is None:
+        if 4 * count <= _IN_MEMORY:
+            self._read_offsets(payload, count)
+        else:
             payload.skip(4 * count)
             again.skip(4)
-        for done in range(0, count, _BATCH):
-            length = min(_BATCH, count - done)
-            raw = again.take(4 * length) if held is None else held[4 * done : 4 * (done + length)]
-            offsets = np.frombuffer(raw, "<u4").astype(np.intp)
-            if offsets.max() >= size:
-                raise DeltaError(f"it changes byte {offsets.max():,} of a tensor that has {size:,}")
-            yield offsets, _array(payload.take(length))
-        payload.finish()
+
+    def within(self, length: int) -> tuple[NDArray[np.intp], Bytes]:
+        """The changes to the next ``length`` bytes, counted from their start."""
+        start, self._start = self._start, self._start + length
+        last = np.uint32(min(self._start, 1 << 32) - 1)
+        while self._left and (not len(self._offsets) or self._offsets[-1] <= last):
+            self._read_offsets(self._again, min(self._left, _BATCH))
+        cut = int(self._offsets.searchsorted(last, "right"))
+        offsets, self._offsets = self._offsets[:cut], self._offsets[cut:]
+        return np.subtract(offsets, start, dtype=np.intp), _array(self._payload.take(cut))
+
+    def _read_offsets(self, source: _Payload, count: int) -> None:
+        offsets = np.frombuffer(source.take(4 * count), "<u4")
+        if len(self._offsets):
+            offsets = np.concatenate([self._offsets, offsets])
+        if count and (int(offsets[-1]) >= self._size or (offsets[1:] <= offsets[:-1]).any()):
+            raise DeltaError(f"its offsets do not ascend within the tensor's {self._size:,} bytes")
+        self._offsets = offsets
+        self._left -= count

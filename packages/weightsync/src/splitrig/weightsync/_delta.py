@@ -92,7 +92,7 @@ def read_version(source: Path, version: int) -> Delta | Checkpoint:
     ):
         raise unfinished
     checkpoint = read_checkpoint(directory, files)
-    if any(shard.tensors.keys() & shard.metadata.keys() for shard in checkpoint.shards.values()):
+    if any(shard.checksums for shard in checkpoint.shards.values()):
         raise unfinished
     return checkpoint
 
@@ -123,7 +123,7 @@ def read_delta(directory: Path, version: int, index: Mapping[str, Any]) -> Delta
     if stray := unlisted or frames.keys() - index["weight_map"].keys():
         raise DeltaError(f"{directory} holds {some(stray)}, which its index does not name")
     changed = {
-        name: shard.metadata.get(name) for shard in shards.values() for name in shard.tensors
+        name: shard.checksums.get(name) for shard in shards.values() for name in shard.tensors
     }
 
     unchanged = {}

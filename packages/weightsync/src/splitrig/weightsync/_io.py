@@ -1,6 +1,8 @@
 """Bounded reads of files, and the thread pool that works through them."""
 
+import errno
 import json
+import mmap
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,9 @@ StrPath = str | os.PathLike[str]
 T = TypeVar("T")
 
 CHUNK = 1 << 19  # two of these stay in a core's cache from read to checksum
+_WINDOW = 16 * CHUNK
+_HUGE_PAGE = 2 << 20  # windows that end on these can be mapped with one fault each
+_MADV_POPULATE_WRITE = 23
 MAX_THREADS = 16
 MAX_JSON_BYTES = 32 << 20
 MAX_JSON_CONTAINERS = 1_000_000
@@ -25,16 +30,37 @@ class Span(NamedTuple):
     offset: int
     size: int
 
-    def chunks(self) -> Iterator[memoryview]:
-        """Yield its bytes in one writable buffer, which each step overwrites."""
-        buffer = memoryview(bytearray(min(CHUNK, self.size)))
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            for done in range(0, self.size, CHUNK):
-                chunk = buffer[: self.size - done]
-                if file.readinto(chunk) != len(chunk):
-                    raise DeltaError(f"{self.path} shrank while it was being read")
-                yield chunk
+    def chunks(self, *, writable: bool = False) -> Iterator[memoryview]:
+        """Yield its bytes, mapped a window at a time. A window goes with its last chunk."""
+        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+        end = self.offset + self.size
+        with self.path.open("r+b" if writable else "rb", buffering=0) as file:
+            file_size = os.fstat(file.fileno()).st_size
+            if file_size < end:
+                raise DeltaError(f"{self.path} shrank while it was being read")
+            for start in range(self.offset, end, _WINDOW):
+                stop = min(start + _WINDOW, end)
+                low, high = start - start % _HUGE_PAGE, min(stop + -stop % _HUGE_PAGE, file_size)
+                mapped = mmap.mmap(file.fileno(), high - low, access=access, offset=low)
+                if writable:
+                    _prefault(mapped, start - low, stop - low)
+                window = memoryview(mapped)[start - low : stop - low]
+                for done in range(0, len(window), CHUNK):
+                    yield window[done : done + CHUNK]
+
+
+def _prefault(mapped: mmap.mmap, start: int, stop: int) -> None:
+    """Reading a page and then writing it takes two faults; this takes one for many pages.
+
+    It also reports a full disk as an error, where a write would get SIGBUS.
+    """
+    start -= start % mmap.PAGESIZE
+    try:
+        mapped.madvise(_MADV_POPULATE_WRITE, start, stop - start)
+    except OSError as error:
+        if error.errno == errno.EFAULT:
+            raise OSError(errno.ENOSPC, "the disk is full, or failed") from None
+        # Anything else is a kernel before 5.14, where the writes take their own faults.
 
 
 def in_parallel(work: Callable[[str], T], spans: Mapping[str, Span]) -> dict[str, T]:

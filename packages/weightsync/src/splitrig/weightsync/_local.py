@@ -10,7 +10,7 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -158,10 +158,8 @@ class Local:
         self._require_fit(delta)
         (self.directory / STATE).unlink(missing_ok=True)
         with tempfile.TemporaryFile(dir=self.directory / SYNC) as journal:
-            patch = _Patch(delta, self._tensors, journal.fileno())
-            faults = {name: it for name, it in in_parallel(patch.do, patch.tensors).items() if it}
-            if faults:
-                in_parallel(patch.undo, patch.tensors)
+            if faults := _patch(delta, self._tensors, journal.fileno(), undo=False):
+                _patch(delta, self._tensors, journal.fileno(), undo=True)
         if faults:
             self._unverified |= delta.changed.keys()
             self.verify()  # tells a bad delta from a good one on damaged files
@@ -217,37 +215,25 @@ class Local:
         write_object(self.directory / STATE, state, durable=False)
 
 
-class _Patch:
-    """One delta's changes, tensor by tensor, and the way back."""
+def _patch(
+    delta: Delta, tensors: Mapping[str, Span], journal: int, *, undo: bool
+) -> dict[str, str]:
+    """Make or undo a delta's changes. Returns what went wrong, by tensor."""
+    from splitrig.weightsync import _codec
 
-    def __init__(self, delta: Delta, tensors: dict[str, Span], journal: int) -> None:
-        self.tensors = {name: tensors[name] for name in delta.frames}
-        self._delta = delta
-        self._journal = journal
-        starts = accumulate((span.size for span in self.tensors.values()), initial=0)
-        self._starts = dict(zip(self.tensors, starts, strict=False))
+    changed = {name: tensors[name] for name in delta.frames}
+    offsets = accumulate((span.size for span in changed.values()), initial=0)
+    starts = dict(zip(changed, offsets, strict=False))
 
-    def do(self, name: str) -> str | None:
-        """Returns what went wrong, if anything did."""
-        from splitrig.weightsync import _codec
-
-        frame, tensor, info = self._delta.frames[name], self.tensors[name], self._delta.info
+    def fault(name: str) -> str | None:
+        job = (delta.frames[name], tensors[name], delta.info.checksum)
         try:
-            if info.encoding == "xor":
-                found = _codec.apply_xor(frame, tensor, info.checksum)
+            if delta.info.encoding == "xor":
+                found = _codec.apply_xor(*job)
             else:
-                at = self._starts[name]
-                found = _codec.apply_overwrite(frame, tensor, info.checksum, self._journal, at)
+                found = _codec.apply_overwrite(*job, journal, starts[name], undo=undo)
         except DeltaError as error:
             return str(error)
-        return None if found == self._delta.changed[name] else "the result has the wrong checksum"
+        return None if found == delta.changed[name] else "the result has the wrong checksum"
 
-    def undo(self, name: str) -> None:
-        from splitrig.weightsync import _codec
-
-        if self._delta.info.encoding == "xor":
-            self.do(name)
-            return
-        with suppress(DeltaError):
-            frame, at = self._delta.frames[name], self._starts[name]
-            _codec.undo_overwrite(frame, self.tensors[name], self._journal, at)
+    return {name: text for name, text in in_parallel(fault, changed).items() if text}

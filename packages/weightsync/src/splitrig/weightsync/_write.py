@@ -132,7 +132,10 @@ def _write_shard(
             with turn:
                 begin = file.tell()
                 shutil.copyfileobj(frame, file, CHUNK)
-                return begin - 8 - room, file.tell() - 8 - room, new_digest
+                end = file.tell()
+        # Starts the writeback, so that the disk works alongside and the fsync finds little to do.
+        os.posix_fadvise(file.fileno(), begin, end - begin, os.POSIX_FADV_DONTNEED)
+        return begin - 8 - room, end - 8 - room, new_digest
 
     with path.open("xb") as file:
         file.seek(8 + room)

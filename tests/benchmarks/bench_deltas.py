@@ -1,0 +1,178 @@
+"""Delta write and pull: against slime's reader, against one thread, and at ten times the size.
+
+    python tests/benchmarks/bench_deltas.py [--slime-reader local_checkpoint.py]
+
+Each figure is a ratio of two calls from the same round, in alternating order. Every call runs in
+a process of its own and is timed after its imports, with the model cached and its pages clean.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import xxhash
+import zstandard
+
+from splitrig.weightsync import checkpoint_digests, pull, write_delta
+
+CHANGED = 0.03
+LAYER = {"norm": 0.002, "q": 2, "k": 1, "v": 1, "o": 2, "gate": 3, "up": 3, "down": 3}
+SHARES = {"embed": 80} | {f"{n}.{name}": it for n in range(28) for name, it in LAYER.items()}
+
+
+def make_models(root, size):
+    """Two bfloat16 checkpoints, one optimizer step apart: some weights move by a few ulps."""
+    rng = np.random.default_rng(0)
+    counts = {
+        name: max(1, int(size / 2 * it / sum(SHARES.values()))) for name, it in SHARES.items()
+    }
+    header, end = {}, 0
+    for name, count in counts.items():
+        header[name] = {"dtype": "BF16", "shape": [count], "data_offsets": [end, end + 2 * count]}
+        end += 2 * count
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    paths = [root / name / "model.safetensors" for name in ("even", "odd")]
+    for path in paths:
+        path.parent.mkdir(parents=True)
+    with paths[0].open("wb") as even, paths[1].open("wb") as odd:
+        for file in (even, odd):
+            file.write(len(text).to_bytes(8, "little") + text)
+        for count in counts.values():
+            weights = rng.integers(1 << 16, size=count, dtype=np.uint16)
+            even.write(weights)
+            moved = np.cumsum(rng.geometric(2 * CHANGED, size=int(count * 3 * CHANGED) + 1)) - 1
+            moved = moved[moved < count]
+            weights[moved] += rng.choice([-2, -1, 1, 2], size=len(moved)).astype(np.uint16)
+            odd.write(weights)
+
+
+def checkpoint(root, version):
+    return root / ("odd" if version % 2 else "even")
+
+
+def one_thread(old, new):
+    """The floor for a write: XOR, zstd level 1 and a checksum of mapped tensors, saving nothing."""
+    before, after = (np.memmap(it / "model.safetensors", mode="r") for it in (old, new))
+    start = 8 + int.from_bytes(before[:8].tobytes(), "little")
+    compressor = zstandard.ZstdCompressor(level=1)
+    for entry in json.loads(before[8:start].tobytes()).values():
+        span = slice(*(start + offset for offset in entry["data_offsets"]))
+        compressor.compress(before[span] ^ after[span])
+        xxhash.xxh3_128_hexdigest(after[span])
+
+
+def child(job, root, version, encoding, reader):
+    """Make one call, and print its seconds."""
+    import splitrig.weightsync._codec  # noqa: F401  (loaded on first use otherwise)
+
+    root, version = Path(root), int(version)
+    old, new = checkpoint(root, version - 1), checkpoint(root, version)
+    if job == "slime":
+        spec = importlib.util.spec_from_file_location("slime_reader", reader)
+        slime = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(slime)
+    base, source, local = (str(root / name) for name in ("even", "source", f"local-{job}"))
+    call = {
+        "write": lambda: write_delta(old, new, source, version, encoding),
+        "floor": lambda: one_thread(old, new),
+        "pull": lambda: pull(base, source, local, version),
+        "slime": lambda: slime.pull(local, base, source, version),
+    }[job]
+    start = time.perf_counter()
+    call()
+    print(time.perf_counter() - start)
+
+
+def private_bytes(pid):
+    for line in Path(f"/proc/{pid}/status").read_text().splitlines():
+        if line.startswith("RssAnon:"):
+            return int(line.split()[1]) << 10
+    return 0
+
+
+def measure(job, root, version, options):
+    """Seconds, and the peak of private memory, sampled every 20 ms."""
+    for path in (root / f"local-{job}").glob("*.safetensors"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    arguments = [job, root, version, options.encoding, options.slime_reader]
+    argv = [sys.executable, __file__, "--child", *map(str, arguments)]
+    peak = 0
+    with subprocess.Popen(argv, stdout=subprocess.PIPE) as process:
+        while process.poll() is None:
+            peak = max(peak, private_bytes(process.pid))
+            time.sleep(0.02)
+        if process.returncode:
+            sys.exit(f"{job} failed")
+        return float(process.stdout.read()), peak
+
+
+def report(label, top, bottom, target, *, memory=False):
+    ratios = [a[memory] / b[memory] for a, b in zip(top, bottom, strict=True)]
+    medians = (statistics.median(it[memory] for it in runs) for runs in (top, bottom))
+    sides = " / ".join(f"{it / 1e6:.0f} MB" if memory else f"{it:.2f} s" for it in medians)
+    spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
+    print(f"{label:34} {statistics.median(ratios):5.2f} {spread:16} {sides:18} target {target}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--slime-reader", type=Path, help="local_checkpoint.py, of slime's patch")
+    parser.add_argument("--megabytes", type=int, default=1000, help="the larger model's size")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--encoding", choices=["xor", "overwrite"], default="xor")
+    parser.add_argument("--scratch", type=Path, help="needs five times the model's size")
+    options = parser.parse_args()
+    if options.slime_reader and not options.slime_reader.is_file():
+        parser.error(f"{options.slime_reader} is not a file")
+
+    writes = [("write", "large"), ("floor", "large"), ("write", "small")]
+    pulls = [("pull", "large"), ("pull", "small")]
+    if options.slime_reader:
+        pulls.insert(1, ("slime", "large"))
+    runs = {key: [] for key in writes + pulls}
+    with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
+        roots = {size: Path(scratch, size) for size in ("large", "small")}
+        make_models(roots["large"], options.megabytes * 10**6)
+        make_models(roots["small"], options.megabytes * 10**5)
+        for job, size in pulls:
+            measure(job, roots[size], 0, options)
+        os.sync()
+        for version in range(1, options.rounds + 1):
+            for group in (writes, pulls):
+                for job, size in group if version % 2 else reversed(group):
+                    runs[job, size].append(measure(job, roots[size], version, options))
+        for job, size in pulls:
+            expected = checkpoint_digests(checkpoint(roots[size], options.rounds))
+            if checkpoint_digests(roots[size] / f"local-{job}") != expected:
+                sys.exit(f"{job} gave the wrong bytes")
+
+    print(
+        f"{options.megabytes} MB, {CHANGED:.0%} of bytes changed, {options.encoding}, "
+        f"{len(os.sched_getaffinity(0))} cores, {options.rounds} rounds: median ratio (range)"
+    )
+    if options.slime_reader:
+        report("pull: slime / ours", runs["slime", "large"], runs["pull", "large"], ">= 1")
+    else:
+        print("pull: slime / ours: not measured; name slime's reader with --slime-reader")
+    report("write: one thread / ours", runs["floor", "large"], runs["write", "large"], ">= 1.5")
+    for job in ("pull", "write"):
+        large, small = runs[job, "large"], runs[job, "small"]
+        report(f"{job} at 10x the size: time", large, small, "<= 10")
+        report(f"{job} at 10x the size: memory", large, small, "near 1", memory=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        child(*sys.argv[2:])
+    else:
+        main()
