@@ -73,7 +73,7 @@ def test_a_failed_phase_is_reported_by_its_cause(run):
     assert "ended in failed, at size 4" in result["error"]["message"]
 
 
-def test_a_stall_fails_at_the_deadline_and_names_its_phase(run, environ):
+def test_a_stall_fails_at_the_deadline_and_names_its_phase(run):
     result = run("scale-stalls", scale_timeout=1)
     assert result["verdict"] == "fail"
     message = result["error"]["message"]
@@ -127,27 +127,39 @@ def test_six_gpus_leave_out_the_largest_shape(environ):
     ]
 
 
-_PARSE = """
-import argparse, json, sys
-from sglang.srt.server_args import ServerArgs
-parser = argparse.ArgumentParser(allow_abbrev=False)
-ServerArgs.add_cli_args(parser)
-parsed = [ServerArgs.from_cli_args(parser.parse_args(argv)) for argv in json.load(sys.stdin)]
-print(json.dumps([[args.tp_size, args.ep_join_rank_offset] for args in parsed]))
+_VALIDATE = """
+import json, sys
+from sglang.srt.server_args import prepare_server_args
+
+def verdict(argv):
+    args = prepare_server_args(argv)
+    try:
+        args.resolve_once()
+        args.check_server_args()
+    except (AssertionError, ValueError) as error:
+        return str(error)
+    return "accepted"
+
+print(json.dumps([verdict(argv) for argv in json.load(sys.stdin)]))
 """
 
 
 @pytest.mark.e2e
 @pytest.mark.timeout(600)
-def test_sglangs_parser_accepts_every_command_line(environ):
-    planned = dry_run(FLOW, Options(), environ)["processes"]
+def test_sglang_parses_and_validates_every_command_line(environ, tmp_path):
+    config = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    planned = dry_run(FLOW, Options(model=str(tmp_path)), environ)["processes"]
     assert all(p["argv"][1:3] == ["-m", "sglang.launch_server"] for p in planned)
+    lines = [p["argv"][3:] for p in planned]
+    beyond_the_maximum = [*lines[-1], "--max-ep-size", "7"]
     done = subprocess.run(
-        [sys.executable, "-c", _PARSE],
-        input=json.dumps([p["argv"][3:] for p in planned]),
+        [sys.executable, "-c", _VALIDATE],
+        input=json.dumps([*lines, beyond_the_maximum]),
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr[-2000:]
-    groups = json.loads(done.stdout.splitlines()[-1])
-    assert groups == [[4, 0], [2, 4], [4, 0], [1, 4], [1, 5], [4, 0], [4, 4]]
+    *verdicts, control = json.loads(done.stdout.splitlines()[-1])
+    assert verdicts == ["accepted"] * 7
+    assert "exceeds --max-ep-size" in control
