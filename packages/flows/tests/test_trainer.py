@@ -168,7 +168,9 @@ def test_a_signal_in_mid_update_leaves_no_engine_paused(fleet, number, route):
         # A trainer that does not wait for this call ends now, and the call then lands too late.
         with contextlib.suppress(subprocess.TimeoutExpired):
             trainer.wait(0.5)
+        del fleet.faults["decode", route]
         handled.set()
+        return (503, "the trainer must try again") if route == RESUME else None
 
     fleet.faults["decode", route] = interrupt
     argv = [sys.executable, "-m", "splitrig.flows._trainer", *fleet.argv()]
