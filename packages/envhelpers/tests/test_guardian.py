@@ -155,7 +155,7 @@ if not os.fork():
 def test_remains_sees_a_live_process_and_a_held_lease(guardian, lease):
     process = lease.spawn("sleep", ["sleep", "300"])
     released = guardian.lease().release()
-    claim = type(released)(tuple(identities([process.pid])), (), (), (), lease._path)
+    claim = type(released)(tuple(identities([process.pid])), (), (), (), (), lease._path)
     assert claim.remains() == {
         "processes": [process.pid],
         "ports": [],
@@ -323,7 +323,15 @@ def test_only_a_sound_record_of_ours_gets_a_process_killed(environ, tmp_path, fl
         assert procs.alive((pid, start)) == (flaw is not None)
 
 
-def test_our_abandoned_segment_is_reported_and_a_neighbours_is_not(lease, environ, tmp_path):
+@pytest.fixture
+def segments():
+    paths = [Path("/dev/shm", f"splitrig-test-{os.urandom(8).hex()}") for _ in range(2)]
+    yield paths
+    for path in paths:
+        path.unlink(missing_ok=True)
+
+
+def map_segment(lease, path, log):
     code = """
 import mmap, os, sys, time
 fd = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT)
@@ -332,24 +340,50 @@ segment = mmap.mmap(fd, 0)
 print("up", flush=True)
 time.sleep(300)
 """
-    ours, theirs = (Path("/dev/shm", f"splitrig-test-{os.urandom(8).hex()}") for _ in range(2))
-    try:
-        process = lease.spawn("x", [sys.executable, "-c", code, ours], log=tmp_path / "log")
-        theirs.write_bytes(b"a neighbour's")
-        logged(process, "up")
-        process.send_signal(signal.SIGKILL)
-        released = lease.release()
-        [leak] = released.leaks
-        assert f"{ours} (8192 bytes)" in leak
-        assert released.remains() == CLEAN
-        Guardian(environ=environ).close()
-        assert str(ours) in sweep(dry_run=True, environ=environ)[0]
-        assert ours.exists()
-        sweep(environ=environ)
-        assert (ours.exists(), theirs.exists(), records(environ)) == (False, True, [])
-    finally:
-        ours.unlink(missing_ok=True)
-        theirs.unlink(missing_ok=True)
+    process = lease.spawn("mapper", [sys.executable, "-c", code, path], log=log)
+    logged(process, "up")
+    return process
+
+
+def test_our_abandoned_segment_is_removed_and_a_neighbours_is_not(lease, segments, tmp_path):
+    ours, theirs = segments
+    theirs.write_bytes(b"a neighbour's")
+    map_segment(lease, ours, tmp_path / "log").send_signal(signal.SIGKILL)
+    released = lease.release()
+    assert (released.removed, released.leaks) == ((f"shared memory {ours} (8192 bytes)",), ())
+    assert (ours.exists(), theirs.exists()) == (False, True)
+
+
+def test_a_segment_that_is_older_or_still_mapped_stays(guardian, segments, tmp_path):
+    older, shared = segments
+    older.touch()
+    lease = guardian.lease()
+    map_segment(guardian.lease(), shared, tmp_path / "neighbour")
+    for path in segments:
+        map_segment(lease, path, tmp_path / path.name)
+    assert lease.release().removed == ()
+    assert (older.exists(), shared.exists()) == (True, True)
+
+
+def test_a_killed_guardians_segment_is_swept(guardian, lease, segments, tmp_path):
+    map_segment(lease, segments[0], tmp_path / "log").pids()
+    os.kill(guardian.pid, signal.SIGKILL)
+    assert lease.release().leaks == ()
+    assert not segments[0].exists()
+
+
+def test_a_kept_segment_is_reported_and_goes_only_on_request(environ, segments, tmp_path):
+    ours = segments[0]
+    with Guardian(0.1, environ, keep_segments=True) as guardian, guardian.lease() as lease:
+        map_segment(lease, ours, tmp_path / "log")
+    [leak] = lease.release().leaks
+    assert f"{ours} (8192 bytes)" in leak
+    assert lease.release().remains() == CLEAN
+    Guardian(environ=environ).close()
+    assert str(ours) in sweep(dry_run=True, environ=environ)[0]
+    assert ours.exists()
+    sweep(environ=environ)
+    assert (ours.exists(), records(environ)) == (False, [])
 
 
 def test_exit_statuses_in_words():

@@ -24,6 +24,7 @@ class Guardian:
 
     ``grace`` is the time from TERM to KILL. The death of the process ``also_watch`` counts as
     ours. After that, or if the guardian is killed, calls and pending futures raise GuardianLost.
+    Shared memory that a lease's processes abandon is removed, unless ``keep_segments`` is set.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Guardian:
         environ: Mapping[str, str] | None = None,
         *,
         also_watch: int | None = None,
+        keep_segments: bool = False,
     ) -> None:
         self._grace = seconds("grace", grace)
         self._environ = dict(os.environ if environ is None else environ)
@@ -43,7 +45,12 @@ class Guardian:
         with LockDir(self._environ) as folder:
             self._where = {"SPLITRIG_LOCK_DIR": str(folder.path)}
             sweep_folder(folder)
-            setup = {"grace": grace, "environ": self._environ, "watch": watch}
+            setup = {
+                "grace": grace,
+                "environ": self._environ,
+                "watch": watch,
+                "keep_segments": keep_segments,
+            }
             self._link = Link(setup, folder.fd, on_killed=self._sweep)
 
     @property

@@ -25,12 +25,16 @@ _LONGEST_TMPDIR = 32  # the path of a Unix socket has room for 107 bytes
 
 @dataclass(frozen=True)
 class Released:
-    """What a lease had. ``pids`` holds the pid and start time of every process seen in it."""
+    """What a lease had. ``pids`` holds the pid and start time of every process seen in it.
+
+    ``leaks`` has a line for each thing that stays, ``removed`` for each segment cleared away.
+    """
 
     pids: tuple[tuple[int, int], ...]
     ports: tuple[int, ...]
     gpus: tuple[Device, ...]
     leaks: tuple[str, ...]
+    removed: tuple[str, ...]
     _record: Path = field(repr=False)
 
     def remains(self) -> dict[str, list[Any]]:
@@ -243,11 +247,16 @@ class Lease:
                 leaks = self._end(wait_for_memory)
                 record = Record(self._name).read(self._record)
                 leaks += [
-                    f"shared memory {path} ({size} bytes) was left; `splitrig clean` removes it"
+                    f"{shm.describe(path, size)} was left; `splitrig clean` removes it"
                     for (path, _), size in shm.abandoned(record.segments).items()
                 ]
                 self._released = Released(
-                    tuple(record.processes), self.ports, self.gpus, tuple(leaks), self._path
+                    tuple(record.processes),
+                    self.ports,
+                    self.gpus,
+                    tuple(leaks),
+                    tuple(record.removed),
+                    self._path,
                 )
                 wire.close_all([self._record, self._port_locks])
             return self._released

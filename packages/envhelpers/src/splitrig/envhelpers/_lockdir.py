@@ -38,6 +38,8 @@ class Record:
     gpus: list[str] = field(default_factory=list)
     processes: list[procs.Identity] = field(default_factory=list)
     segments: list[shm.Segment] = field(default_factory=list)
+    keep_segments: bool = False
+    removed: list[str] = field(default_factory=list)
     scratch: str = ""
 
     def read(self, fd: int) -> Self:
@@ -57,6 +59,8 @@ class Record:
             self.holder = "".join(filter(str.isprintable, str(entry["holder"])[:200]))
             self.wants = [str(uuid) for uuid in entry["wants"]]
         self.scratch = str(entry.get("scratch", self.scratch))
+        self.keep_segments |= bool(entry.get("keep_segments"))
+        self.removed += [str(line) for line in entry.get("removed", ())]
         self.gpus += [str(uuid) for uuid in entry.get("gpus", ())]
         self.processes += [(int(pid), int(start)) for pid, start in entry.get("processes", ())]
         self.segments += [(str(path), int(inode)) for path, inode in entry.get("segments", ())]

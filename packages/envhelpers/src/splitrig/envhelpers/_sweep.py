@@ -16,14 +16,15 @@ _KILL_TIMEOUT = 10.0
 def sweep(dry_run: bool = False, environ: Mapping[str, str] | None = None) -> list[str]:
     """Remove the processes, shared memory and records of this user's dead runs; a line for each."""
     with LockDir(environ) as folder:
-        return sweep_folder(folder, dry_run=dry_run, segments=True)
+        return sweep_folder(folder, dry_run=dry_run, kept_too=True)
 
 
-def sweep_folder(folder: LockDir, *, dry_run: bool = False, segments: bool = False) -> list[str]:
-    """Segments go only on request: a command may have meant to leave one."""
+def sweep_folder(folder: LockDir, *, dry_run: bool = False, kept_too: bool = False) -> list[str]:
+    """Segments that a run chose to keep go only with ``kept_too``."""
     lines = []
     for record in folder.records():
         if record.ours and not record.live:
+            segments = kept_too or not record.keep_segments
             lines += _sweep_record(folder, record, dry_run, segments)
     return lines
 
@@ -43,9 +44,8 @@ def _sweep_record(folder: LockDir, record: Record, dry_run: bool, segments: bool
     left = shm.existing(s for s in record.segments if Path(s[0]).parent == Path(shm.FOLDER))
     if segments:
         for (path, _), size in shm.abandoned(left).items():
-            lines.append(f"shared memory {path} ({size} bytes) of {record.holder}")
-            if not dry_run:
-                Path(path).unlink(missing_ok=True)
+            line = shm.describe(path, size) if dry_run else shm.remove(path, size)
+            lines.append(f"{line} of {record.holder}")
     if dry_run or (not survivors and (segments or not left)):
         lines.append(f"record {folder.path / record.name}")
         if not dry_run:

@@ -61,6 +61,7 @@ class Daemon:
         self.owner = owner
         self.folder = folder
         self.grace: float = setup["grace"]
+        self.keep_segments: bool = setup["keep_segments"]
         self.environ: dict[str, str] = setup["environ"]
         self.watched: list[procs.Identity] = [(pid, start) for pid, start in setup["watch"]]
         self.leases: dict[str, Lease] = {}
@@ -113,7 +114,7 @@ class Daemon:
                 inodes = shm.mapped([pid for pid, _ in found[key]], b" rw-s ")
                 if ours := {segment for segment in unknown if segment[1] in inodes}:
                     lease.segments |= ours
-                    lease.note({"segments": sorted(ours)})
+                    lease.note({"segments": sorted(ours), "keep_segments": self.keep_segments})
         return found
 
     def advance(self) -> None:
@@ -165,7 +166,10 @@ class Daemon:
             shutil.rmtree(lease.scratch, ignore_errors=True)
         for fd in lease.locks:
             locks.drop(fd)
-        if not shm.abandoned(lease.segments):  # otherwise `splitrig clean` needs the record
+        left = shm.abandoned(lease.segments)
+        if left and not self.keep_segments:
+            lease.note({"removed": [shm.remove(path, size) for (path, _), size in left.items()]})
+        if not (left and self.keep_segments):  # otherwise `splitrig clean` needs the record
             with contextlib.suppress(OSError):
                 os.unlink(lease.name, dir_fd=self.folder)
         locks.drop(lease.record)
@@ -174,8 +178,9 @@ class Daemon:
         return [tree for tree in self.trees.values() if tree.lease is lease]
 
     def stop(self, trees: list[Tree], grace: float) -> None:
-        if trees:
-            self.survey()
+        segments = shm.listing()
+        if any(segments - tree.lease.older_segments - tree.lease.segments for tree in trees):
+            self.survey()  # the last chance to see whose they are
         for tree in trees:
             if not tree.hung_up:
                 wire.send(tree.channel, {"grace": grace})
@@ -230,6 +235,8 @@ class Daemon:
         elif "exited" in news:
             tree.exited = True
             self.tell({"process": key, **news})
+        elif "saw" in news:
+            tree.lease.saw([(pid, start) for pid, start in news["saw"]])
         elif "empty" in news:
             tree.empty = not tree.request["is_template"]
         tree.starting = False

@@ -110,9 +110,11 @@ def _keep(channel: socket.socket, main: int, verdict: int, grace: float) -> None
                 events.unregister(channel)
             deadline = time.monotonic() + order.get("grace", grace)
             if kill_at is None:
-                _signal_tree(signal.SIGTERM, signal.SIGCONT)
+                wire.send(channel, {"saw": _signal_tree(signal.SIGTERM, signal.SIGCONT)})
             kill_at = deadline if kill_at is None else min(kill_at, deadline)
 
 
-def _signal_tree(*signals: int) -> None:
-    procs.send(procs.descendants(os.getpid(), procs.scan()), *signals)
+def _signal_tree(*signals: int) -> list[procs.Identity]:
+    tree = procs.descendants(os.getpid(), procs.scan())
+    procs.send(tree, *signals)
+    return tree

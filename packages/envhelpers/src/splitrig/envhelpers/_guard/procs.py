@@ -52,6 +52,11 @@ def scan() -> Children:
     """Each process's children. Not every kernel has /proc/PID/task/TID/children."""
     children: Children = {}
     for pid in all_pids():
+        try:
+            if not os.getsid(pid):  # kernel threads: most of a large host's pids, and never ours
+                continue
+        except OSError:
+            pass
         if found := parent_and_start(pid):
             children.setdefault(found[0], []).append((pid, found[1]))
     return children

@@ -51,3 +51,13 @@ def abandoned(segments: Iterable[Segment]) -> dict[Segment, int]:
     sizes = existing(segments)
     in_use = mapped(procs.all_pids()) if sizes else set()
     return {segment: size for segment, size in sizes.items() if segment[1] not in in_use}
+
+
+def describe(path: str, size: int) -> str:
+    return f"shared memory {path} ({size} bytes)"
+
+
+def remove(path: str, size: int) -> str:
+    with contextlib.suppress(OSError):
+        os.unlink(path)  # noqa: PTH108
+    return describe(path, size)

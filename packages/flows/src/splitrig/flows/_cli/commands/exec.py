@@ -50,7 +50,7 @@ def execute(
         _say(f"/dev/shm has only {free >> 20} MiB free; `splitrig clean` may win some back")
     name = command[0].rpartition("/")[2]
     with (
-        Guardian(grace) as guardian,
+        Guardian(grace, keep_segments=True) as guardian,  # the command may want its file
         guardian.lease(gpus, ports, timeout, f"splitrig exec {name}", _say) as lease,
     ):
         status = _supervise(lease, name, command)
