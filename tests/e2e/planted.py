@@ -1,0 +1,32 @@
+"""Faults to plant in real SGLang, by a plugin that only these tests put on its path."""
+
+import os
+import sys
+from pathlib import Path
+
+VARIABLE = "PLANTED_STALE_ROLE"
+
+
+def stale_weights(folder, role):
+    """An environment in which ``role`` reports each new version and keeps its old weights."""
+    from splitrig.pdserver._overlay import write_overlay
+    from splitrig.pdserver._spec import Plugin
+
+    plugin = Plugin("planted_fault", Path(__file__), {"sglang.srt.plugins": "register"})
+    write_overlay(folder, [plugin])
+    return {"PYTHONPATH": str(folder), VARIABLE: role}
+
+
+def register():
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    if "--disaggregation-mode" in sys.argv:  # spawned workers inherit the answer
+        role = sys.argv[sys.argv.index("--disaggregation-mode") + 1]
+        os.environ["PLANTED_OWN_ROLE"] = role
+    if os.environ.get("PLANTED_OWN_ROLE") == os.environ[VARIABLE]:
+        HookRegistry.register(
+            "sglang.srt.model_executor.model_runner_components.weight_updater"
+            ".WeightUpdater.update_weights_from_disk",
+            lambda *args, **kwargs: (True, "Succeeded to update model weights."),
+            HookType.REPLACE,
+        )
