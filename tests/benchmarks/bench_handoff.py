@@ -1,9 +1,9 @@
 """A hand-off round against its floor, on a real GPU. Exits 1 if it costs more than twice that.
 
 The floor is a bare flag round trip (a parked stream, freed by a store, writing a word back) plus a
-bare loopback round trip of the same frame to the same echo server. The polled floor waits
-for that reply by polling, as the hand-off does, and is shown beside it. All are timed in alternating
-blocks; each line gives the median of the blocks' medians, and the lowest and highest of them.
+bare loopback round trip of the same frame to the same echo server. The polled floor, shown beside
+it, waits for that reply by polling, as the hand-off does. All are timed in alternating blocks; each
+line gives the median of the blocks' medians, and the lowest and highest of them.
 """
 
 import argparse
