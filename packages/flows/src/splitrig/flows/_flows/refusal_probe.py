@@ -8,7 +8,8 @@ from splitrig.envhelpers import UnfitError, device_environment, visible_devices
 from splitrig.flows._flow import Finding, Flow, Job, Seen
 from splitrig.flows._run import Run
 from splitrig.pdserver._plan import ProcessPlan
-from splitrig.probes._probe import CASES, case_command, probe_refusals
+from splitrig.probes._cases import CASES
+from splitrig.probes._probe import case_command, probe_refusals
 
 
 def plan(run: Run) -> list[ProcessPlan]:
