@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from splitrig.pdserver._client import Client, Generation, RequestError
-    from splitrig.pdserver._fleet import Fleet, Member
+    from splitrig.pdserver._fleet import Fleet
+    from splitrig.pdserver._fleet_member import Member
     from splitrig.pdserver._rig import Rig, start_fleet
     from splitrig.pdserver._spec import FleetSpec
     from splitrig.pdserver._watch import FleetError, MemberDied

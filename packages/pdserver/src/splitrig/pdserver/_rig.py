@@ -1,19 +1,25 @@
 """Starts fleets on this host."""
 
 import contextlib
+import dataclasses
 import os
+import sys
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from splitrig.envhelpers import Guardian, UnfitError
+from splitrig.envhelpers import Guardian, InputError, UnfitError
 from splitrig.pdserver._fleet import Fleet, FleetPlan, plan_fleet
 from splitrig.pdserver._site import Site
 from splitrig.pdserver._spec import ROLES, FleetSpec, gpu_roles
 from splitrig.pdserver._survey import survey
 from splitrig.pdserver._templates import Templates
-from splitrig.pdserver._watch import Watch
+from splitrig.pdserver._watch import Watch, in_background
+
+# A broken connection arrives before news of the death that broke it.
+NEWS_SECONDS = 0.3
 
 
 def everywhere(site: Site) -> dict[str, Site]:
@@ -30,7 +36,7 @@ def running(planned: FleetPlan, logs: Path, watch: Watch) -> Iterator[Fleet]:
         try:
             yield fleet
         except Exception:
-            fleet.check()  # the death is the cause of whatever else went wrong
+            watch.pause(NEWS_SECONDS)  # a death is the cause of whatever else went wrong
             raise
         fleet.check()
     finally:
@@ -43,10 +49,13 @@ class Rig:
     def __init__(self, *, environ: Mapping[str, str] | None = None) -> None:
         self._environ = dict(os.environ if environ is None else environ)
         self._exits = contextlib.ExitStack()
+        self._open: tuple[Guardian, Templates] | None = None
 
     def __enter__(self) -> Self:
-        self._guardian = self._exits.enter_context(Guardian(grace=1.0, environ=self._environ))
-        self._templates = Templates(self._guardian.lease(label="preloaded SGLang"))
+        with contextlib.ExitStack() as exits:
+            guardian = exits.enter_context(Guardian(grace=1.0, environ=self._environ))
+            self._open = guardian, Templates(guardian.lease(label="preloaded SGLang"))
+            self._exits = exits.pop_all()
         return self
 
     def __exit__(
@@ -55,22 +64,64 @@ class Rig:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self._open = None
         self._exits.close()
 
     @contextlib.contextmanager
     def fleet(
         self, spec: FleetSpec, *, logs: str | Path | None = None, lease_timeout: float | None = None
     ) -> Iterator[Fleet]:
-        """A ready fleet, gone when the block ends. Without ``logs``, its logs go with it."""
-        found = survey(spec, self._environ)
+        """A ready fleet, gone when the block ends. Without ``logs``, its logs go with it.
+
+        When a member dies unasked the others are stopped, and the block raises ``MemberDied``.
+        """
+        spec = dataclasses.replace(spec, model=model_argument(spec))
+        with self._site(spec, sum(gpu_roles(spec).values()), lease_timeout) as site:
+            folder = Path(logs).expanduser().absolute() if logs else site.lease.scratch() / "logs"
+            with running(plan_fleet(spec, everywhere(site)), folder, Watch()) as fleet:
+                over: Future[None] = Future()
+                in_background(lambda: fleet._halt_on_death(over))
+                try:
+                    yield fleet
+                finally:
+                    over.set_result(None)
+
+    @contextlib.contextmanager
+    def _site(
+        self,
+        spec: FleetSpec,
+        gpus: int,
+        timeout: float | None,
+        environ: Mapping[str, str] | None = None,
+    ) -> Iterator[Site]:
+        if self._open is None:
+            raise InputError("this rig is not open: use it as `with Rig() as rig`")
+        guardian, templates = self._open
+        environ = self._environ if environ is None else environ
+        found = survey(spec, environ)
         if found.problems:
             raise UnfitError(found.problems[0])
-        gpus = sum(gpu_roles(spec).values())
-        with self._guardian.lease(gpus=gpus, timeout=lease_timeout, label="fleet") as lease:
-            site = Site(spec, found, lease, lease.gpus, self._templates, self._environ)
-            folder = Path(logs).absolute() if logs else lease.scratch() / "logs"
-            with running(plan_fleet(spec, everywhere(site)), folder, Watch()) as fleet:
-                yield fleet
+        for warning in found.warnings:
+            _say(warning)
+        with guardian.lease(gpus=gpus, timeout=timeout, label="fleet", on_wait=_say) as lease:
+            yield Site(spec, found, lease, lease.gpus, templates, environ)
+
+
+def _say(line: str) -> None:
+    print(f"splitrig: {line}", file=sys.stderr)
+
+
+def model_argument(spec: FleetSpec) -> str:
+    """A path in full; anything else is a name on the Hub, which SGLang fetches."""
+    path = Path(spec.model).expanduser()
+    if spec.model and path.exists():
+        return str(path.absolute())
+    meant_as_path = isinstance(spec.model, Path) or spec.model[:1] in ("", "/", ".", "~")
+    if meant_as_path and spec.engine != "sim":
+        raise InputError(
+            f"there is no model at {str(spec.model)!r}; give a directory or a Hub name"
+        )
+    return str(spec.model)
 
 
 @contextlib.contextmanager
