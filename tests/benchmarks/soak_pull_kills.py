@@ -9,10 +9,11 @@ going forwards only, which shows that the soak can fail.
 
 import argparse
 import collections
+import multiprocessing
 import random
+import runpy
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,7 +22,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from splitrig.weightsync import write_delta
+from splitrig.weightsync import pull, write_delta
 
 FORMATS = [
     ("xor", "xxh3-128"),
@@ -32,23 +33,10 @@ FORMATS = [
     ("xor", "blake3"),
 ]
 
-PULL = """
-import os, runpy, sys
-import blake3, xxhash, splitrig.weightsync._codec
-base, source, local, version, reader = sys.argv[1:]
-theirs = reader and runpy.run_path(reader)["pull"]
-print(flush=True)
-if theirs:
-    theirs(local, base, source, int(version))
-else:
-    splitrig.weightsync.pull(base, source, local, int(version))
-os._exit(0)
-"""
-
 
 def publish(root, seed):
     rng = np.random.default_rng(seed)
-    tensors = {f"w{n}": rng.integers(256, size=200_001 * n, dtype=np.uint8) for n in range(1, 13)}
+    tensors = {f"w{n}": rng.integers(256, size=100_001 * n, dtype=np.uint8) for n in range(1, 13)}
     for version, kind in enumerate([None, *FORMATS]):
         for name in rng.choice(list(tensors), 9, replace=False):
             tensors[name][rng.random(tensors[name].size) < 0.03] += 1
@@ -63,17 +51,16 @@ def publish(root, seed):
 
 
 def run_pull(root, version, reader, kill_after=None):
-    """The pull's exit status, and its seconds without the imports."""
-    arguments = [root / "v0", root / "source", root / "local", str(version), reader]
-    with subprocess.Popen(
-        [sys.executable, "-c", PULL, *arguments], stdout=subprocess.PIPE
-    ) as child:
-        child.stdout.readline()
-        start = time.monotonic()
-        if kill_after is not None:
-            time.sleep(kill_after)
-            child.kill()
-        return child.wait(), time.monotonic() - start
+    """The exit status and the seconds of a pull in a forked process."""
+    base, source, local = (str(root / name) for name in ("v0", "source", "local"))
+    arguments = (local, base, source, version) if reader else (base, source, local, version)
+    child = multiprocessing.get_context("fork").Process(target=reader or pull, args=arguments)
+    start = time.monotonic()
+    child.start()
+    child.join(kill_after)
+    child.kill()
+    child.join()
+    return child.exitcode, time.monotonic() - start
 
 
 def holds(root, version):
@@ -85,9 +72,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--slime-reader", default="", help="local_checkpoint.py, of slime's patch")
+    parser.add_argument("--slime-reader", help="local_checkpoint.py, of slime's patch")
     options = parser.parse_args()
-    rng, reader = random.Random(options.seed), options.slime_reader
+    rng = random.Random(options.seed)
+    reader = options.slime_reader and runpy.run_path(options.slime_reader)["pull"]
     versions = range(len(FORMATS) + 1)
     left = collections.Counter()
     with tempfile.TemporaryDirectory() as scratch:
