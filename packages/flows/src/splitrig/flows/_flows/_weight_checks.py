@@ -24,13 +24,17 @@ def deltas_published(seen: Seen) -> Finding:
 
 def engines_at_version(seen: Seen) -> Finding:
     final = {name: engine["weight_version"] for name, engine in seen["engines_after"].items()}
-    rollouts = [sorted(set(map(str, versions))) for versions in seen["rollout_versions"]]
+    replies = seen["rollout_versions"]
+    rollouts = replies and [sorted(set(map(str, versions))) for versions in replies]
     details = {"engines": final, "rollouts": rollouts}
     if final.keys() != seen["engines"].keys():
         return Finding(False, f"only {', '.join(final) or 'no engine'} answered", details)
     for name, version in final.items():
         if version != str(ROLLOUTS):
             return Finding(False, f"{name} reports version {version}, not {ROLLOUTS}", details)
+    if rollouts is None:
+        summary = f"every engine reports {ROLLOUTS}; only the final version shows outside slime"
+        return Finding(True, summary, details)
     expected = [[_FIRST_VERSION], *([str(version)] for version in range(1, ROLLOUTS))]
     carried = ", ".join("+".join(versions) or "nothing" for versions in rollouts)
     if rollouts != expected:
@@ -56,7 +60,8 @@ def checkpoint_exact(seen: Seen) -> Finding:
 
 
 def serves_new_weights(seen: Seen) -> Finding:
-    return _by_logprobs(seen) if in_float32(seen["engines"]) else _by_checksums(seen)
+    by_logprobs = in_float32(seen["engines"]) and "sums_first" not in seen
+    return _by_logprobs(seen) if by_logprobs else _by_checksums(seen)
 
 
 def _by_logprobs(seen: Seen) -> Finding:

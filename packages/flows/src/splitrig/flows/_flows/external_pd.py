@@ -1,21 +1,29 @@
 """Trains against a prefill/decode fleet with delta weight sync, and judges from outside."""
 
 import dataclasses
-import importlib.util
 from pathlib import Path
 from typing import Any
 
 from splitrig import weightsync
-from splitrig.envhelpers import UnfitError
-from splitrig.flows._flow import Flow, Job, profile_model
+from splitrig.envhelpers import InputError
+from splitrig.flows._flow import Flow, Job, Progress, profile_model
 from splitrig.flows._flows import _weight_checks as checks
-from splitrig.flows._flows._training import ROLLOUTS, BuiltinTrainer, Folders, trainer_refusals
-from splitrig.flows._options import FLEET
+from splitrig.flows._flows._training import (
+    ROLLOUTS,
+    BuiltinTrainer,
+    Folders,
+    Trainer,
+    require_builtin,
+    validate_builtin,
+)
+from splitrig.flows._options import FLEET, flag
 from splitrig.flows._oracle import Reference, describe_engines, in_float32, kv_transfer, probe
 from splitrig.flows._prompts import read_prompts
 from splitrig.flows._run import Run
 from splitrig.flows._serving import fleet_gpus, fleet_spec, plan_serving, require_fleet, serving
-from splitrig.pdserver import Fleet
+from splitrig.flows._slime import assets, installation
+from splitrig.flows._slime import trainer as slime
+from splitrig.pdserver import Fleet, FleetError
 from splitrig.pdserver._fleet import FleetPlan
 from splitrig.pdserver._plan import ProcessPlan
 from splitrig.pdserver._spec import Plugin
@@ -27,15 +35,23 @@ _PULL_WEIGHTS = Plugin(
 _WEIGHTS_SECONDS = 1800
 
 
-def _parts(run: Run) -> tuple[FleetPlan, BuiltinTrainer, Reference]:
+def _on_slime(job: Job) -> bool:
+    return job.profile.name == "slime"
+
+
+def _for_fleet(job: Job) -> Job:
+    return installation.with_its_engines(job) if _on_slime(job) else job
+
+
+def _parts(run: Run) -> tuple[FleetPlan, Trainer, Reference]:
     folders = Folders.of(run)
     env = weightsync.plugin_environment(folders.deltas, folders.local, run.job.environ)
     if run.job.simulated_engine:
         env["SPLITRIG_SIM_PULL"] = f"{_sglang_plugin.__name__}:handle"
-    spec = fleet_spec(run.job, run.model, prefill_env=env, decode_env=env)
+    spec = fleet_spec(_for_fleet(run.job), run.model, prefill_env=env, decode_env=env)
     planned = plan_serving(run, spec, [_PULL_WEIGHTS])
-    trainer = BuiltinTrainer(run, planned, folders)
-    return planned, trainer, Reference(run, planned.sites["router"].host)
+    kind = slime.SlimeTrainer if _on_slime(run.job) else BuiltinTrainer
+    return planned, kind(run, planned, folders), Reference(run, planned.sites["router"].host)
 
 
 def plan(run: Run) -> list[ProcessPlan]:
@@ -46,15 +62,14 @@ def plan(run: Run) -> list[ProcessPlan]:
 def drive(run: Run) -> None:
     planned, trainer, reference = _parts(run)
     folders = Folders.of(run)
-    trainer.start()
     reference.start()
-    with trainer_refusals(), serving(run, planned) as fleet:
+    with trainer.started(), serving(run, planned) as fleet:
         run.step("probing the first weights")
         engines = describe_engines(run, fleet)
         run.see("engines", engines)
         first = probe(run, fleet)
         run.see("probes", first)
-        by_logprobs = in_float32(engines)
+        by_logprobs = in_float32(engines) and trainer.exports is not None
         if not by_logprobs:
             run.see("sums_first", _weight_sums(run, fleet))
 
@@ -65,9 +80,15 @@ def drive(run: Run) -> None:
         last = probe(run, fleet, like=first)
         run.see("probes_after", last)
         run.see("deltas", _inspect_deltas(folders.deltas))
-        run.see("checkpoints", _compare(folders.local, folders.exports / f"v{ROLLOUTS}"))
+        if trainer.exports:
+            export = trainer.exports / f"v{ROLLOUTS}"
+            run.see("checkpoints", _compare(folders.local, export, "the trainer's last export"))
         if not by_logprobs:
-            _see_fresh_load(run, fleet, folders)
+            replay = _replay(run, folders)
+            if not trainer.exports:
+                source = "the base plus the published deltas, replayed against their checksums"
+                run.see("checkpoints", _compare(folders.local, replay, source))
+            _see_fresh_load(run, fleet, replay)
 
     run.step("asking the reference model")
     checkpoints = {"base": run.model}
@@ -89,13 +110,13 @@ def _inspect_deltas(source: Path) -> dict[int, dict[str, Any]]:
     return found
 
 
-def _compare(local: Path, expected: Path) -> dict[str, Any]:
+def _compare(local: Path, expected: Path, source: str) -> dict[str, Any]:
     try:
         return {
             "local_dir": local,
             "local": weightsync.checkpoint_digests(local),
             "expected": weightsync.checkpoint_digests(expected),
-            "expected_from": "the trainer's last export",
+            "expected_from": source,
         }
     except weightsync.DeltaError as error:
         return {"error": str(error)}
@@ -117,14 +138,24 @@ def _weight_sums(run: Run, fleet: Fleet) -> dict[str, dict[str, str]]:
     return run.watch.call(ask, None, "the engines' checksums")
 
 
-def _see_fresh_load(run: Run, fleet: Fleet, folders: Folders) -> None:
-    """Record what each engine holds now, and after loading our own replay of the deltas."""
-    run.see("sums_last", _weight_sums(run, fleet))
+def _replay(run: Run, folders: Folders) -> Path:
     run.step("replaying the deltas")
     replay = run.work / "replay"
+    try:
+        run.watch.call(
+            lambda: weightsync.pull(run.model, folders.deltas, replay, ROLLOUTS), None, "the replay"
+        )
+    except weightsync.DeltaError as error:
+        run.see("checkpoints", {"error": f"the published deltas do not replay: {error}"})
+        raise FleetError(f"the published deltas do not replay: {error}") from error
+    return replay
+
+
+def _see_fresh_load(run: Run, fleet: Fleet, replay: Path) -> None:
+    """Record what each engine holds now, and after loading our own replay of the deltas."""
+    run.see("sums_last", _weight_sums(run, fleet))
 
     def load() -> None:
-        weightsync.pull(run.model, folders.deltas, replay, ROLLOUTS)
         for engine in fleet.engines:
             body = {"model_path": str(replay)}
             engine.client.post("/update_weights_from_disk", body, timeout=_WEIGHTS_SECONDS)
@@ -133,10 +164,37 @@ def _see_fresh_load(run: Run, fleet: Fleet, folders: Folders) -> None:
     run.see("sums_fresh", _weight_sums(run, fleet))
 
 
+def _lacks(job: Job) -> list[str]:
+    if not _on_slime(job):
+        return []
+    missing = installation.lacks(job)
+    if job.options.profile:
+        return [] if job.dry else missing
+    return missing or (["must be named to run on the simulator"] if job.simulated_engine else [])
+
+
+def _validate(job: Job) -> None:
+    if _on_slime(job):
+        slime.validate(job)
+    else:
+        validate_builtin(job)
+        for name in sorted(installation.OPTIONS & job.options.given().keys()):
+            raise InputError(f"{flag(name)} is for --profile slime, not {job.profile.name}")
+    if job.options.prompts:
+        read_prompts(job.options.prompts)
+
+
 def _require(job: Job) -> None:
-    require_fleet(job)
-    if not job.simulated_engine and importlib.util.find_spec("transformers") is None:
-        raise UnfitError("the trainer needs torch and transformers: install splitrig[engine]")
+    if _on_slime(job):
+        installation.require(job, "ray")
+    require_fleet(_for_fleet(job))
+    if not _on_slime(job):
+        require_builtin(job)
+
+
+def _prepare(job: Job, progress: Progress) -> None:
+    if _on_slime(job):
+        assets.prepare(job, progress)
 
 
 FLOW = Flow(
@@ -151,10 +209,13 @@ FLOW = Flow(
         "checkpoint_exact": checks.checkpoint_exact,
         "serves_new_weights": checks.serves_new_weights,
     },
-    options=FLEET | {"prompts"},
+    profiles=("slime", "gpu", "cpu"),
+    options=FLEET | installation.OPTIONS | {"prompts", "launcher", "train_arg"},
     minutes=30,
     gpus=lambda job: {"train": job.profile.train_gpus, **fleet_gpus(job)},
     model=profile_model,
+    lacks=_lacks,
     require=_require,
-    validate=lambda job: job.options.prompts and read_prompts(job.options.prompts),
+    validate=_validate,
+    prepare=_prepare,
 )

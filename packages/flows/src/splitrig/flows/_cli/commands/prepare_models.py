@@ -14,7 +14,18 @@ def register(app: typer.Typer) -> None:
     app.command()(prepare_models)
 
 
-@with_options({"profile", "model"})
+@with_options(
+    {
+        "profile",
+        "model",
+        "prompts",
+        "lease_timeout",
+        "slime_dir",
+        "slime_python",
+        "megatron_dir",
+        "train_arg",
+    }
+)
 def prepare_models(
     flow: Annotated[str, typer.Option(help="The flow to prepare for.")] = "external_pd",
     as_json: JsonFlag = False,
@@ -29,6 +40,7 @@ def prepare_models(
     jobs = candidates(wanted, given, os.environ, dry=False)
     # A machine without the GPUs may fill the cache of one that has them.
     job = jobs[0] if len(jobs) == 1 else settle(wanted, given, os.environ)[0]
+    wanted.validate(job)
     model = prepare(job, lambda line: print(line, file=sys.stderr, flush=True))
     if as_json:
         print_json({"flow": flow, "profile": job.profile.name, "model": model and str(model)})

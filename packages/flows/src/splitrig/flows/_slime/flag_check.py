@@ -1,0 +1,67 @@
+"""Give slime's own parsers a command line, and refuse the flags that slime would ignore.
+
+It runs by path in slime's interpreter. Exit status 2: bad arguments; 3: slime does not import.
+"""
+
+import argparse
+import importlib
+import sys
+import traceback
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest import mock
+
+
+class _ParsedError(Exception):
+    pass
+
+
+def refuse(status: int, why: str) -> NoReturn:
+    print(" ".join(why.split()), file=sys.stderr)
+    sys.exit(status)
+
+
+def known_flags() -> set[str]:
+    """slime has several parsers, and each skips what it does not know."""
+    known: set[str] = set()
+    parse = argparse.ArgumentParser.parse_known_args
+
+    def spy(parser: argparse.ArgumentParser, *args: Any, **options: Any) -> Any:
+        known.update(parser._option_string_actions)
+        return parse(parser, *args, **options)
+
+    try:
+        arguments = importlib.import_module("slime.utils.arguments")
+        with (
+            mock.patch.object(argparse.ArgumentParser, "parse_known_args", spy),
+            # Validation follows the parsing, and calls engines that are not up yet.
+            mock.patch.object(arguments, "slime_validate_args", side_effect=_ParsedError),
+        ):
+            arguments.parse_args()
+    except _ParsedError:
+        pass
+    except (AssertionError, ValueError) as error:
+        refuse(2, f"slime refuses its arguments: {error}")
+    except Exception as error:
+        traceback.print_exc()
+        refuse(3, f"slime does not load in {sys.executable}: {error!r}")
+    return known
+
+
+def main() -> None:
+    sys.path[:] = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
+    given = [arg for arg in sys.argv[1:] if arg.startswith("--")]
+    known = known_flags()
+    unknown = [
+        flag + "".join(f" (is it {near}?)" for near in get_close_matches(flag, known, 1, 0.8))
+        for flag in given
+        if flag not in known
+    ]
+    if unknown:
+        refuse(2, f"this slime does not know, and would ignore, {', '.join(unknown)}")
+    print(f"slime knows all {len(given)} flags")
+
+
+if __name__ == "__main__":
+    main()
