@@ -23,6 +23,11 @@ def smi_file(name):
     return Path(os.environ["SPLITRIG_TEST_DATA"], "smi", name)
 
 
+def bare_environ(**variables):
+    """These, and what a child needs to import splitrig."""
+    return {"PYTHONPATH": os.environ.get("PYTHONPATH", ""), **variables}
+
+
 def fail(code):
     raise pynvml.NVMLError(code)
 

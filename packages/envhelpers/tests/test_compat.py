@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
-from fake_drivers import GIB, MIB, cards, fake_amdsmi, fake_nvml, no_driver
+from fake_drivers import GIB, MIB, bare_environ, cards, fake_amdsmi, fake_nvml, no_driver
 
 from splitrig.envhelpers import UnfitError, compat
 
@@ -162,6 +162,6 @@ def test_a_dropped_monitor_stops(four):
 def test_a_forgotten_monitor_does_not_hang_the_exit():
     code = "from splitrig.envhelpers.compat import *; m = DeviceMemoryMonitor(0); m.start()"
     done = subprocess.run(
-        [sys.executable, "-c", code], env={"SPLITRIG_SIM_GPUS": "1"}, capture_output=True
+        [sys.executable, "-c", code], env=bare_environ(SPLITRIG_SIM_GPUS="1"), capture_output=True
     )
     assert (done.returncode, done.stderr) == (0, b"")

@@ -7,6 +7,7 @@ import pytest
 from fake_drivers import (
     GIB,
     Card,
+    bare_environ,
     cards,
     cuda_masks,
     fail,
@@ -230,7 +231,9 @@ def test_amd_graphics_need_amdsmi_only_where_rocm_is_installed(monkeypatch, tmp_
 
 def test_simulated_gpus_have_real_looking_uuids_in_every_process():
     code = "from splitrig.envhelpers import *; print(*(d.uuid for d in visible_devices()))"
-    printed = subprocess.check_output([sys.executable, "-c", code], env={"SPLITRIG_SIM_GPUS": "8"})
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code], env=bare_environ(SPLITRIG_SIM_GPUS="8")
+    )
     assert printed.decode().split() == [f"GPU-{uuid.UUID(d.uuid[4:])}" for d in EIGHT]
     assert len({d.uuid[:12] for d in visible_devices({"SPLITRIG_SIM_GPUS": "64"})}) == 64
 

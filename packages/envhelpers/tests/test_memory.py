@@ -6,7 +6,7 @@ import threading
 
 import pynvml
 import pytest
-from fake_drivers import GIB, cards, fake_nvml
+from fake_drivers import GIB, bare_environ, cards, fake_nvml
 
 from splitrig.envhelpers import (
     InputError,
@@ -87,7 +87,7 @@ def test_the_monitor_does_not_swallow_a_lost_gpu(monkeypatch):
 
 
 def test_simulated_memory_shows_to_other_processes_of_the_same_lock_directory(tmp_path):
-    environ = {"SPLITRIG_SIM_GPUS": "2", "SPLITRIG_LOCK_DIR": str(tmp_path)}
+    environ = bare_environ(SPLITRIG_SIM_GPUS="2", SPLITRIG_LOCK_DIR=str(tmp_path))
     first, second = (device.uuid for device in visible_devices(environ))
     helper = [sys.executable, "-c", "from splitrig.envhelpers._memory import main; main()"]
     with take_memory(first, 3 * GIB, environ):
