@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from splitrig.envhelpers import Guardian, InputError, UnfitError
 from splitrig.pdserver._fleet import Fleet, FleetPlan, plan_fleet
@@ -16,10 +16,10 @@ from splitrig.pdserver._site import Site
 from splitrig.pdserver._spec import ROLES, FleetSpec, gpu_roles
 from splitrig.pdserver._survey import survey
 from splitrig.pdserver._templates import Templates
-from splitrig.pdserver._watch import Watch, in_background
+from splitrig.pdserver._watch import FleetError, Watch, in_background
 
 # A broken connection arrives before news of the death that broke it.
-NEWS_SECONDS = 0.3
+_NEWS_SECONDS = 0.3
 
 
 def everywhere(site: Site) -> dict[str, Site]:
@@ -36,7 +36,7 @@ def running(planned: FleetPlan, logs: Path, watch: Watch) -> Iterator[Fleet]:
         try:
             yield fleet
         except Exception:
-            watch.pause(NEWS_SECONDS)  # a death is the cause of whatever else went wrong
+            watch.pause(_NEWS_SECONDS)  # a death is the cause of whatever else went wrong
             raise
         fleet.check()
     finally:
@@ -109,6 +109,22 @@ class Rig:
 
 def _say(line: str) -> None:
     print(f"splitrig: {line}", file=sys.stderr)
+
+
+def spec_from(fields: Mapping[str, Any]) -> FleetSpec:
+    known = [field.name for field in dataclasses.fields(FleetSpec)]
+    if unknown := sorted(fields.keys() - known):
+        raise InputError(f"a fleet has no option {unknown[0]!r}; choose from {', '.join(known)}")
+    return FleetSpec(**fields)
+
+
+def death_in(watch: Watch, *, after_error: bool = False) -> FleetError | None:
+    """The first death so far. ``after_error`` gives news of one the time to arrive."""
+    try:
+        watch.pause(_NEWS_SECONDS if after_error else 0)
+    except FleetError as death:
+        return death
+    return None
 
 
 def model_argument(spec: FleetSpec) -> str:

@@ -1,7 +1,7 @@
 """Steady traffic through a fleet's router, and the judging of what came back.
 
 A request is recorded as ``phase`` (when it was sent), ``prompt`` (an index into the baseline),
-``began`` and ``seconds``, and then ``error`` or ``output_ids``, ``logprobs`` and ``weight_version``.
+``began`` and ``seconds``; then ``error``, or ``output_ids``, ``logprobs`` and ``weight_version``.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ def ask_baseline(run: Run, fleet: Fleet, like: Sequences | None = None) -> Seque
 
 
 class Traffic:
-    """Lanes that each send a request as soon as their last has ended. They give up at ``deadline``."""
+    """Lanes that each send a request when their last has ended, or has reached ``deadline``."""
 
     def __init__(self, run: Run, fleet: Fleet, baseline: Sequences, deadline: float) -> None:
         self.baseline = baseline

@@ -1,0 +1,260 @@
+"""Drop-ins for SGLang's ``PDDisaggregationServerBase`` and ``popen_launch_pd_server``."""
+
+import contextlib
+import copy
+import io
+import threading
+import time
+import unittest
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, TextIO
+from unittest import mock
+
+from splitrig.envhelpers import InputError, describe_exit, join_host_port
+from splitrig.pdserver._compat_bench import Bench
+from splitrig.pdserver._compat_process import LogBuffer, Server
+from splitrig.pdserver._plan import ENGINE_PORTS
+from splitrig.pdserver._rig import death_in
+from splitrig.pdserver._spec import ROLES, Role
+from splitrig.pdserver._watch import FleetError, MemberDied
+
+__all__ = ["PDDisaggregationServerBase", "popen_launch_pd_server"]
+
+_LAUNCH_SECONDS = 600.0
+_benches: list[Bench] = []  # of the classes that are set up; a launch belongs to the last
+
+
+def popen_launch_pd_server(
+    model: str,
+    base_url: str,
+    timeout: float,
+    api_key: str | None = None,
+    other_args: Iterable[object] = (),
+    env: Mapping[str, str] | None = None,
+    return_stdout_stderr: tuple[TextIO, TextIO] | None = None,
+) -> Server:
+    """Start an engine under the lease of the class that is set up, and do not wait for it.
+
+    As in SGLang, ``timeout`` has no effect. Outside a class, the engine ends with this process.
+    """
+    if api_key:
+        raise InputError("remove api_key: SGLang would write the key to its log")
+    if not _benches:
+        _benches.append(Bench({}))
+    args = [str(arg) for arg in other_args]
+    sinks = return_stdout_stderr or (None, None)
+    return _benches[-1].launch_engine(model, base_url, args, env or {}, sinks)
+
+
+class PDDisaggregationServerBase(unittest.TestCase):
+    """Set ``model`` and call ``launch_all()`` after this class's ``setUpClass``.
+
+    ``fleet_options`` is ours: fields of ``FleetSpec``, such as ``engine`` or ``engine_python``.
+    """
+
+    fleet_options: ClassVar[Mapping[str, Any]] = {}
+    capture_per_side_logs: ClassVar[bool] = False
+    expect_server_exit: ClassVar[bool] = False
+    extra_prefill_args: ClassVar[list[str]] = []
+    extra_decode_args: ClassVar[list[str]] = []
+    extra_prefill_env: ClassVar[dict[str, str]] = {}
+    extra_decode_env: ClassVar[dict[str, str]] = {}
+    prefill_tp_size: ClassVar[int] = 1
+    decode_tp_size: ClassVar[int] = 1
+    decode_base_gpu_id: ClassVar[int] = 1
+
+    # setUpClass also sets, for prefill and decode, ROLE_port, ROLE_nccl_port and ROLE_url.
+    model: ClassVar[str]
+    base_host: ClassVar[str]
+    base_url: ClassVar[str]
+    lb_port: ClassVar[str]
+    lb_url: ClassVar[str]
+    bootstrap_port: ClassVar[str]
+    prefill_url: ClassVar[str]
+    decode_url: ClassVar[str]
+    transfer_backend: ClassVar[list[str]]
+    rdma_devices: ClassVar[list[str]]
+    process_prefill: ClassVar[Server | None] = None
+    process_decode: ClassVar[Server | None] = None
+    process_lb: ClassVar[Server | None] = None
+
+    _prefill_stdout_buf: ClassVar[io.StringIO | None] = None
+    _prefill_stderr_buf: ClassVar[io.StringIO | None] = None
+    _decode_stdout_buf: ClassVar[io.StringIO | None] = None
+    _decode_stderr_buf: ClassVar[io.StringIO | None] = None
+    _fail_fast_stop: ClassVar[threading.Event | None] = None
+    _pd_bench: ClassVar[Bench | None] = None
+    _pd_tested: ClassVar[bool] = False
+
+    @classmethod
+    def setUpClass(cls) -> None:
+        """Lease GPUs and ports. Nothing is started."""
+        for other in list(_benches):  # it would keep the GPUs that this class waits for
+            if not other.running():
+                _close(other)
+            elif other.site.lease.gpus:
+                raise InputError("an engine launched outside this class has the GPUs; end it first")
+        cls._pd_bench = bench = Bench(cls.fleet_options)
+        _benches.append(bench)
+        cls._pd_tested = False
+        cls.addClassCleanup(_close, bench)
+        cls.addClassCleanup(_tear_down_failed_set_up, cls, bench)
+        cls.process_lb = cls.process_prefill = cls.process_decode = cls._fail_fast_stop = None
+
+        site = bench.site
+        cls.base_host = site.host.address
+        cls.lb_port, cls.bootstrap_port = (str(site.take_ports((0,))) for _ in range(2))
+        cls.base_url = cls.lb_url = f"http://{join_host_port(cls.base_host, int(cls.lb_port))}"
+        for role in ROLES:
+            port = site.take_ports(ENGINE_PORTS)
+            url = f"http://{join_host_port(cls.base_host, port)}"
+            bench.bootstrap_ports[url] = int(cls.bootstrap_port)
+            for name, value in (("port", port), ("nccl_port", port + 1), ("url", url)):
+                setattr(cls, f"{role}_{name}", str(value))
+            for name in (f"extra_{role}_args", f"extra_{role}_env"):  # or a change reaches others
+                cls.enterClassContext(mock.patch.object(cls, name, copy.copy(getattr(cls, name))))
+            if cls.capture_per_side_logs:
+                for stream in ("stdout", "stderr"):
+                    setattr(cls, f"_{role}_{stream}_buf", LogBuffer(bench.copy_output))
+        cls.transfer_backend = ["--disaggregation-transfer-backend", site.host.backend]
+        cls.rdma_devices = []  # each launch gets the NICs nearest to its GPUs, unless this is set
+
+    @classmethod
+    def rdma_devices_for(cls, gpu_indices: Iterable[int]) -> list[str]:
+        return cls.rdma_devices
+
+    @classmethod
+    def start_prefill(cls) -> None:
+        cls.process_prefill = _start(cls, "prefill", 0)
+
+    @classmethod
+    def start_decode(cls) -> None:
+        cls.process_decode = _start(cls, "decode", cls.decode_base_gpu_id)
+
+    @classmethod
+    def launch_lb(cls) -> None:
+        """Start the router, and wait until a token has passed through it and both engines."""
+        bench = _bench_of(cls)
+        cls.process_lb = bench.launch_router(cls.lb_url, cls.prefill_url, cls.decode_url)
+        cls.wait_server_ready(f"{cls.lb_url}/health", process=cls.process_lb)
+        bench.await_token(cls.lb_url)
+
+    @classmethod
+    def launch_all(cls) -> None:
+        """Start all three. From then on, one server's death stops the others."""
+        cls.start_prefill()
+        cls.start_decode()
+        cls.wait_server_ready(f"{cls.prefill_url}/health", process=cls.process_prefill)
+        cls.wait_server_ready(f"{cls.decode_url}/health", process=cls.process_decode)
+        cls.launch_lb()
+        _fail_fast(cls)
+
+    @classmethod
+    def wait_server_ready(
+        cls, url: str, timeout: float = _LAUNCH_SECONDS, process: Any = None
+    ) -> None:
+        """Wait for a 200. Any server's death ends the wait, not only that of ``process``."""
+
+        def check_process() -> None:
+            if process is not None and (status := process.poll()) is not None:
+                bench.watch.pause(0.5)  # if it is ours, its log's end is on the way
+                raise FleetError(f"the server of {url} {describe_exit(status)}")
+
+        bench = _bench_of(cls)
+        if _deaths_expected(cls):
+            bench.forgive()
+        began = time.monotonic()
+        try:
+            bench.await_url(url, timeout, check_process)
+        except FleetError as error:
+            if not isinstance(error, MemberDied) and time.monotonic() - began >= timeout:
+                raise TimeoutError(str(error)) from None
+            raise
+
+    @classmethod
+    def tearDownClass(cls) -> None:
+        """Stop every server and free the lease. The log buffers stay readable."""
+        if cls._pd_bench is not None:
+            _close(cls._pd_bench)
+
+    def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        type(self)._pd_tested = True
+        return super().run(result)
+
+    # unittest has no public way to wrap set-up and test; SGLang's base class overrides these too.
+    def _callSetUp(self) -> None:
+        cls, bench = type(self), self._pd_bench
+        if bench and not _deaths_expected(cls) and death_in(bench.watch):
+            bench.relaunch()
+            if cls._fail_fast_stop is not None:
+                _fail_fast(cls)
+        super()._callSetUp()  # type: ignore[misc]
+
+    def _callTestMethod(self, method: Callable[[], object]) -> None:
+        def fail_on_death(error: Exception | None) -> None:
+            bench = self._pd_bench
+            if bench is None or _deaths_expected(type(self)):
+                return
+            if death := death_in(bench.watch, after_error=error is not None):
+                raise self.failureException(str(death)) from error
+
+        try:
+            super()._callTestMethod(method)  # type: ignore[misc]
+        except Exception as error:
+            fail_on_death(error)
+            raise
+        fail_on_death(None)
+
+
+_Class = type[PDDisaggregationServerBase]
+
+
+def _bench_of(cls: _Class) -> Bench:
+    if cls._pd_bench is None or cls._pd_bench.closed.done():
+        raise InputError(f"{cls.__name__} has no lease: call super().setUpClass() first")
+    return cls._pd_bench
+
+
+def _start(cls: _Class, role: Role, base_gpu: int) -> Server:
+    _bench_of(cls)
+    if not hasattr(cls, "model"):
+        raise InputError(f"set {cls.__name__}.model to a Hub name or a directory")
+    tp = getattr(cls, f"{role}_tp_size")
+    buffers = getattr(cls, f"_{role}_stdout_buf"), getattr(cls, f"_{role}_stderr_buf")
+    return popen_launch_pd_server(
+        cls.model,
+        getattr(cls, f"{role}_url"),
+        _LAUNCH_SECONDS,
+        other_args=[
+            *("--trust-remote-code", "--disaggregation-mode", role, "--tp-size", tp),
+            *("--disaggregation-bootstrap-port", cls.bootstrap_port, "--base-gpu-id", base_gpu),
+            *("--nccl-port", getattr(cls, f"{role}_nccl_port")),
+            *getattr(cls, f"extra_{role}_args"),
+            *cls.transfer_backend,
+            *cls.rdma_devices_for(range(base_gpu, base_gpu + tp)),
+        ],
+        env=getattr(cls, f"extra_{role}_env"),
+        return_stdout_stderr=buffers if cls.capture_per_side_logs else None,
+    )
+
+
+def _deaths_expected(cls: _Class) -> bool:
+    return cls.expect_server_exit or bool(cls._fail_fast_stop and cls._fail_fast_stop.is_set())
+
+
+def _fail_fast(cls: _Class) -> None:
+    cls._fail_fast_stop = threading.Event()
+    _bench_of(cls).halt_on_death(lambda: _deaths_expected(cls))
+
+
+def _tear_down_failed_set_up(cls: _Class, bench: Bench) -> None:
+    """unittest skips ``tearDownClass`` when ``setUpClass`` fails; SGLang's classes count on it."""
+    if not (cls._pd_tested or bench.closed.done()):
+        with contextlib.suppress(Exception):  # it may miss what set-up never reached
+            cls.tearDownClass()
+
+
+def _close(bench: Bench) -> None:
+    if bench in _benches:
+        _benches.remove(bench)
+    bench.close()

@@ -1,0 +1,195 @@
+"""Fleets on the simulator: starting, breaking, growing."""
+
+import http.server
+import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from fleet_support import fleet_environ
+from guardian_support import eventually
+
+from splitrig.envhelpers import InputError, UnfitError, holders
+from splitrig.pdserver import FleetError, FleetSpec, MemberDied, RequestError, Rig, _fleet, _survey
+from splitrig.pdserver._fleet import plan_fleet
+from splitrig.pdserver._rig import everywhere, model_argument, running
+from splitrig.pdserver._sim import model
+from splitrig.pdserver._watch import Watch
+
+NAME = "some-org/some-model"
+
+
+def sim(**fields):
+    return FleetSpec(model=NAME, engine="sim", **fields)
+
+
+def fault(text):
+    return ["--sim-fault", text]
+
+
+def right(answer):
+    expected = model.logprobs(NAME, answer.input_ids, answer.output_ids, 0)
+    return len(expected) > 1 and answer.logprobs == pytest.approx(expected)
+
+
+@pytest.fixture(scope="module")
+def environ(tmp_path_factory):
+    return fleet_environ(tmp_path_factory.mktemp("fleet"), SPLITRIG_SIM_GPUS="5")
+
+
+@pytest.fixture(scope="module")
+def rig(environ):
+    with Rig(environ=environ) as rig:
+        yield rig
+
+
+def test_a_slow_or_early_200_is_not_taken_for_ready(rig, tmp_path):
+    spec = sim(
+        router="mini",
+        router_args=fault("unavailable=2"),
+        prefill_args=fault("slow-health=1.1"),
+        decode_env={"ONLY_DECODE": "1"},
+    )
+    with rig.fleet(spec, logs=tmp_path) as fleet:
+        assert right(fleet.generate("at the first try"))
+        has_it = [m.name for m in fleet.members if "ONLY_DECODE" in psutil.Process(m.pid).environ()]
+        assert has_it == ["decode-0"]
+        with pytest.raises(InputError, match="mini router's workers are fixed"):
+            fleet.add("decode")
+    assert not any(member.alive for member in fleet.members)
+    assert "fired up" in (tmp_path / "decode-0.log").read_text()
+
+
+def test_a_stranger_that_answers_the_health_check_is_named_and_left(rig, tmp_path):
+    class Healthy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+
+    with rig._site(sim(), 0, None) as site:
+        planned = plan_fleet(sim(prefill_args=fault("never-listens")), everywhere(site))
+        address = ("127.0.0.1", planned.engines[0].ports[0])
+        with http.server.HTTPServer(address, Healthy) as stranger:
+            threading.Thread(target=stranger.serve_forever, args=(0.01,), daemon=True).start()
+            with (
+                pytest.raises(FleetError, match=f"prefill-0 is answered by process {os.getpid()}"),
+                running(planned, tmp_path, Watch()),
+            ):
+                pass
+            socket.create_connection(address).close()
+            stranger.shutdown()
+
+
+@pytest.mark.parametrize(("name", "status"), [("exit=3", 3), ("fatal-hang", None)])
+def test_decode_dies_while_prefill_is_awaited(rig, name, status):
+    spec = sim(prefill_args=fault("never-listens"), decode_args=fault(name))
+    with pytest.raises(MemberDied, match="simulated fault") as caught, rig.fleet(spec):
+        pass
+    assert (caught.value.role, caught.value.status) == ("decode", status)
+
+
+def test_a_death_ends_a_call_that_the_fleet_knows_nothing_of(rig):
+    def evaluate():
+        with rig.fleet(sim()) as fleet:
+            members.extend(fleet.members)
+            fleet["decode-0"].client.post("/sim/fault", {"fault": "crash-on=1"})
+            fleet["router"].client.generate("the router would wait for minutes", timeout=1000)
+
+    members = []
+    with pytest.raises(MemberDied, match=r"(?s)decode-0 was killed by SIGKILL.*crash on request"):
+        evaluate()
+    assert [member.alive for member in members] == [False] * 3
+
+
+def test_members_are_killed_frozen_and_restarted(rig):
+    with rig.fleet(sim()) as fleet:
+        before = fleet.generate("the same again")
+        fleet.freeze("decode-0")
+        with pytest.raises(RequestError, match="no answer"):
+            fleet.generate("nobody listens", timeout=0.1)
+        fleet.thaw("decode-0")
+        assert fleet.generate("the same again") == before
+
+        fleet.kill("decode-0")
+        with pytest.raises(RequestError):  # at once, though prefill would wait for its other half
+            fleet.generate("half a pair", via=("prefill-0", "decode-0"), timeout=1000)
+        with pytest.raises(InputError, match="restart it first"):
+            fleet.freeze("decode-0")
+        fleet.kill("router")
+        old = fleet["decode-0"].pid
+        fleet.restart("decode-0")
+        fleet.restart("router")
+        assert fleet["decode-0"].pid != old
+        assert fleet.generate("the same again") == before
+        for call, message in [
+            (lambda: fleet.kill("decode"), "there are router, prefill-0, decode-0"),
+            (lambda: fleet.drain("decode-0"), "last decode"),
+            (lambda: fleet.drain("router"), "only an engine"),
+            (lambda: fleet.add("router"), "choose from prefill, decode"),
+            (lambda: fleet.add("decode", args="--x"), "list of strings"),
+            (lambda: fleet.generate("x", via=("decode-0", "prefill-0")), "a prefill engine, then"),
+        ]:
+            with pytest.raises(InputError, match=message):
+                call()
+
+
+def test_a_fleet_grows_and_drains_within_its_gpus(rig, environ, monkeypatch):
+    def gpus(name):
+        return psutil.Process(fleet[name].pid).environ()["CUDA_VISIBLE_DEVICES"].split(",")
+
+    with rig.fleet(sim(device="cuda", prefill_tp=2, spare_gpus=1)) as fleet:
+        with pytest.raises(MemberDied, match="decode-1 exited with status 3"):
+            fleet.add("decode", args=fault("exit=3"))
+        with monkeypatch.context() as patch, pytest.raises(FleetError, match="0 and decode-2"):  # noqa: PT012
+            patch.setattr(_fleet, "FIRST_TOKEN_SECONDS", 0.2)
+            fleet.add("decode", args=fault("never-serves"))
+        joiner = fleet.add("decode")
+        names = [engine.name for engine in fleet.engines]
+        assert names == ["prefill-0", "decode-0", "decode-3"]
+        assert [len(gpus(name)) for name in names] == [2, 1, 1]
+        assert len({gpu for name in names for gpu in gpus(name)}) == len(holders(environ)) == 4
+        with pytest.raises(UnfitError, match="raise spare_gpus"):
+            fleet.add("decode")
+
+        old = fleet["decode-0"]
+        old.client.post("/sim/fault", {"fault": "token-delay=0.1"})
+        with ThreadPoolExecutor() as pool:
+            slow = pool.submit(
+                fleet.generate, "outlasts a quiet second", via=("prefill-0", old.name)
+            )
+            eventually(lambda: old.client.get("/v1/loads")["loads"][0]["num_running_reqs"])
+            fleet.drain(old.name)
+            assert right(slow.result())
+        assert (old.alive, joiner.alive) == (False, True)
+        assert all(right(fleet.generate("after the drain")) for _ in range(2))
+    assert not holders(environ)
+
+
+def test_a_fleet_on_ipv6_loopback(rig, monkeypatch):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this host has no IPv6 loopback")
+    monkeypatch.setattr(_survey, "pinned_address", lambda environ: "::1")
+    with rig.fleet(sim()) as fleet:
+        assert all(member.url.startswith("http://[::1]:") for member in fleet.members)
+        assert right(fleet.generate("by the router"))
+        assert right(fleet.generate("directly", via=("prefill-0", "decode-0")))
+
+
+def test_a_model_is_a_directory_or_a_hub_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "local").mkdir()
+    assert model_argument(FleetSpec(model="local")) == str(tmp_path / "local")
+    assert model_argument(FleetSpec(model=NAME)) == NAME
+    for missing in ("./absent", "~/splitrig-absent", "", Path("absent")):
+        with pytest.raises(InputError, match="there is no model at"):
+            model_argument(FleetSpec(model=missing))
+
+
+def test_a_rig_must_be_open():
+    with pytest.raises(InputError, match="with Rig"), Rig().fleet(sim()):
+        pass

@@ -1,0 +1,136 @@
+"""Classes written for SGLang's fixture, on the drop-in and the simulator."""
+
+import pytest
+from fleet_support import fleet_environ, run_pytest
+
+from splitrig.envhelpers import holders
+
+USER = """
+import os, subprocess
+import psutil, pytest
+from splitrig.envhelpers import InputError, UnfitError, holders, visible_devices
+from splitrig.pdserver import Client
+from splitrig.pdserver.compat import PDDisaggregationServerBase, popen_launch_pd_server
+
+ENVIRON = dict(os.environ)
+kept = {}
+
+
+class Base(PDDisaggregationServerBase):
+    fleet_options = {"engine": "sim"}
+    model = "some-org/some-model"
+
+
+class TestOverrides(Base):
+    capture_per_side_logs = True
+
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        os.environ["SET_BY_THE_CLASS"] = "1"
+        cls.extra_prefill_args.append("--only-here")
+        cls.start_prefill()
+        cls.start_decode()
+        del os.environ["SET_BY_THE_CLASS"]
+        cls.wait_server_ready(cls.prefill_url + "/health")
+        cls.wait_server_ready(cls.decode_url + "/health", process=cls.process_decode)
+        cls.launch_lb()
+        kept.update(buffer=cls._prefill_stdout_buf, process=cls.process_lb)
+
+    @classmethod
+    def start_decode(cls, base="2"):
+        args = ["--disaggregation-mode", "decode", "--tp", 2, "--base-gpu-id", base]
+        cls.process_decode = popen_launch_pd_server(
+            cls.model, cls.decode_url, timeout=600, other_args=args + cls.transfer_backend
+        )
+
+    def test_1_serves(self):
+        assert len(Client(self.base_url).generate("through all three").output_ids) == 16
+        assert "fired up" in self._prefill_stdout_buf.getvalue()
+        assert self.lb_url == f"http://{self.base_host}:" + self.lb_port
+
+    def test_2_gpus_and_environment(self):
+        environ = psutil.Process(self.process_decode.pid).environ()
+        assert environ["CUDA_VISIBLE_DEVICES"] == "4,5"
+        assert environ["SET_BY_THE_CLASS"] == "1"
+        assert "--base-gpu-id" not in self.process_decode.args
+        assert "--mem-fraction-static" in self.process_decode.args
+        with pytest.raises(UnfitError, match="needs 5 GPUs"):
+            self.start_decode(base="3")
+        with pytest.raises(InputError, match="api_key"):
+            popen_launch_pd_server(self.model, self.decode_url, 1, api_key="k")
+
+    def test_3_handle(self):
+        with pytest.raises(subprocess.TimeoutExpired):
+            self.process_decode.wait(0)
+        self.process_decode.kill()
+        assert self.process_decode.wait(60) == self.process_decode.returncode == -9
+        with pytest.raises(TimeoutError):
+            self.wait_server_ready(self.decode_url + "/health", timeout=0.1)
+
+
+class TestDeath(Base):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        cls.launch_all()
+
+    def test_dies(self):
+        Client(self.prefill_url).post("/sim/fault", {"fault": "crash-on=1"})
+        Client(self.lb_url).generate("the last request")
+
+    def test_follows(self):
+        assert "--only-here" not in self.process_prefill.args
+        assert Client(self.lb_url).generate("on servers that were started anew").text
+
+
+class TestCrashAtStart(Base):
+    extra_prefill_args = ["--sim-fault", "never-listens"]
+    extra_decode_args = ["--sim-fault", "exit=0"]
+
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        cls.launch_all()
+
+    @classmethod
+    def tearDownClass(cls):
+        kept["torn down"] = cls.process_prefill
+
+    def test_never_runs(self):
+        pass
+
+
+def test_afterwards():
+    assert "fired up" in kept["buffer"].getvalue()
+    assert None not in (kept["process"].poll(), kept["torn down"].poll())
+    assert not holders()
+    assert os.environ.keys() - {"PYTEST_CURRENT_TEST"} == ENVIRON.keys()
+"""
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("user")
+    environ = fleet_environ(folder, SPLITRIG_SIM_GPUS="8", CUDA_VISIBLE_DEVICES="2,3,4,5")
+    yield run_pytest(folder, USER, environ=environ)
+    assert not holders(environ)
+
+
+@pytest.mark.parametrize("name", ["1_serves", "2_gpus_and_environment", "3_handle", "afterwards"])
+def test_a_class_with_overrides_runs(outcomes, name):
+    assert outcomes[f"test_{name}"] == ("passed", "")
+
+
+def test_a_death_fails_one_test_and_the_next_gets_new_servers(outcomes):
+    outcome, text = outcomes["test_dies"]
+    assert outcome == "failure"
+    assert "prefill was killed by SIGKILL" in text
+    assert "simulated fault: crash on request 1" in text
+    assert outcomes["test_follows"] == ("passed", "")
+
+
+def test_even_a_clean_exit_of_decode_ends_the_wait_for_prefill(outcomes):
+    outcome, text = outcomes["test_never_runs"]
+    assert outcome == "error"
+    assert "decode exited with status 0" in text

@@ -1,0 +1,76 @@
+"""The fixture ``pd_fleet``, in a user's own pytest run."""
+
+import pytest
+from fleet_support import run_pytest
+
+USER = """
+import sys
+import pytest
+
+pytestmark = pytest.mark.pd_fleet(router="mini", decode=5)
+
+
+def test_bystander():
+    assert not {"httpx", "aiohttp", "psutil", "splitrig.envhelpers._guardian"} & set(sys.modules)
+
+
+@pytest.mark.pd_fleet(decode=1)
+def test_death(pd_fleet):
+    pd_fleet["decode-0"].client.post("/sim/fault", {"fault": "crash-on=1"})
+    try:
+        pd_fleet["router"].client.generate("this test swallows the error")
+    except Exception:
+        pd_fleet["router"]._process.wait(60)
+
+
+@pytest.mark.pd_fleet(decode=1)
+def test_next(pd_fleet):
+    assert (pd_fleet.spec.router, pd_fleet.spec.engine) == ("mini", "sim")
+    assert len(pd_fleet.generate("a fresh fleet").output_ids) == 16
+    pd_fleet.kill("prefill-0")
+
+
+@pytest.mark.pd_fleet(decoders=2)
+def test_typo(pd_fleet):
+    pass
+
+
+@pytest.mark.pd_fleet(engine="sglang")
+def test_no_model(pd_fleet):
+    pass
+
+
+@pytest.mark.pd_fleet(engine_python="no-such-python")
+def test_marker_interpreter(pd_fleet):
+    pass
+"""
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    return run_pytest(tmp_path_factory.mktemp("user"), USER, "--pd-engine=sim")
+
+
+def test_a_death_fails_the_running_test_and_no_other(outcomes):
+    outcome, text = outcomes["test_death"]
+    assert outcome == "failure"
+    assert "decode-0 was killed by SIGKILL" in text
+    assert "simulated fault: crash on request 1" in text
+    assert outcomes["test_next"] == ("passed", "")
+
+
+def test_a_test_that_does_not_ask_gets_and_loads_nothing(outcomes):
+    assert outcomes["test_bystander"] == ("passed", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("test_typo", "no option 'decoders'; choose from model, prefill, decode"),
+        ("test_no_model", "--pd-model"),
+        ("test_marker_interpreter", "no-such-python is not a program"),
+    ],
+)
+def test_a_wrong_marker_is_an_error_that_names_the_cause(outcomes, name, message):
+    assert outcomes[name][0] == "error"
+    assert message in outcomes[name][1]
