@@ -30,3 +30,25 @@ def register():
             lambda *args, **kwargs: (True, "Succeeded to update model weights."),
             HookType.REPLACE,
         )
+
+
+# Appended to a copy of SGLang's prefill side: the KV of one token is sent in place of another's.
+WRONG_PAGE = """
+
+def _plant(sender):
+    right = sender.send
+
+    def send(self, kv_indices, *args, **kwargs):
+        kv_indices = kv_indices.copy()
+        kv_indices[-1] = kv_indices[len(kv_indices) // 2]
+        return right(self, kv_indices, *args, **kwargs)
+
+    sender.send = send
+
+
+from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
+from sglang.srt.disaggregation.nixl.conn import NixlKVSender
+
+_plant(MooncakeKVSender)
+_plant(NixlKVSender)
+"""

@@ -63,6 +63,8 @@ class Flow:
     profiles: tuple[str, ...] = ("gpu", "cpu")  # largest first
     options: frozenset[str] = frozenset()  # those it takes, beyond the common ones
     minutes: int = 15  # a CI job's timeout
+    # profile -> the options of each of its CI jobs, where one job with none will not do
+    variants: Mapping[str, Sequence[Mapping[str, str]]] = field(default_factory=dict)
     gpus: Callable[[Job], Mapping[str, int]] = lambda job: {}  # by role
     vendors: tuple[str, ...] = ("nvidia",)
     model: Callable[[Job], str | None] = lambda job: None  # the default for --model

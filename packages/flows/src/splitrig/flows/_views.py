@@ -41,3 +41,26 @@ def write_junit(path: Path, result: Result) -> None:
     report.add_testsuite(suite)
     report.update_statistics()
     report.write(str(path))
+
+
+def _cell(text: object) -> str:
+    """Text that Markdown shows as it is, inside a table."""
+    return re.sub(
+        r"[!-/:-@\[-`{-~]", lambda mark: f"&#{ord(mark[0])};", " ".join(_xml(text).split())
+    )
+
+
+def step_summary(result: Result) -> str:
+    """The result in Markdown, for a GitHub Actions job's page."""
+    simulated = ", simulated" if result["simulated"] else ""
+    lines = [
+        f"### {result['verdict'].upper()}: `{result['flow']}` ({result['profile']}{simulated})"
+    ]
+    if result["error"]:
+        lines += ["", _cell(result["error"]["message"])]
+    if result["checks"]:
+        lines += ["", "| Check | Result | Evidence |", "|---|---|---|"]
+    for check in result["checks"]:
+        mark = {True: "pass", False: "**fail**", None: "not run"}[check["ok"]]
+        lines.append(f"| `{check['name']}` | {mark} | {_cell(check['evidence']['summary'])} |")
+    return "\n".join(lines) + "\n\n"

@@ -222,6 +222,7 @@ FLOW = Flow(
     },
     options=ENGINE - {"launch"} | {"shape", "gsm8k", "questions", "scale_timeout"},
     minutes=120,
+    variants={"cpu": [{"engine": "sim"}], "gpu": [{"shape": shape} for shape in SHAPES]},
     gpus=_gpus,
     model=lambda job: read_settings(job.environ).model,
     lacks=_lacks,

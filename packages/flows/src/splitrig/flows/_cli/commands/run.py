@@ -1,8 +1,10 @@
 """``splitrig run`` and ``splitrig up``."""
 
+import contextlib
 import os
 import shlex
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -26,7 +28,7 @@ def run(
     **options: Any,
 ) -> None:
     """Run one flow, and keep its record."""
-    from splitrig.flows import _runner, _terminal
+    from splitrig.flows import _runner, _terminal, _views
     from splitrig.flows._flow import find_flow
 
     if dry_run:
@@ -37,6 +39,9 @@ def run(
         result, directory = _runner.execute(
             find_flow(flow), Options(**options), os.environ, progress
         )
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with contextlib.suppress(OSError), Path(summary).open("a", encoding="utf-8") as file:
+            file.write(_views.step_summary(result))
     _terminal.print_error(result, directory)
     if as_json:
         print_json(result)

@@ -1,0 +1,58 @@
+# Self-hosted GPU runners. No pull request starts this, so a fork's code never reaches them.
+name: gpu
+
+on:
+  push:
+    branches: [main]
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: gpu-${{ github.ref }}
+
+jobs:
+  matrix:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    outputs:
+      jobs: ${{ steps.matrix.outputs.jobs }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - id: matrix
+        run: |
+          jobs=$(ci/invoke matrix --min-gpus 1)
+          echo "jobs=$jobs" >> "$GITHUB_OUTPUT"
+
+  flow:
+    needs: matrix
+    name: ${{ matrix.name }}
+    strategy:
+      fail-fast: false
+      matrix: ${{ fromJSON(needs.matrix.outputs.jobs) }}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: ${{ matrix.timeout }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - name: Run the flow, which also writes the step summary
+        env:
+          SESSION: ${{ matrix.session }}
+          PROFILE: ${{ matrix.profile }}
+          ARGS: ${{ join(matrix.args, ' ') }}
+        run: |
+          read -ra args <<< "$ARGS"
+          ci/nox -s "$SESSION" -- --profile "$PROFILE" "${args[@]}"
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: ${{ matrix.name }}
+          path: |
+            runs/2*
+            !runs/2*/work

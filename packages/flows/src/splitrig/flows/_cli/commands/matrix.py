@@ -1,0 +1,28 @@
+"""``splitrig matrix``."""
+
+from typing import Annotated
+
+import typer
+
+from splitrig.flows._cli.output import JsonFlag, print_json
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(matrix)
+
+
+def matrix(
+    flow: Annotated[list[str] | None, typer.Option(help="Only these; repeat, or a,b.")] = None,
+    profile: Annotated[list[str] | None, typer.Option(help="Only these; repeat, or a,b.")] = None,
+    min_gpus: Annotated[int, typer.Option(min=0, help="Only jobs that need this many.")] = 0,
+    max_gpus: Annotated[int | None, typer.Option(min=0, help="Only jobs that fit.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Print a GitHub Actions matrix of the flows and profiles, as one line of JSON."""
+    from splitrig.flows import _matrix
+
+    print_json(_matrix.matrix(_names(flow), _names(profile), min_gpus, max_gpus))
+
+
+def _names(values: list[str] | None) -> list[str]:
+    return [name.strip() for value in values or () for name in value.split(",")]

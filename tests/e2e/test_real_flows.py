@@ -1,0 +1,63 @@
+"""``pd_smoke`` and ``external_pd`` on real SGLang: green when it is right, red when it is not."""
+
+import importlib.util
+import shutil
+from pathlib import Path
+
+import planted
+import pytest
+from driving import finished, shared_data
+
+pytestmark = pytest.mark.e2e
+
+
+def run_flow(folder, flow, *args, env=None):
+    return finished(folder, "run", flow, "--profile=cpu", *args, env=env)
+
+
+def failed(run):
+    assert run.result["error"] is None, run.stderr
+    assert run.result["simulated"] is False
+    return [name for name, ok in run.checks.items() if not ok]
+
+
+def test_external_pd_over_mooncake(tmp_path):
+    run = run_flow(tmp_path, "external_pd", "--transfer=mooncake")
+    if run.result["verdict"] == "unfit":
+        pytest.skip(run.result["error"]["message"])
+    assert failed(run) == []
+
+
+def test_external_pd_over_nixl_on_gsm8k_by_stock_launch(tmp_path):
+    prompts = shared_data("gsm8k/train_300.jsonl")
+    run = run_flow(
+        tmp_path, "external_pd", "--transfer=nixl", "--launch=stock", "--prompts", prompts
+    )
+    assert failed(run) == []
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_an_engine_that_keeps_its_old_weights(tmp_path, role):
+    run = run_flow(tmp_path, "external_pd", env=planted.stale_weights(tmp_path / "plugin", role))
+    assert failed(run) == ["serves_new_weights"]
+
+
+def test_fast_and_stock_launch_give_the_same_tokens(tmp_path):
+    tokens = {}
+    for launch in ("fast", "stock"):
+        run = run_flow(tmp_path / launch, "pd_smoke", f"--launch={launch}")
+        assert failed(run) == []
+        forked = {e["forked"] for e in run.events("process") if e["name"].endswith("-0")}
+        assert forked == {launch == "fast"}
+        tokens[launch] = [p["output_ids"] for p in run.seen("probes") if p["temperature"] == 0]
+    assert tokens["fast"] == tokens["stock"] != []
+
+
+def test_a_bug_in_the_users_kv_transfer_turns_pd_smoke_red(tmp_path):
+    installed = Path(importlib.util.find_spec("sglang").origin).parent
+    copy = shutil.copytree(installed, tmp_path / "fork" / "python" / "sglang")
+    sender = copy / "srt" / "disaggregation" / "prefill.py"
+    sender.write_text(sender.read_text() + planted.WRONG_PAGE)
+    run = run_flow(tmp_path, "pd_smoke", "--launch=fast", "--sglang-src", tmp_path / "fork")
+    assert failed(run) == ["kv_transfer"]
+    assert run.result["hosts"][0]["sglang"]["path"] == str(copy)

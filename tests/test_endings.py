@@ -1,0 +1,113 @@
+"""However a run ends, it leaves nothing. On the simulator here; on real SGLang in ``e2e``."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import httpx
+import pytest
+from driving import ENGINES, ROOT, SPLITRIG, Running, alive, eventually, held_by
+
+SLOW = {"sim": ["--decode-arg=--sim-fault token-delay=2"], "sglang": []}
+# Stands where nox does: it names itself as the owner, and waits for the command.
+OWNER = """
+import os, subprocess, sys
+subprocess.run(sys.argv[1:], env={**os.environ, "SPLITRIG_OWNER_PID": str(os.getpid())})
+"""
+
+
+def training(engine):
+    return ("external_pd", "--profile=cpu", f"--engine={engine}", *SLOW[engine])
+
+
+def mid_rollout(run):
+    run.wait_for_step("rollout 1")
+    processes, ports = run.footprint()
+    assert len(held_by(processes, ports)) >= 3
+    return processes, ports
+
+
+def assert_all_gone(processes, ports):
+    eventually(lambda: not alive(processes), "the run's processes to end", 30)
+    assert held_by(processes, ports) == []
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_sigkill_of_splitrig(tmp_path, engine):
+    with Running(tmp_path, "run", *training(engine)) as run:
+        footprint = mid_rollout(run)
+        run.process.kill()
+        assert_all_gone(*footprint)
+
+
+def test_sigkill_of_the_owner_ends_the_run_with_a_record(tmp_path):
+    command = (sys.executable, "-c", OWNER, *SPLITRIG)
+    with Running(tmp_path, "run", *training("sim"), command=command) as run:
+        footprint = mid_rollout(run)
+        run.process.kill()
+        assert_all_gone(*footprint)
+    assert run.result["verdict"] == "fail"
+
+
+@pytest.mark.e2e
+def test_sigkill_of_nox(tmp_path):
+    args = ("-s", "external_pd", "--", "--profile=cpu")
+    with Running(tmp_path, *args, command=[ROOT / "ci" / "nox"]) as run:
+        footprint = mid_rollout(run)
+        run.process.kill()
+        assert_all_gone(*footprint)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_ctrl_c_stops_it_and_writes_the_record(tmp_path, engine):
+    with Running(tmp_path, "run", *training(engine)) as run:
+        processes, _ = mid_rollout(run)
+        os.killpg(run.process.pid, signal.SIGINT)
+        assert run.process.wait(30) == 1
+    assert alive(processes) == []
+    assert run.result["error"]["kind"] == "interrupted"
+    assert run.checks["nothing_left"] is True
+    assert run.checks["serves_new_weights"] is False
+    assert "Traceback" not in run.stderr
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_killed_engine_ends_the_run_and_is_named(tmp_path, engine):
+    with Running(tmp_path, "run", *training(engine)) as run:
+        processes, _ = mid_rollout(run)
+        (decode,) = (event for event in run.events("process") if event["name"] == "decode-0")
+        os.kill(decode["pid"], signal.SIGKILL)
+        assert run.process.wait(30) == 1
+    assert alive(processes) == []
+    assert run.result["error"]["process"] == "decode-0"
+    assert "decode-0 was killed by SIGKILL" in run.stderr
+    assert "logs/decode-0.log" in run.stderr
+    assert run.checks["nothing_left"] is True
+    assert (run.dir / "work").is_dir()
+
+
+@pytest.mark.parametrize(("ending", "status"), [("interrupt", 0), ("death", 1)])
+def test_up_serves_until_interrupted_or_a_member_dies(tmp_path, ending, status):
+    with Running(tmp_path, "up", "--engine=sim", "--profile=cpu", "--decode=2") as run:
+        ready = json.loads(eventually(lambda: run.stdout, "the ready line", 60))
+        servers = {server["name"]: server for server in ready["servers"]}
+        assert [s["role"] for s in servers.values()] == ["router", "prefill", "decode", "decode"]
+        reply = httpx.post(f"{ready['url']}/generate", json={"text": "Hi"}, trust_env=False)
+        assert reply.json()["text"]
+        processes, _ = run.footprint()
+        if ending == "interrupt":
+            run.process.send_signal(signal.SIGINT)
+        else:
+            os.kill(servers["decode-1"]["pid"], signal.SIGTERM)
+        assert run.process.wait(30) == status
+    assert alive(processes) == []
+    assert ("decode-1" in run.stderr) == (ending == "death")
+
+
+def test_a_closed_pipe_does_not_cost_the_record(tmp_path):
+    argv = [*SPLITRIG, "run", "pd_smoke", "--profile=cpu", "--engine=sim"]
+    with subprocess.Popen(argv, cwd=tmp_path, stderr=subprocess.PIPE) as process:
+        process.stderr.close()
+    assert json.loads((tmp_path / "runs/latest/result.json").read_text())["verdict"] == "pass"
