@@ -47,8 +47,7 @@ def build(name: str, *installs: Sequence[str]) -> Path:
             python = sys.executable if sys.version_info[:2] <= _NEWEST_PYTHON else "3.13"
             uv("venv", "--clear", "--no-project", "--python", python, venv)
             for install in installs:
-                # Without bytecode, each of a fleet's processes would compile SGLang for itself.
-                uv("pip", "install", "--python", venv, "--compile-bytecode", *install)
+                uv("pip", "install", "--python", venv, *install)
     return venv / "bin"
 
 
@@ -61,7 +60,9 @@ def pinned(pins: Path = PINS) -> list[str]:
 def project(name: str, extras: Sequence[str] = (), groups: Sequence[str] = ()) -> Path:
     """A venv with this checkout installed, editable."""
     wanted = ["--editable", f".[{','.join(extras)}]" if extras else "."]
-    return build(name, [*pinned(), *wanted, *(f"--group={group}" for group in groups)])
+    wanted += [f"--group={group}" for group in groups]
+    # Where Python may not write bytecode, each of a fleet's processes would compile SGLang anew.
+    return build(name, [*pinned(), "--compile-bytecode", *wanted])
 
 
 def light() -> Path:

@@ -20,7 +20,7 @@ from splitrig.envhelpers._process import Process, Template
 
 StrPath = str | os.PathLike[str]
 
-_LONGEST_TMPDIR = 32  # the path of a Unix socket has room for 107 bytes
+_LONGEST_TMPDIR = 19  # a Unix socket's path has room for 107 bytes, and Ray's take 72 below ours
 
 
 @dataclass(frozen=True)

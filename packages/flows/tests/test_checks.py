@@ -1,0 +1,138 @@
+"""Each check passes a sound record, and fails the fault that it exists for."""
+
+import copy
+
+import pytest
+
+from splitrig.flows._flow import find_flow
+from splitrig.flows._judge import judge
+
+LOGPROBS = [-0.5, -1.25, -2.0]
+
+
+def engine(mode, version, path):
+    return {"mode": mode, "dtype": "float32", "weight_version": version, "model_path": path}
+
+
+def shifted(by):
+    return [[value + by for value in LOGPROBS]]
+
+
+def sums(value):
+    return {"prefill-0": {"0/w": value}, "decode-0": {"0/w": value}}
+
+
+SOUND = {
+    "engines": {f"{role}-0": engine(role, "default", "/base") for role in ("prefill", "decode")},
+    "engines_after": {f"{role}-0": engine(role, "3", "/local") for role in ("prefill", "decode")},
+    "probes": [{"logprobs": list(LOGPROBS)}],
+    "reference": shifted(1e-6),
+    "probes_after": [{"logprobs": list(LOGPROBS)}],
+    "reference_after": {"last": shifted(1e-6), "before": shifted(0.03)},
+    "deltas": {version: {"tensors": 2, "wire_bytes": 900} for version in "123"},
+    "rollout_versions": [["default"] * 16, ["1"] * 16, ["2"] * 16],
+    "checkpoints": {
+        "local_dir": "/local",
+        "local": {"a": "11", "b": "22"},
+        "expected": {"a": "11", "b": "22"},
+        "expected_from": "the export",
+    },
+    "rdma_before": {"mlx5_0:1": 10, "mlx5_1:1": None},
+    "rdma_after": {"mlx5_0:1": 99, "mlx5_1:1": None},
+    "left": {
+        "processes": 9,
+        "ports": 26,
+        "gpus": 0,
+        "remains": {"processes": [], "ports": [], "leases": []},
+    },
+}
+GONE = object()
+ROUNDED = [
+    ("engines/decode-0/dtype", "bfloat16"),
+    ("sums_first", sums("old")),
+    ("sums_last", sums("new")),
+    ("sums_fresh", sums("new")),
+]
+
+
+def result_of(*changes, last="end"):
+    seen = copy.deepcopy(SOUND)
+    for path, value in changes:
+        *parents, key = (int(k[1:]) if k[0] == "#" else k for k in path.split("/"))
+        holder = seen
+        for parent in parents:
+            holder = holder[parent]
+        if value is GONE:
+            del holder[key]
+        else:
+            holder[key] = copy.deepcopy(value)
+    events = [
+        {"event": "start", "id": "x", "flow": "external_pd", "profile": "cpu"},
+        {"event": "expect", "check": "rdma_used"},
+        *({"event": "seen", "key": key, "value": value} for key, value in seen.items()),
+        {"event": last},
+    ]
+    return judge([{**event, "t": 0.0} for event in events], find_flow("external_pd").checks)
+
+
+def failures(*changes):
+    result = result_of(*changes)
+    failed = [check["name"] for check in result["checks"] if not check["ok"]]
+    assert result["verdict"] == ("fail" if failed else "pass")
+    return failed
+
+
+def test_a_sound_record_passes_by_either_proof():
+    assert failures() == failures(*ROUNDED, ("reference", shifted(0.019))) == []
+
+
+@pytest.mark.parametrize(
+    ("check", "changes"),
+    [
+        ("kv_transfer", [("reference/#0/#2", -2.03)]),
+        ("kv_transfer", [("probes/#0/logprobs/#1", None)]),
+        ("kv_transfer", [("engines/decode-0/mode", "null")]),
+        ("kv_transfer", [("probes/#0/logprobs", [-0.5]), ("reference", [[-0.5]])]),
+        ("kv_transfer", [("probes", []), ("reference", [])]),
+        ("kv_transfer", [("reference/#0/#2", GONE)]),
+        ("kv_transfer", [*ROUNDED, ("reference", shifted(0.5))]),
+        ("kv_transfer", [("reference", GONE)]),
+        ("deltas_published", [("deltas/2", GONE)]),
+        ("deltas_published", [("deltas/3", {"error": "a shard is missing"})]),
+        ("deltas_published", [("deltas/1/tensors", 0)]),
+        ("engines_at_version", [("engines_after/prefill-0/weight_version", "2")]),
+        ("engines_at_version", [("engines_after/decode-0", GONE)]),
+        ("engines_at_version", [("rollout_versions/#2/#15", "1")]),
+        ("engines_at_version", [("rollout_versions/#2", GONE)]),
+        ("engines_at_version", [("rollout_versions/#1", [])]),
+        ("checkpoint_exact", [("checkpoints/local/b", "23")]),
+        ("checkpoint_exact", [("checkpoints/local/b", GONE)]),
+        ("checkpoint_exact", [("checkpoints/local/c", "33")]),
+        ("checkpoint_exact", [("checkpoints/local", {}), ("checkpoints/expected", {})]),
+        ("checkpoint_exact", [("checkpoints", {"error": "no such directory"})]),
+        ("checkpoint_exact", [("engines_after/decode-0/model_path", "/base")]),
+        ("serves_new_weights", [("reference_after/before", shifted(5e-5))]),
+        ("serves_new_weights", [("reference_after/last", shifted(0.03))]),
+        ("serves_new_weights", [("reference_after", {"last": shifted(0), "before": shifted(0)})]),
+        (
+            "serves_new_weights",
+            [("reference_after", {"last": shifted(0.02), "before": shifted(9)})],
+        ),
+        ("serves_new_weights", [("probes_after/#0/logprobs/#0", None)]),
+        ("serves_new_weights", [*ROUNDED, ("sums_last", sums("old")), ("sums_fresh", sums("old"))]),
+        ("serves_new_weights", [*ROUNDED, ("sums_last/decode-0", {"0/w": "version 2"})]),
+        ("rdma_used", [("rdma_after/mlx5_0:1", 10)]),
+        ("rdma_used", [("rdma_after/mlx5_0:1", None)]),
+        ("nothing_left", [("left/remains/processes", [4242])]),
+        ("nothing_left", [("left/remains/ports", [20000])]),
+        ("nothing_left", [("left/remains/leases", ["a lease"])]),
+        ("nothing_left", [("left", GONE)]),
+    ],
+)
+def test_a_fault_fails_its_own_check_and_no_other(check, changes):
+    assert failures(*changes) == [check]
+
+
+def test_a_record_that_stops_short_is_never_green():
+    result = result_of(last="memory")
+    assert (result["verdict"], result["error"]["kind"]) == ("fail", "killed")

@@ -1,0 +1,83 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from splitrig.envhelpers import InputError, UnfitError
+from splitrig.flows import _settle
+from splitrig.flows._flow import all_flows, find_flow
+from splitrig.flows._matrix import matrix
+from splitrig.flows._options import Options, passed_on
+
+
+def settle(gpus, environ=(), **options):
+    environ = {"SPLITRIG_SIM_GPUS": str(gpus), **dict(environ)}
+    job, reason = _settle.settle(find_flow("pd_smoke"), Options(engine="sim", **options), environ)
+    return job.profile.name, reason
+
+
+def test_the_largest_profile_is_taken_with_the_reason():
+    assert settle(2) == ("gpu", "the largest")
+    profile, reason = settle(1)
+    assert profile == "cpu"
+    assert "gpu needs 2 GPUs" in reason
+
+
+def test_a_named_profile_never_falls_back():
+    with pytest.raises(UnfitError, match="needs 2 GPUs"):
+        settle(1, profile="gpu")
+    assert settle(8, profile="cpu") == ("cpu", "as named")
+
+
+def test_in_ci_a_host_with_gpus_must_name_its_profile():
+    with pytest.raises(InputError, match="name the profile"):
+        settle(1, {"CI": "true"})
+    assert settle(2, {"CI": "true"}, profile="gpu")[0] == "gpu"
+    assert settle(0, {"CI": "true"})[0] == "cpu"
+
+
+def test_a_broken_driver_is_not_a_host_without_gpus(monkeypatch):
+    def broken(environ):
+        raise UnfitError("Failed to initialize NVML")
+
+    monkeypatch.setattr(_settle, "visible_devices", broken)
+    with pytest.raises(UnfitError, match="NVML"):
+        settle(0)
+
+
+def test_simulated_gpus_never_carry_real_engines():
+    with pytest.raises(UnfitError, match="needs real GPUs"):
+        _settle.settle(find_flow("pd_smoke"), Options(profile="gpu"), {"SPLITRIG_SIM_GPUS": "8"})
+
+
+def test_passed_on_arguments_stay_text():
+    given = ["--page-size 16", "--x=a b", '--json {"a": 1}', "--flag", "a b; c"]
+    assert passed_on(given) == ["--page-size", "16", "--x=a b", "--json", '{"a": 1}', *given[3:]]
+
+
+def test_the_matrix_has_every_flow_and_profile_and_always_names_the_profile():
+    jobs = matrix([], [], 0, None)["include"]
+    wanted = {(flow.name, profile) for flow in all_flows() for profile in flow.profiles}
+    assert {(job["session"], job["profile"]) for job in jobs} == wanted
+    assert len({job["name"] for job in jobs}) == len(jobs)
+    for job in json.loads(json.dumps(jobs)):
+        assert f"--profile={job['profile']}" in job["args"]
+        assert ("self-hosted" in job["runner"]) == (job["gpus"] > 0)
+
+
+def test_matrix_filters():
+    def names(*filters):
+        return [(job["name"], job["gpus"]) for job in matrix(*filters)["include"]]
+
+    assert names(["external_pd"], [], 1, 3) == [("external_pd-gpu", 3)]
+    assert names([], ["slime"], 0, None) == [("external_pd-slime", 6)]
+    with pytest.raises(InputError, match="no flow and profile match"):
+        names(["gpu_hygiene"], [], 0, 0)
+
+
+def test_no_pull_request_reaches_a_self_hosted_runner():
+    workflows = list((Path(__file__).parents[3] / ".github" / "workflows").iterdir())
+    from_forks = [text for path in workflows if "pull_request" in (text := path.read_text())]
+    assert len(from_forks) == 1 < len(workflows)
+    assert set(re.findall(r"runs-on: (.*)", from_forks[0])) == {"ubuntu-24.04"}

@@ -1,0 +1,140 @@
+import dataclasses
+import json
+import sys
+
+import pytest
+from rdma_machines import hgx
+
+from splitrig.envhelpers import InputError, visible_devices
+from splitrig.pdserver import FleetSpec
+from splitrig.pdserver._install import Install
+from splitrig.pdserver._plan import ENGINE_PORTS, Host, plan_engine, plan_router
+from splitrig.pdserver._releases import nearest_release
+from splitrig.pdserver._secrets import mask_argv, mask_env
+from splitrig.pdserver._spec import flag_value, gpu_roles
+from splitrig.rdma import choose_fabric, read_inventory
+
+INSTALL = Install(sys.executable, None, "0.5.23", "/sglang", None, True, {})
+HOST = Host("127.0.0.1", INSTALL, "mooncake_tcp", "/scratch")
+SPEC = FleetSpec(model="/a model")
+
+
+def engine(spec=SPEC, role="decode", gpus=(), **host):
+    return plan_engine(spec, dataclasses.replace(HOST, **host), role, role, 20000, gpus)
+
+
+def test_leased_ports_survive_extra_arguments():
+    extra = ["--enable-dp-attention", "--dp-size", "2", "--dtype=bfloat16"]
+    plan = engine(dataclasses.replace(SPEC, prefill_args=extra), "prefill")
+    assert list(plan.argv[-4:]) == extra
+    assert flag_value(plan.argv, "--dtype") == "bfloat16"
+    flags = ("--port", "--nccl-port", "--disaggregation-bootstrap-port")
+    named = {int(flag_value(plan.argv, flag)) for flag in flags}
+    assert len(named) == 3
+    assert named | {20013, *range(20233, 20240)} <= set(plan.ports)
+    assert len(plan.ports) == len(ENGINE_PORTS)
+
+
+@pytest.mark.parametrize("address", ["::1", "2001:db8::1"])
+def test_an_ipv6_literal_is_bracketed_once(address):
+    host = dataclasses.replace(HOST, address=address)
+    prefill = engine(role="prefill", address=address)
+    assert prefill.url == f"http://[{address}]:20000"
+    assert flag_value(prefill.argv, "--host") == address
+    mini = plan_router(dataclasses.replace(SPEC, router="mini"), host, 21000, [prefill])
+    assert mini.argv[-3:] == ("--prefill", prefill.url, "20002")
+    assert flag_value(plan_router(SPEC, host, 21000, []).argv, "--host") == f"[{address}]"
+
+
+def test_children_bypass_the_proxy_for_the_fleet_and_keep_it_for_the_rest():
+    inherited = {"no_proxy": "localhost, .corp", "NO_PROXY": "10.0.0.0/8"}
+    env = engine(address="10.0.0.5", peers=("10.0.0.6",), inherited=inherited).env
+    assert env["no_proxy"] == env["NO_PROXY"]
+    assert {".corp", "10.0.0.0/8", "10.0.0.5", "10.0.0.6"} <= set(env["no_proxy"].split(","))
+    assert not {"http_proxy", "https_proxy"} & env.keys()
+    assert engine(inherited={"no_proxy": "*"}).env["no_proxy"] == "*"
+
+
+def test_the_users_own_variables_are_extended_or_left_alone():
+    inherited = {"MC_TCP_ENABLE_CONNECTION_POOL": "0", "PYTHONPATH": "/mine", "SGLANG_PLUGINS": "x"}
+    env = engine(inherited=inherited, overlay="/overlay", plugins=("ours",)).env
+    assert "MC_TCP_ENABLE_CONNECTION_POOL" not in env
+    assert (env["PYTHONPATH"], env["SGLANG_PLUGINS"]) == ("/overlay:/mine", "x,ours")
+
+
+def test_a_gpu_engine_gets_its_own_cards_and_their_nearest_nics(tmp_path):
+    inventory = read_inventory(hgx(tmp_path).root, {})
+    fabric = choose_fabric(inventory, {})
+    near = {gpu["bus_id"]: gpu["nics"] for gpu in fabric.to_json()["gpus"]}
+    cards = [
+        dataclasses.replace(card, bus_id=bus_id)
+        for card, bus_id in zip(visible_devices({"SPLITRIG_SIM_GPUS": "8"}), near, strict=True)
+    ][4:6]
+    spec = dataclasses.replace(SPEC, device="cuda", decode_tp=2)
+    plan = engine(spec, gpus=cards, fabric=fabric, backend="mooncake")
+    (first,), (second,) = (near[card.bus_id] for card in cards)
+    devices = json.loads(flag_value(plan.argv, "--disaggregation-ib-device"))
+    assert devices == {"0": first, "1": second}
+    assert plan.env["NCCL_IB_HCA"] == f"={first}:1,{second}:1"
+    assert plan.env["CUDA_VISIBLE_DEVICES"] == "4,5"
+    assert "SGLANG_PLATFORM" not in plan.env
+
+
+@pytest.mark.parametrize(
+    ("args", "gpus"),
+    [
+        ([], 1),
+        (["--tp", "2"], 2),
+        (["--tp-size=2", "--pp-size", "2"], 4),
+        (["--tp", "2", "--dp", "2"], 4),
+        (["--tp", "2", "--dp", "2", "--enable-dp-attention"], 2),
+    ],
+)
+def test_parallelism_among_the_extra_arguments_is_leased(args, gpus):
+    spec = FleetSpec(model="m", device="cuda", decode=3, decode_args=args)
+    assert gpu_roles(spec) == {"prefill": 1, "decode": 3 * gpus}
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"prefill_args": ["--nccl-port=5"]}, "ports are leased"),
+        ({"decode_args": ["--api-key", "k"]}, "write the key to its log"),
+        ({"decode_args": "--tp 2"}, "list of strings"),
+        ({"decode_args": ["--tp", "two"]}, "positive number"),
+        ({"router": "nginx"}, "choose from rust, mini"),
+        ({"prefill": 0}, "from 1 to 128"),
+    ],
+)
+def test_a_wrong_spec_is_refused(fields, said):
+    with pytest.raises(InputError, match=said):
+        FleetSpec(model="m", **fields)
+
+
+@pytest.mark.parametrize(
+    ("version", "release"),
+    [
+        ("0.5.15.post1", "0.5.15.post1"),
+        ("0.4.9", "0.5.15.post1"),
+        ("0.5.21.dev3+gabc", "0.5.23"),
+        ("0.0.0.dev0", "0.5.23"),
+        ("unknown", "0.5.23"),
+        ("1.0.0rc1", "1.0.1"),
+        ("2.1", "1.0.1"),
+    ],
+)
+def test_an_unknown_release_gets_the_nearest(version, release):
+    assert nearest_release(version).version == release
+
+
+def test_secrets_are_masked_and_their_lookalikes_are_not():
+    plain = ["--max-total-tokens", "8192", "--input-key", "messages", "--label-key=label"]
+    secret = ["--wandb-key", "s", "--hf-token=s", "--control-plane-api-keys", "s", "s"]
+    masked = ["--wandb-key", "***", "--hf-token=***", "--control-plane-api-keys", "***", "***"]
+    assert mask_argv(secret + plain) == masked + plain
+    env = {"WANDB_API_KEY": "s", "URL": "http://u:s@h/", "MAX_TOKENS_PER_RANK": "1", "GONE": None}
+    assert mask_env(env) == {
+        "WANDB_API_KEY": "***",
+        "URL": "http://***@h/",
+        "MAX_TOKENS_PER_RANK": "1",
+    }

@@ -1,0 +1,107 @@
+"""What is read from the engine's interpreter, and what follows from it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from rdma_machines import hgx
+
+from splitrig.envhelpers import InputError, UnfitError
+from splitrig.pdserver import FleetSpec, _sglang_plugin, _survey
+from splitrig.pdserver._install import Install, find_install
+from splitrig.pdserver._overlay import FLEET_PLUGINS, write_overlay
+from splitrig.rdma import read_inventory
+
+NO_VERBS = "libibverbs.so.1: cannot open shared object file"
+
+
+@pytest.fixture
+def survey(monkeypatch, tmp_path):
+    def ask(version="0.5.23", mooncake=None, rdma=False, environ=None, source=None, **fields):
+        transfers = {"mooncake": mooncake, "nixl": None}
+        install = Install("/python", source, version, "/sglang", None, True, transfers)
+        (tmp_path / "empty" / "class").mkdir(parents=True, exist_ok=True)
+        inventory = read_inventory(hgx(tmp_path).root if rdma else tmp_path / "empty", {})
+        monkeypatch.setattr(_survey, "find_install", lambda *_: install)
+        monkeypatch.setattr(_survey, "read_inventory", lambda **_: inventory)
+        monkeypatch.setattr(_survey, "host_address", lambda _: "192.0.2.7")
+        return _survey.survey(FleetSpec(model="m", **fields), environ or {})
+
+    return ask
+
+
+def test_mooncake_where_it_loads_and_nixl_otherwise(survey):
+    assert survey().backend == "mooncake_tcp"
+    fallen = survey(mooncake=NO_VERBS)
+    assert (fallen.backend, fallen.problems) == ("nixl", ())
+    assert NO_VERBS in fallen.notes["transfer"]
+    assert NO_VERBS in survey(mooncake=NO_VERBS, transfer="mooncake").problems[0]
+    assert survey(environ={"SGLANG_TEST_PD_DISAGG_BACKEND": "nixl"}).backend == "nixl"
+
+
+def test_without_rdma_a_fleet_stays_on_loopback_and_says_tcp(survey):
+    found = survey(device="cuda")
+    assert (found.address, found.fabric) == ("127.0.0.1", None)
+    assert found.notes["network"].startswith("TCP")
+    with pytest.raises(UnfitError, match="RDMA is required"):
+        survey(device="cuda", require_rdma=True)
+
+
+def test_over_rdma_a_fleet_takes_the_hosts_address(survey):
+    found = survey(device="cuda", rdma=True, require_rdma=True)
+    assert (found.address, found.backend) == ("192.0.2.7", "mooncake")
+
+
+def test_fast_launch_is_the_default_only_where_it_is_proven(survey):
+    assert survey().fork
+    for unproven in ({"version": "1.0.1"}, {"version": "0.5.24"}, {"source": "/fork"}):
+        assert not survey(**unproven).fork
+        assert survey(**unproven, launch="fast").fork
+    on_cuda = survey(device="cuda", launch="fast")
+    assert not on_cuda.fork
+    assert "CUDA" in on_cuda.notes["launch"]
+
+
+def test_releases_that_are_unknown_missing_or_unable(survey):
+    assert "treating it as 0.5.23" in survey("0.5.24").warnings[0]
+    assert "has no SGLang" in survey(None).problems[0]
+    with pytest.raises(UnfitError, match=r"0\.5\.15\.post1 cannot serve on a CPU"):
+        survey("0.5.15.post1")
+
+
+def test_a_checkout_gives_its_version_path_and_commit(tmp_path):
+    package = tmp_path / "my fork" / "python" / "sglang"
+    package.mkdir(parents=True)
+    for name in ("__init__.py", "launch_server.py"):
+        (package / name).write_text("raise SystemExit('not to be imported')")
+    (package / "_version.py").write_text("__version__ = version = '1.0.2.dev4'\n")
+    git = ["git", "-C", tmp_path / "my fork", "-c", "user.name=t", "-c", "user.email=t@invalid"]
+    for args in (["init", "-q"], ["add", "."], ["commit", "-qm", "x"]):
+        subprocess.run([*git, *args], check=True)
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    found = find_install(source=tmp_path / "my fork")
+    assert (found.version, found.path, found.commit) == ("1.0.2.dev4", str(package), commit)
+    (package / "launch_server.py").write_text("")
+    assert find_install(source=package).commit == f"{commit}-dirty"
+
+
+def test_a_program_that_is_no_python_is_refused():
+    with pytest.raises(InputError, match="did not answer as Python"):
+        find_install("true")
+
+
+def test_the_overlay_reaches_an_interpreter_without_splitrig(tmp_path):
+    write_overlay(tmp_path, FLEET_PLUGINS)
+    code = (
+        "from importlib.metadata import entry_points\n"
+        "(point,) = entry_points(group='sglang.srt.platforms'); print(point.load()())"
+    )
+
+    def activate(**env):
+        env = {**os.environ, "PYTHONPATH": str(tmp_path), **env}
+        argv = [sys.executable, "-S", "-c", code]
+        return subprocess.check_output(argv, env=env, cwd=tmp_path, text=True).strip()
+
+    assert activate(SGLANG_PLATFORM=_sglang_plugin.PLATFORM) == "splitrig_cpu:CpuPlatform"
+    assert activate(SGLANG_PLATFORM="") == "None"
