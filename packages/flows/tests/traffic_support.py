@@ -1,0 +1,45 @@
+"""Runs ``pd_faults`` and ``elastic_pd``, and plants their faults from outside, on any engine."""
+
+from fleet_support import fleet_environ
+
+from splitrig.flows._flow import find_flow
+from splitrig.flows._options import Options
+from splitrig.flows._runner import execute
+from splitrig.pdserver import Client, _fleet
+
+
+def run_flow(name, folder, listener=lambda event: None, **options):
+    options = Options(profile="cpu", runs_dir=folder / "runs", **options)
+    return execute(find_flow(name), options, fleet_environ(folder), listener)[0]
+
+
+def failures(result):
+    return {c["name"]: c["evidence"]["summary"] for c in result["checks"] if not c["ok"]}
+
+
+def decode_restarts_on(other_weights, model):
+    """A listener under which the restarted decode, and nobody else, loads ``other_weights``."""
+    weights, kept = model / "model.safetensors", model / "kept"
+
+    def listen(event):
+        if event["event"] == "step" and event["text"] == "restart decode-0":
+            weights.rename(kept)
+            weights.symlink_to(other_weights)
+        elif event["event"] == "step" and kept.exists():
+            kept.replace(weights)
+
+    return listen
+
+
+def joiner_never_serves(monkeypatch, patience):
+    """A listener that pauses the new engine the moment that it has passed its health check."""
+    urls = {}
+
+    def listen(event):
+        if event["event"] == "process":
+            urls[event["name"]] = event.get("url")
+        elif event["event"] == "healthy" and event["name"] == "decode-1":
+            monkeypatch.setattr(_fleet, "FIRST_TOKEN_SECONDS", patience)
+            Client(urls["decode-1"]).post("/pause_generation", {"mode": "in_place"})
+
+    return listen

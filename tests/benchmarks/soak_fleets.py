@@ -1,0 +1,127 @@
+"""Start and stop a simulated 1+1 fleet 200 times, ending some of the cycles by force.
+
+Exits 1 if a cycle fails, or if a process, port, descriptor, thread, lease or scratch folder is
+left. Processes are found by a mark in their environment, not by the guardian's word.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from splitrig.envhelpers import holders
+from splitrig.pdserver import FleetSpec, MemberDied, Rig
+
+MARK = "SOAK_FLEETS"
+SPEC = FleetSpec(model="simulated", engine="sim", device="cuda", start_timeout=120)
+OWNER = f"""
+import time
+from splitrig.pdserver import FleetSpec, start_fleet
+with start_fleet({SPEC!r}) as fleet:
+    print("ready", flush=True)
+    time.sleep(600)
+"""
+
+
+def marked(environ):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(MARK) == environ[MARK]:
+                found.append(process.pid)
+    return found
+
+
+def settle(observe, wanted, seconds=30):
+    deadline = time.monotonic() + seconds
+    while (found := observe()) != wanted and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return found
+
+
+def in_this_process(kind, rig, rng, ports):
+    with contextlib.ExitStack() as stack:
+        if kind == "member killed":
+            stack.enter_context(contextlib.suppress(MemberDied))
+        fleet = stack.enter_context(rig.fleet(SPEC, lease_timeout=60))
+        ports.update(port for member in fleet.members for port in member._plan.ports)
+        fleet.generate("one request")
+        member = rng.choice(fleet.members)
+        if kind == "member frozen":
+            fleet.freeze(member.name)
+        elif kind == "member killed":
+            os.kill(member.pid, signal.SIGKILL)
+            fleet._watch.pause(60)
+            raise AssertionError(f"the death of {member.name} went unnoticed")
+
+
+def in_an_owner(kind, environ, rng):
+    command = [sys.executable, "-c", OWNER]
+    with subprocess.Popen(command, env=environ, stdout=subprocess.PIPE, text=True) as owner:
+        try:
+            if kind == "owner killed when ready":
+                assert owner.stdout.readline() == "ready\n"
+            else:
+                assert settle(lambda: bool(holders(environ)), True, seconds=60)
+                time.sleep(rng.uniform(0, 0.5))
+        finally:
+            owner.kill()
+    assert not settle(lambda: holders(environ), {}), "the dead owner's GPUs are still leased"
+
+
+def held_by_us():
+    return {"descriptors": psutil.Process().num_fds(), "threads": threading.active_count()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cycles", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    rng = random.Random(options.seed)
+    weights = {"plain": 6, "member killed": 1, "member frozen": 1}
+    weights |= {"owner killed when ready": 1, "owner killed while starting": 1}
+    kinds = rng.choices(list(weights), list(weights.values()), k=options.cycles)
+
+    # A longer TMPDIR would be passed over, as too long for the sockets below it.
+    with tempfile.TemporaryDirectory(dir="/tmp", prefix="") as folder:
+        scratch, locks = Path(folder, "t"), Path(folder, "locks")
+        scratch.mkdir()
+        environ = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
+        environ |= {MARK: folder, "TMPDIR": str(scratch), "SPLITRIG_LOCK_DIR": str(locks)}
+        environ["SPLITRIG_SIM_GPUS"] = "2"  # one lease that leaks blocks the next cycle
+        began, ports = time.monotonic(), set()
+        with Rig(environ=environ) as rig:
+            start, standing = held_by_us(), marked(environ)
+            assert standing, "not even the guardian carries the mark"
+            for kind in kinds:
+                if kind.startswith("owner"):
+                    in_an_owner(kind, environ, rng)
+                else:
+                    in_this_process(kind, rig, rng, ports)
+            # Before the rig closes, which would tidy up after a fleet that had not.
+            end = settle(held_by_us, start)
+            left = {name: end[name] - start[name] for name in start}
+            left["processes"] = len(settle(lambda: marked(environ), standing)) - len(standing)
+            listening = psutil.net_connections("tcp")
+            left["ports"] = sum(c.status == "LISTEN" and c.laddr.port in ports for c in listening)
+            left["scratch folders"] = len(list(scratch.iterdir()))
+            left["GPU leases"] = len(holders(environ))
+        left["lease records"] = len(list(locks.glob("lease-*")))
+    print(f"{options.cycles} cycles in {time.monotonic() - began:.0f} s: {dict(Counter(kinds))}")
+    print(f"left: {left}")
+    return int(any(left.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,37 @@
+"""``pd_faults`` on real SGLang."""
+
+import os
+
+import pytest
+from traffic_support import decode_restarts_on, failures, run_flow
+
+from splitrig.flows._flows import pd_faults
+from splitrig.flows._models import prepare_model
+from splitrig.flows._profiles import PROFILES
+
+pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1200)]
+
+MODEL = os.environ.get("SPLITRIG_TEST_MODEL", PROFILES["cpu"].model)
+
+
+def test_the_fleet_survives_each_fault(tmp_path):
+    result = run_flow("pd_faults", tmp_path, model=MODEL)
+    assert (result["error"], failures(result), result["simulated"]) == (None, {}, False)
+
+
+def test_an_engine_that_comes_back_with_other_weights(tmp_path, monkeypatch):
+    from safetensors.torch import load_file, save_file
+
+    model = tmp_path / "model"
+    model.mkdir()
+    for file in prepare_model(MODEL).iterdir():
+        (model / file.name).symlink_to(file)
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.layers.10.mlp.down_proj.weight"] *= 1.05
+    save_file(tensors, tmp_path / "other.safetensors", {"format": "pt"})
+
+    monkeypatch.setattr(pd_faults, "FAULTS", pd_faults.FAULTS[:1])
+    plant = decode_restarts_on(tmp_path / "other.safetensors", model)
+    result = run_flow("pd_faults", tmp_path, plant, model=str(model))
+    assert (result["verdict"], result["error"]) == ("fail", None)
+    assert list(failures(result)) == ["answers_right", "same_after_repair"]
