@@ -21,6 +21,7 @@ from splitrig.pdserver._fleet_member import (
     idle_probe,
     listed_workers,
     routed_to,
+    until_forgotten,
 )
 from splitrig.pdserver._plan import ProcessPlan
 from splitrig.pdserver._site import Site
@@ -148,8 +149,11 @@ class Fleet:
         self._end([member])
         if member.role != "router":
             self._withdraw(member)
+        if member.role == "prefill" and self.spec.engine == "sglang":
+            decodes = [m for m in self.engines if m.role == "decode" and m.alive]
+            self._watch.pause(max((until_forgotten(member, m) for m in decodes), default=0))
         member._process = member._site.start(member._plan, self._logs, self._watch)
-        member._frozen = False
+        member._frozen, member._down_since = False, None
         self._admit([member])
 
     def add(
@@ -231,6 +235,8 @@ class Fleet:
         for member in members:
             self._watch.excuse(member._process)
         wait([in_background(partial(member._process.stop, grace=0)) for member in members])
+        for member in members:
+            member._down_since = member._down_since or time.monotonic()
 
     def _dismiss(self, plan: ProcessPlan) -> None:
         if member := self._members.get(plan.name):

@@ -21,6 +21,7 @@ class Member:
     def __init__(self, plan: ProcessPlan, site: Site, process: Process) -> None:
         self._plan, self._site, self._process = plan, site, process
         self._frozen = False
+        self._down_since: float | None = None
         self.name, self.role, self.url = plan.name, plan.role, str(plan.url)
         self.bootstrap_port = plan.bootstrap_port
         self.client = Client(self.url)
@@ -45,6 +46,18 @@ class Member:
 
 def awake(member: Member) -> bool:
     return member.alive and not member._frozen
+
+
+def until_forgotten(prefill: Member, decode: Member) -> float:
+    """Seconds until a decode has missed enough heartbeats to drop a dead prefill's addresses.
+
+    If the prefill is back sooner, the decode keeps calling the old process's inner ports.
+    """
+    env = decode._plan.env
+    interval = float(env.get("SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL") or 5)
+    misses = int(env.get("SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE") or 2)
+    now = time.monotonic()
+    return max(0.0, (prefill._down_since or now) + max(interval, 2) * misses + 1 - now)
 
 
 def healthy(member: Member, path: str = "/health") -> bool:
