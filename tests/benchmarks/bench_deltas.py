@@ -71,7 +71,7 @@ def one_thread(old, new):
 
 
 def child(job, root, version, encoding, reader):
-    """Make one call, and print its seconds."""
+    """Make one call, and print its seconds on the clock and on the CPU."""
     import splitrig.weightsync._codec  # noqa: F401  (loaded on first use otherwise)
 
     root, version = Path(root), int(version)
@@ -87,9 +87,9 @@ def child(job, root, version, encoding, reader):
         "pull": lambda: pull(base, source, local, version),
         "slime": lambda: slime.pull(local, base, source, version),
     }[job]
-    start = time.perf_counter()
+    start, cpu = time.perf_counter(), time.process_time()
     call()
-    print(time.perf_counter() - start)
+    print(time.perf_counter() - start, time.process_time() - cpu)
 
 
 def private_bytes(pid):
@@ -100,7 +100,7 @@ def private_bytes(pid):
 
 
 def measure(job, root, version, options):
-    """Seconds, and the peak of private memory, sampled every 20 ms."""
+    """One call's times, and the peak of its private memory, sampled every 20 ms."""
     for path in (root / f"local-{job}").glob("*.safetensors"):
         with path.open("rb") as file:
             os.fsync(file.fileno())
@@ -113,15 +113,16 @@ def measure(job, root, version, options):
             time.sleep(0.02)
         if process.returncode:
             sys.exit(f"{job} failed")
-        return float(process.stdout.read()), peak
+        seconds, cpu = map(float, process.stdout.read().split())
+    return {"s": seconds, "CPU s": cpu, "MB": peak / 1e6}
 
 
-def report(label, top, bottom, target, *, memory=False):
-    ratios = [a[memory] / b[memory] for a, b in zip(top, bottom, strict=True)]
-    medians = (statistics.median(it[memory] for it in runs) for runs in (top, bottom))
-    sides = " / ".join(f"{it / 1e6:.0f} MB" if memory else f"{it:.2f} s" for it in medians)
+def report(label, top, bottom, unit, target=""):
+    ratios = [a[unit] / b[unit] for a, b in zip(top, bottom, strict=True)]
+    medians = (statistics.median(it[unit] for it in runs) for runs in (top, bottom))
+    sides = " / ".join(f"{it:.3g}" for it in medians) + f" {unit}"
     spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
-    print(f"{label:34} {statistics.median(ratios):5.2f} {spread:16} {sides:18} target {target}")
+    print(f"{label:34} {statistics.median(ratios):5.2f} {spread:16} {sides:20} {target}".rstrip())
 
 
 def main():
@@ -160,15 +161,20 @@ def main():
         f"{options.megabytes} MB, {CHANGED:.0%} of bytes changed, {options.encoding}, "
         f"{len(os.sched_getaffinity(0))} cores, {options.rounds} rounds: median ratio (range)"
     )
-    if options.slime_reader:
-        report("pull: slime / ours", runs["slime", "large"], runs["pull", "large"], ">= 1")
-    else:
-        print("pull: slime / ours: not measured; name slime's reader with --slime-reader")
-    report("write: one thread / ours", runs["floor", "large"], runs["write", "large"], ">= 1.5")
-    for job in ("pull", "write"):
+    for label, peer, job, target in (
+        ("pull: slime / ours", "slime", "pull", "target >= 1"),
+        ("write: one thread / ours", "floor", "write", "target >= 1.5"),
+    ):
         large, small = runs[job, "large"], runs[job, "small"]
-        report(f"{job} at 10x the size: time", large, small, "<= 10")
-        report(f"{job} at 10x the size: memory", large, small, "near 1", memory=True)
+        if (peer, "large") in runs:
+            report(label, runs[peer, "large"], large, "s", target)
+            report("  the same, in CPU time", runs[peer, "large"], large, "CPU s")
+        else:
+            print(f"{label}: not measured; name slime's reader with --slime-reader")
+        report("  at ten times the size: time", large, small, "s", "target <= 10")
+        report("  at ten times the size: memory", large, small, "MB", "target near 1")
+        cores = statistics.median(it["CPU s"] / it["s"] for it in large)
+        print(f"  ours got {cores:.1f} cores; on a busy host, read only the CPU time and memory")
 
 
 if __name__ == "__main__":

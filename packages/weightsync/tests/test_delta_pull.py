@@ -322,4 +322,8 @@ def test_a_wrong_call_creates_nothing(run):
     for version, message in ((4, "not published"), (-1, "from 0"), ("1", "whole number")):
         with pytest.raises(DeltaError, match=message):
             pull(run.base, run.source, run.local, version)
+    (run.root / "loop").symlink_to("loop")
+    for base in ("misspelt", "loop"):
+        with pytest.raises(DeltaError, match=f"{base} is not a directory"):
+            pull(run.root / base, run.source, run.local, 1)
     assert not run.local.exists()

@@ -171,6 +171,7 @@ def entry(begin, end):
         (lambda it: write_shard(it, {"a": entry(0, 2), "b": entry(1, 3)}, b"abc"), "overlaps"),
         (lambda it: write_shard(it, {"a": entry(-8, 0)}), "no valid dtype, shape and offsets"),
         (lambda it: write_shard(it, b"[" * 100_000), "nested too deeply"),
+        (lambda it: write_shard(it, {"a": entry(0, 0) | {"shape": [0] * 65}}), "no valid dtype"),
         (lambda it: write_shard(it, b"[]"), "not a JSON object"),
     ],
 )

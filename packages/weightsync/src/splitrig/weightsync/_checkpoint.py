@@ -24,6 +24,7 @@ from splitrig.weightsync._io import (
 INDEX = "model.safetensors.index.json"
 MAX_TENSORS = 250_000
 MAX_HEADER_BYTES = 96 << 20  # of all the shards together
+_MAX_DIMENSIONS = 64
 NUMBERED = re.compile(r"(.+)-\d+-of-(\d{1,9})\.safetensors")
 
 
@@ -71,7 +72,8 @@ def read_shard(path: Path) -> Shard:
     for name, entry in header.items():
         match entry:
             case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if (
-                all(
+                len(shape) <= _MAX_DIMENSIONS
+                and all(
                     type(number) is int and 0 <= number < 1 << 63 for number in (begin, end, *shape)
                 )
                 and begin <= end

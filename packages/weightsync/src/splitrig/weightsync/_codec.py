@@ -39,7 +39,14 @@ def spool(directory: Path) -> IO[bytes]:
     return tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(directory))
 
 
+def _head(span: Span) -> bytes:
+    with span.path.open("rb", buffering=0) as file:
+        return os.pread(file.fileno(), min(span.size, 4096), span.offset)
+
+
 def differs(old: Span, new: Span) -> bool:
+    if _head(old) != _head(new):  # settles nearly every trained tensor
+        return True
     pairs = zip(old.chunks(), new.chunks(), strict=True)
     return not all(np.array_equal(_array(before), _array(after)) for before, after in pairs)
 

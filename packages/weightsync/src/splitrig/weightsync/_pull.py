@@ -40,7 +40,7 @@ class _Versions:
         """A digest that changes when the version is replaced, without reading all of it."""
         directory = self.directory(version)
         hasher = new_hasher(FASTEST)
-        hasher.update(os.fsencode(directory.resolve()))
+        hasher.update(os.fsencode(os.path.realpath(directory)))
         for name, path in files_in(directory).items():
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())
@@ -65,8 +65,9 @@ def pull(base_dir: StrPath, source_dir: StrPath, local_dir: StrPath, version: in
     with explained(f"pull version {version}"):
         directory = Path(local_dir)
         versions = _Versions(_true_base(Path(base_dir), directory), Path(source_dir))
-        versions.read(version)  # a wrong call creates nothing
-        if directory.resolve() == versions.directory(version).resolve():
+        # A wrong call creates nothing.
+        versions.read(version if directory.exists() else versions.newest_full(version, 0))
+        if directory.exists() and directory.samefile(versions.directory(version)):
             raise DeltaError(
                 f"{directory} is version {version} itself; pull into another directory"
             )
@@ -84,8 +85,9 @@ def pull(base_dir: StrPath, source_dir: StrPath, local_dir: StrPath, version: in
 
 def _true_base(base: Path, local: Path) -> Path:
     """An engine that has reloaded names the local directory as its model."""
-    if base.resolve() != local.resolve():
-        return base.resolve()
+    real = os.path.realpath(base)  # unlike resolve(), it leaves a loop of links to fail when read
+    if real != os.path.realpath(local):
+        return Path(real)
     if recorded := read_record(local).base:
         return Path(recorded)
     raise DeltaError(

@@ -60,7 +60,10 @@ def pull(
     version: Annotated[int, typer.Option(metavar="N", help="From 0.")],
     as_json: JsonFlag = False,
 ) -> None:
-    """Bring a local checkpoint to exactly one version, as /pull_weights does."""
+    """Bring a local checkpoint to one version.
+
+    This is what /pull_weights does: it leaves exactly that version, or fails and says why.
+    """
     from splitrig import weightsync
 
     with _exit_status():
