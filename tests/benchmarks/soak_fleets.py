@@ -1,7 +1,7 @@
 """Start and stop a simulated 1+1 fleet 200 times, ending some of the cycles by force.
 
 Exits 1 if a cycle fails, or if a process, port, descriptor, thread, lease or scratch folder is
-left. Processes are found by a mark in their environment, not by the guardian's word.
+left. This process is a subreaper, so whatever is orphaned stays among its descendants.
 """
 
 import argparse
@@ -20,9 +20,9 @@ from pathlib import Path
 import psutil
 
 from splitrig.envhelpers import holders
+from splitrig.envhelpers._guard import procs
 from splitrig.pdserver import FleetSpec, MemberDied, Rig
 
-MARK = "SOAK_FLEETS"
 SPEC = FleetSpec(model="simulated", engine="sim", device="cuda", start_timeout=120)
 OWNER = f"""
 import time
@@ -33,12 +33,12 @@ with start_fleet({SPEC!r}) as fleet:
 """
 
 
-def marked(environ):
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get(MARK) == environ[MARK]:
-                found.append(process.pid)
+def descendants():
+    found = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                found.add(process.pid)
     return found
 
 
@@ -88,6 +88,7 @@ def main():
     parser.add_argument("--cycles", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    procs.become_subreaper()
     rng = random.Random(options.seed)
     weights = {"plain": 6, "member killed": 1, "member frozen": 1}
     weights |= {"owner killed when ready": 1, "owner killed while starting": 1}
@@ -98,12 +99,11 @@ def main():
         scratch, locks = Path(folder, "t"), Path(folder, "locks")
         scratch.mkdir()
         environ = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
-        environ |= {MARK: folder, "TMPDIR": str(scratch), "SPLITRIG_LOCK_DIR": str(locks)}
+        environ |= {"TMPDIR": str(scratch), "SPLITRIG_LOCK_DIR": str(locks)}
         environ["SPLITRIG_SIM_GPUS"] = "2"  # one lease that leaks blocks the next cycle
         began, ports = time.monotonic(), set()
         with Rig(environ=environ) as rig:
-            start, standing = held_by_us(), marked(environ)
-            assert standing, "not even the guardian carries the mark"
+            start, standing = held_by_us(), descendants()
             for kind in kinds:
                 if kind.startswith("owner"):
                     in_an_owner(kind, environ, rng)
@@ -112,7 +112,7 @@ def main():
             # Before the rig closes, which would tidy up after a fleet that had not.
             end = settle(held_by_us, start)
             left = {name: end[name] - start[name] for name in start}
-            left["processes"] = len(settle(lambda: marked(environ), standing)) - len(standing)
+            left["processes"] = len(settle(descendants, standing) - standing)
             listening = psutil.net_connections("tcp")
             left["ports"] = sum(c.status == "LISTEN" and c.laddr.port in ports for c in listening)
             left["scratch folders"] = len(list(scratch.iterdir()))
