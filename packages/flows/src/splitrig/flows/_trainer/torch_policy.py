@@ -18,7 +18,7 @@ from splitrig.weightsync._checkpoint import read_checkpoint
 
 MAX_GRAD_NORM = 1.0
 PACK_TOKENS = 512  # of responses in one pass; each costs several vectors of the vocabulary's size
-RECOMPUTE_ABOVE = 640  # tokens in one pass, from which on activations are no longer kept
+RECOMPUTE_ABOVE = 320  # tokens in one pass, from which on activations are no longer kept
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
