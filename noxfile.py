@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 
 import nox
+import nox.command
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from ci import releases, venvs
+from ci import benchmarks, bootstrap, releases, venvs
 
 nox.options.default_venv_backend = "none"  # ci/venvs.py makes them: a flow's depends on the host
 nox.options.sessions = ["lint", "types", "tests"]
@@ -84,3 +85,25 @@ def contracts(session: nox.Session) -> None:
     pythons = json.dumps({version: str(path) for version, path in releases.interpreters().items()})
     pytest = venvs.project("tests", groups=["test"]) / "pytest"
     run(session, pytest, "-m", "contracts", *session.posargs, SPLITRIG_TEST_RELEASES=pythons)
+
+
+@nox.session
+def install(session: nox.Session) -> None:
+    """Install splitrig outside the checkout, as users do, and run it there."""
+    pytest = venvs.project("tests", groups=["test"]) / "pytest"
+    uv = str(bootstrap.tools() / "uv")
+    run(session, pytest, "-m", "install", "--timeout=3600", *session.posargs, SPLITRIG_TEST_UV=uv)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Ratios to peers and floors. `-- NAME [ARGS]` runs one script of tests/benchmarks."""
+    python = venvs.project("bench", ["engine", "ray"], ["bench", "test"]) / "python"
+    missed = []
+    for script in benchmarks.chosen(session.posargs):
+        try:
+            run(session, python, *script)
+        except nox.command.CommandFailed:
+            missed.append(Path(script[0]).name)
+    if missed:
+        session.error(f"failed, or missed a target: {', '.join(missed)}")
