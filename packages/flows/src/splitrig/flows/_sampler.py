@@ -2,24 +2,14 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
-from pathlib import Path
 
-from splitrig.envhelpers import Process
+from splitrig.pdserver._site import Remote, proportional_bytes
 from splitrig.pdserver._watch import Watch, in_background
 
-_SECONDS = 4.0  # reading one engine's page tables takes tens of milliseconds
-
-
-def _proportional_bytes(process: Process) -> int:
-    """Of the whole tree. Forked engines share most pages, so resident sizes would overcount."""
-    total = 0
-    for pid in process.pids():
-        with contextlib.suppress(OSError):
-            for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines():
-                if line.startswith("Pss:"):
-                    total += int(line.split()[1]) * 1024
-    return total
+_SECONDS = 4.0
+_SHARE = 0.02  # of one core, at most: reading an engine's page tables is slow
 
 
 @contextlib.contextmanager
@@ -27,8 +17,15 @@ def sampling_memory(watch: Watch) -> Iterator[None]:
     over = threading.Event()
 
     def sample() -> None:
-        while not over.wait(_SECONDS):
-            if used := {p.name: _proportional_bytes(p) for p in watch.processes()}:
+        cost = 0.0
+        while not over.wait(max(_SECONDS, cost / _SHARE)):
+            began = time.thread_time()
+            used = {
+                p.name: p.memory() if isinstance(p, Remote) else proportional_bytes(p)
+                for p in watch.processes()
+            }
+            cost = time.thread_time() - began
+            if used:
                 watch.emit("memory", bytes=used)
 
     in_background(sample)

@@ -6,14 +6,19 @@ sets one of the two variables below.
 """
 
 import functools
+import importlib
 import multiprocessing
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 PLATFORM = "splitrig_cpu"  # the value of SGLANG_PLATFORM that selects the CPU platform
 FORK_VARIABLE = "SPLITRIG_FORK_WORKERS"
+
+_NIXL_MICROSECONDS = 10_000  # events wake the thread sooner
+_REST_SECONDS = 0.003
 
 
 def _on_cpu() -> bool:
@@ -59,6 +64,23 @@ def _register_kv_as_host_memory(manager: Any) -> None:
     manager.agent.nixl_mems["VRAM"] = manager.agent.nixl_mems["DRAM"]
 
 
+def _let_nixl_sleep(*_args: Any, **_kwargs: Any) -> None:
+    """Its Python API fixes the progress thread's timeout at 0, which spins a core an engine."""
+    bindings = importlib.import_module("nixl._api").nixlBind
+    create = bindings.nixlAgent
+
+    def create_sleepy(name: str, config: Any) -> Any:
+        config.pthrDelay = _NIXL_MICROSECONDS
+        return create(name, config)
+
+    bindings.nixlAgent = create_sleepy
+
+
+def _rest(*_args: Any, **_kwargs: Any) -> None:
+    # A scheduler that awaits a transfer spins, on a core that the other engine needs to make it.
+    time.sleep(_REST_SECONDS)
+
+
 def _fork_workers(*_args: Any, **_kwargs: Any) -> None:
     """Undo SGLang's choice of ``spawn``, under which each worker imports everything again."""
     threads = len(list(Path("/proc/self/task").iterdir()))
@@ -72,18 +94,16 @@ def register() -> None:
     """The ``sglang.srt.plugins`` entry point."""
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    hooks: dict[str, tuple[Any, Any]] = {}
     if _on_cpu():
-        HookRegistry.register(
-            "sglang.srt.disaggregation.mooncake.conn.MooncakeKVSender.__init__",
-            _send_indices_as_arrays,
-            HookType.AFTER,
-        )
-        HookRegistry.register(
-            "sglang.srt.disaggregation.nixl.conn.NixlKVManager.register_buffer_to_engine",
-            _register_kv_as_host_memory,
-            HookType.BEFORE,
-        )
+        mooncake, nixl = "disaggregation.mooncake.conn", "disaggregation.nixl.conn.NixlKVManager"
+        hooks = {
+            f"{mooncake}.MooncakeKVSender.__init__": (_send_indices_as_arrays, HookType.AFTER),
+            f"{nixl}.__init__": (_let_nixl_sleep, HookType.BEFORE),
+            f"{nixl}.register_buffer_to_engine": (_register_kv_as_host_memory, HookType.BEFORE),
+            "managers.scheduler.Scheduler.on_idle": (_rest, HookType.AFTER),
+        }
     if os.environ.get(FORK_VARIABLE):
-        HookRegistry.register(
-            "sglang.srt.entrypoints.engine._set_envs_and_config", _fork_workers, HookType.AFTER
-        )
+        hooks["entrypoints.engine._set_envs_and_config"] = (_fork_workers, HookType.AFTER)
+    for target, (hook, when) in hooks.items():
+        HookRegistry.register(f"sglang.srt.{target}", hook, when)
