@@ -12,7 +12,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 COMMON = frozenset({"profile", "runs_dir", "lease_timeout"})
 ENGINE = frozenset({"engine", "model", "engine_python", "sglang_src", "launch", "require_rdma"})
-FLEET = ENGINE | {"prefill_arg", "decode_arg", "transfer"}
+FLEET = ENGINE | {"prefill_arg", "decode_arg", "transfer", "ray_address", "spread"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from splitrig.envhelpers import Device, Guardian, Lease, Process
 from splitrig.flows._flow import Job
-from splitrig.flows._record import Record
+from splitrig.flows._record import Event, Record
 from splitrig.pdserver._plan import ProcessPlan
 from splitrig.pdserver._site import start_process
 from splitrig.pdserver._templates import Templates
 from splitrig.pdserver._watch import Watch
+
+if TYPE_CHECKING:
+    from splitrig.pdserver._cluster.reserve import Cluster
 
 
 class Run:
@@ -24,13 +27,16 @@ class Run:
         lease: Lease,
         gpus: Mapping[str, tuple[Device, ...]],
         model: Path | None,
+        cluster: "Cluster | None" = None,
     ) -> None:
         self.job, self.options, self.profile = job, job.options, job.profile
         self.guardian, self.lease, self.gpus = guardian, lease, gpus
         self.dir = record.dir
         self.logs = record.dir / "logs"
         self.work = work_dir(record)  # for large files; removed when the run passes
-        self.watch = Watch(record.add)
+        self.cluster = cluster  # with one, `gpus` and `lease` are only this host's own
+        self._record = record
+        self.watch = Watch(self.add)
         self.templates = Templates(lease)
         self._model = model
 
@@ -38,6 +44,13 @@ class Run:
     def model(self) -> Path:
         assert self._model is not None, "this flow names no model"
         return self._model
+
+    def add(self, event: Event) -> None:
+        """Record an event. One about a process on another host is labelled with that host."""
+        name = event.get("name") or event.get("process")
+        if self.cluster and name in self.cluster.homes:
+            event = {**event, "host": self.cluster.homes[name].name}
+        self._record.add(event)
 
     def step(self, text: str) -> None:
         """Begin the next step. The terminal shows it, and the result times it."""

@@ -10,12 +10,11 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from splitrig.envhelpers import (
     Guardian,
     InputError,
-    Lease,
     UnfitError,
     split_devices,
     visible_devices,
@@ -27,36 +26,50 @@ from splitrig.flows._options import Options, passed_on
 from splitrig.flows._record import FORMAT, Event, Record, write_whole
 from splitrig.flows._run import Run, work_dir
 from splitrig.flows._sampler import sampling_memory
-from splitrig.flows._settle import settle
+from splitrig.flows._serving import fleet_spec
+from splitrig.flows._settle import own_gpus, settle
 from splitrig.flows._views import write_views
 from splitrig.pdserver import FleetError, MemberDied, RequestError
 from splitrig.pdserver._secrets import mask_argv
 from splitrig.pdserver._sim.model import write_model
+from splitrig.pdserver._site import release_and_look
 from splitrig.rdma import RdmaError
+
+if TYPE_CHECKING:
+    from splitrig.pdserver._cluster.reserve import Cluster
 
 # The pid of whatever runs us (nox); if that is killed, the run ends too.
 OWNER_VARIABLE = "SPLITRIG_OWNER_PID"
 _GRACE_SECONDS = 2.0
+_DRY_WAIT_SECONDS = 10.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def dry_run(flow: Flow, options: Options, environ: Mapping[str, str]) -> dict[str, Any]:
-    """The plan. It takes no GPU, downloads nothing and writes no run directory."""
+    """The plan. It takes no GPU, downloads nothing and writes no run directory.
+
+    A cluster's nodes make their own plans, so they are held for the seconds that this takes.
+    """
     job, reason = settle(flow, options, environ, dry=True)
     flow.validate(job)
-    roles = flow.gpus(job)
+    roles = own_gpus(job)
     gpus = split_devices(visible_devices(environ) if any(roles.values()) else [], roles)
     record = Record(options.runs_dir, flow.name, lambda event: None)
     name = _model_name(job)
     model = locate_model(name, environ) if name else _simulated_model(job, record)
-    with Guardian(environ=environ) as guardian, guardian.lease(label=flow.name) as lease:
-        plans = flow.plan(Run(job, record, guardian, lease, gpus, model))
+    with (
+        _reserved(job, record) as cluster,
+        Guardian(environ=environ) as guardian,
+        guardian.lease(label=flow.name) as lease,
+    ):
+        plans = flow.plan(Run(job, record, guardian, lease, gpus, model, cluster))
+    homes = {name: {"host": node.name} for name, node in cluster.homes.items()} if cluster else {}
     return {
         "flow": flow.name,
         "profile": job.profile.name,
         "profile_reason": reason,
         "simulated": bool(_simulated_parts(job)),
-        "processes": [plan.to_json() for plan in plans],
+        "processes": [plan.to_json() | homes.get(plan.name, {}) for plan in plans],
     }
 
 
@@ -105,19 +118,17 @@ def _perform(job: Job, record: Record, interrupts: "_Interrupts") -> None:
     for part in _simulated_parts(job):
         record.add({"event": "simulated", "part": part})
     work_dir(record).mkdir()
-    roles = job.flow.gpus(job)
-    owner = job.environ.get(OWNER_VARIABLE, "")
-    guardian = Guardian(
-        grace=_GRACE_SECONDS,
-        environ=job.environ,
-        also_watch=int(owner) if owner.isdecimal() else None,
-    )
-    with guardian:
+    roles = own_gpus(job)
+    with contextlib.ExitStack() as held:
+        guardian = held.enter_context(_guardian(job.environ))
         with interrupts.allowed():
             record.add({"event": "step", "text": "preparing"})
             model = prepare(job, progress)
             if model is None and (model := _simulated_model(job, record)):
                 write_model(model)
+            cluster = held.enter_context(_reserved(job, record))
+            if cluster and cluster.driver_environ:
+                guardian = held.enter_context(_guardian({**job.environ, **cluster.driver_environ}))
             if any(roles.values()):
                 record.add({"event": "step", "text": "leasing GPUs"})
             lease = guardian.lease(
@@ -126,26 +137,40 @@ def _perform(job: Job, record: Record, interrupts: "_Interrupts") -> None:
                 label=record.id,
                 on_wait=progress,
             )
-        run = Run(job, record, guardian, lease, split_devices(lease.gpus, roles), model)
+        run = Run(job, record, guardian, lease, split_devices(lease.gpus, roles), model, cluster)
+        blaming = cluster.blaming() if cluster else contextlib.nullcontext()
         try:
-            with interrupts.allowed(), sampling_memory(run.watch):
+            with interrupts.allowed(), blaming, sampling_memory(run.watch):
                 job.flow.drive(run)
         except (Exception, KeyboardInterrupt) as error:
-            record.add(_error_event(error))  # before the cleaning up, whose faults come second
+            run.add(_error_event(error))  # before the cleaning up, whose faults come second
         run.step("cleaning up")
         for process in run.watch.processes():
             run.watch.excuse(process)
-        run.see("left", _release(lease))
+        left = release_and_look(lease)
+        run.see("left", {**left, "hosts": cluster.release()} if cluster else left)
 
 
-def _release(lease: Lease) -> dict[str, Any]:
-    released = lease.release()
-    return {
-        "processes": len(released.pids),
-        "ports": len(released.ports),
-        "gpus": len(released.gpus),
-        "remains": {**released.remains(), "leaks": list(released.leaks)},
-    }
+def _guardian(environ: Mapping[str, str]) -> Guardian:
+    owner = environ.get(OWNER_VARIABLE, "")
+    return Guardian(_GRACE_SECONDS, environ, also_watch=int(owner) if owner.isdecimal() else None)
+
+
+def _reserved(job: Job, record: Record) -> "contextlib.AbstractContextManager[Cluster | None]":
+    if not job.options.ray_address:
+        return contextlib.nullcontext()
+    from splitrig.pdserver._cluster.reserve import reserve
+
+    record.add({"event": "step", "text": "reserving nodes"})
+    roles = job.flow.gpus(job)
+    return reserve(
+        fleet_spec(job, spare_gpus=roles.get("spare", 0)),
+        environ=job.environ,
+        listener=record.add,
+        logs=None if job.dry else record.dir / "logs",
+        timeout=_DRY_WAIT_SECONDS if job.dry else job.options.lease_timeout,
+        driver_gpus=roles.get("train", 0),
+    )
 
 
 def _model_name(job: Job) -> str | None:
@@ -158,7 +183,7 @@ def _simulated_model(job: Job, record: Record) -> Path | None:
 
 def _simulated_parts(job: Job) -> list[str]:
     parts = ["engines"] if job.simulated_engine else []
-    if any(job.flow.gpus(job).values()):
+    if any(own_gpus(job).values()):
         parts += ["GPUs"] if visible_devices(job.environ)[0].vendor == "sim" else []
     return parts
 
@@ -199,6 +224,8 @@ def _error_event(error: BaseException) -> Event:
     elif not isinstance(error, FleetError | RequestError):
         event["message"] = f"{type(error).__name__}: {error}"
         event["tail"] = "".join(traceback.format_exception(error))
+    if host := getattr(error, "host", None):  # a lost node
+        event["host"] = host
     if hints := getattr(error, "__notes__", None):
         event["hints"] = hints
     return event

@@ -2,21 +2,23 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from splitrig.envhelpers import UnfitError
 from splitrig.flows._flow import Job
 from splitrig.flows._options import passed_on
 from splitrig.flows._run import Run
-from splitrig.pdserver import Fleet, FleetSpec
+from splitrig.pdserver import Fleet, FleetError, FleetSpec
 from splitrig.pdserver._fleet import FleetPlan, plan_fleet
 from splitrig.pdserver._rig import everywhere, running
-from splitrig.pdserver._site import Site
+from splitrig.pdserver._site import Place, Site
 from splitrig.pdserver._spec import Plugin, gpu_roles
 from splitrig.pdserver._survey import survey
-from splitrig.rdma import diagnose_log, read_counters
+from splitrig.rdma import Fabric, diagnose_log
+
+T = TypeVar("T")
 
 _DIAGNOSED_BYTES = 4 * 2**20
 
@@ -37,6 +39,8 @@ def fleet_spec(job: Job, model: str | Path = "", **changes: Any) -> FleetSpec:
         launch=options.launch,
         engine_python=options.engine_python,
         sglang_src=options.sglang_src,
+        ray_address=options.ray_address,
+        spread=options.spread,
     )
     return dataclasses.replace(spec, **changes)
 
@@ -49,6 +53,10 @@ def require_fleet(job: Job) -> None:
     """Refuse a host without SGLang or a transfer backend, before any download or lease."""
     if problems := survey(fleet_spec(job), job.environ).problems:
         raise UnfitError(problems[0])
+    if job.options.ray_address:
+        from splitrig.pdserver._cluster.reserve import require_ray
+
+        require_ray(job.options.ray_address)
 
 
 def open_site(run: Run, spec: FleetSpec, plugins: Sequence[Plugin] = ()) -> Site:
@@ -68,39 +76,80 @@ def open_site(run: Run, spec: FleetSpec, plugins: Sequence[Plugin] = ()) -> Site
     return site
 
 
-def plan_serving(run: Run, spec: FleetSpec, plugins: Sequence[Plugin] = ()) -> FleetPlan:
-    return plan_fleet(spec, everywhere(open_site(run, spec, plugins)))
+def plan_serving(
+    run: Run, spec: FleetSpec, plugins: Sequence[Plugin] = (), shared: Path | None = None
+) -> FleetPlan:
+    """``shared`` is a directory of the run's that the engines must see, wherever they are."""
+    if run.cluster is None:
+        return plan_fleet(spec, everywhere(open_site(run, spec, plugins)))
+    from splitrig.flows._hosts import open_nodes
+    from splitrig.pdserver._cluster.sites import across
+
+    run.step("surveying the nodes")
+    environ = run.job.environ
+    router = Site(spec, survey(spec, environ), run.lease, (), run.templates, environ)
+    return plan_fleet(spec, across(router, open_nodes(run, spec, plugins, shared)))
+
+
+def local_folder(run: Run, name: str) -> Path:
+    """One path for a directory that each engine host has to itself. Only they may open it."""
+    if run.cluster is None:
+        return run.work / name
+    from splitrig.pdserver._cluster.sites import NODE_FOLDER
+
+    return NODE_FOLDER / name
+
+
+def on_engine_hosts(run: Run, function: Callable[..., T], *args: object) -> dict[str, T]:
+    """What a module's function returns on each host that has engines. This host's name is ""."""
+    if run.cluster is None:
+        return {"": function(*args)}
+    asked = run.cluster.ask_all("apply", function, *args)
+    return {name: run.watch.wait(reply, None, name) for name, reply in asked.items()}
 
 
 @contextlib.contextmanager
-def watching_rdma(run: Run, sites: Mapping[str, Site]) -> Iterator[None]:
+def watching_rdma(run: Run, sites: Mapping[str, Place]) -> Iterator[None]:
     """Record RDMA counters around a block, and explain a failure in it by the engines' logs."""
-    fabrics = {site.host.address: site.host.fabric for site in sites.values() if site.host.fabric}
+    fabrics = {name: fabric for site in sites.values() for name, fabric in site.fabrics().items()}
 
-    def counters() -> dict[str, int | None]:
-        return {port: n for fabric in fabrics.values() for port, n in read_counters(fabric).items()}
+    def see_counters(key: str) -> None:
+        with contextlib.suppress(FleetError):  # a lost node fails the run by itself
+            if fabrics:
+                read = [site.rdma_counters() for site in set(sites.values())]
+                run.see(key, {port: count for counts in read for port, count in counts.items()})
 
     if run.options.require_rdma:
         run.expect("rdma_used")
-    if fabrics:
-        run.see("rdma_before", counters())
+    see_counters("rdma_before")
     try:
         yield
     except Exception as error:
-        for fabric in fabrics.values():
-            for log in sorted(run.logs.glob("*.log")):
-                with log.open("rb") as file:
-                    file.seek(max(0, log.stat().st_size - _DIAGNOSED_BYTES))
-                    for finding in diagnose_log(file.read().decode(errors="replace"), fabric):
-                        error.add_note(f"{log.stem}: {finding}")
+        for log in sorted(run.logs.glob("*.log")):
+            home = run.cluster.homes.get(log.stem) if run.cluster else None
+            if fabric := fabrics.get(home.name if home else ""):
+                for finding in _diagnose(log, fabric):
+                    error.add_note(f"{log.stem}: {finding}")
         raise
     finally:
-        if fabrics:
-            run.see("rdma_after", counters())
+        see_counters("rdma_after")
+
+
+def _diagnose(log: Path, fabric: Fabric) -> list[str]:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _DIAGNOSED_BYTES))
+        return diagnose_log(file.read().decode(errors="replace"), fabric)
 
 
 @contextlib.contextmanager
 def serving(run: Run, planned: FleetPlan) -> Iterator[Fleet]:
     run.step("starting the fleet")
+    crosses = planned.spec.spread and not run.job.simulated_engine  # the simulator sends no KV
+    if crosses:
+        run.expect("kv_crossed_link")
     with watching_rdma(run, planned.sites), running(planned, run.logs, run.watch) as fleet:
+        if crosses:
+            from splitrig.flows._hosts import see_link
+
+            see_link(run, fleet)
         yield fleet

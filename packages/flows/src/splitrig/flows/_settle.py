@@ -9,15 +9,25 @@ from splitrig.envhelpers import InputError, UnfitError, split_devices, visible_d
 from splitrig.flows._flow import Flow, Job
 from splitrig.flows._options import COMMON, Options, flag
 from splitrig.flows._profiles import PROFILES
+from splitrig.pdserver._spec import check_cluster
 
 _CPU_MEMORY = 11 * 2**30  # a 16 GB machine reports less than 16
+
+
+def own_gpus(job: Job) -> dict[str, int]:
+    """The GPUs that the job takes on this host, by role. A cluster leaves it only the trainer's."""
+    roles = job.flow.gpus(job)
+    return {role: n for role, n in roles.items() if role == "train" or not job.options.ray_address}
 
 
 def lacks(job: Job) -> list[str]:
     """What this host's hardware lacks for the job. A broken driver raises ``UnfitError``."""
     missing = list(job.flow.lacks(job))
     real_engine = "engine" in job.flow.options and not job.simulated_engine and not job.dry
-    roles = job.flow.gpus(job)
+    roles = own_gpus(job)
+    if job.options.ray_address and job.profile.device != "cpu" and not job.options.profile:
+        # The profile is settled before Ray is installed, so the cluster cannot be asked.
+        missing += [] if visible_devices(job.environ) else ["must be named on a host without GPUs"]
     if any(roles.values()):
         devices = visible_devices(job.environ)
         try:
@@ -41,6 +51,7 @@ def candidates(flow: Flow, options: Options, environ: Mapping[str, str], dry: bo
     """The job under each profile that the call allows, largest first."""
     for name in options.given().keys() - COMMON - flow.options:
         raise InputError(f"{flow.name} does not take {flag(name)}")
+    check_cluster(options.ray_address, options.spread)
     if options.profile and options.profile not in flow.profiles:
         raise UnfitError(
             f"{flow.name} has no profile {options.profile}; it has {', '.join(flow.profiles)}"

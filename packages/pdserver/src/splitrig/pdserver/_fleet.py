@@ -24,7 +24,7 @@ from splitrig.pdserver._fleet_member import (
     until_forgotten,
 )
 from splitrig.pdserver._plan import ProcessPlan
-from splitrig.pdserver._site import Site
+from splitrig.pdserver._site import Place
 from splitrig.pdserver._spec import ROLES, FleetSpec, Role, role_args, role_count, role_env
 from splitrig.pdserver._watch import FleetError, MemberDied, Watch, in_background
 
@@ -36,7 +36,7 @@ _GREETING = "Hello"
 @dataclasses.dataclass(frozen=True)
 class FleetPlan:
     spec: FleetSpec
-    sites: Mapping[str, Site]  # where each role runs
+    sites: Mapping[str, Place]  # where each role runs
     router: ProcessPlan
     engines: Sequence[ProcessPlan]
 
@@ -45,7 +45,7 @@ class FleetPlan:
         return [self.router, *self.engines]
 
 
-def plan_fleet(spec: FleetSpec, sites: Mapping[str, Site]) -> FleetPlan:
+def plan_fleet(spec: FleetSpec, sites: Mapping[str, Place]) -> FleetPlan:
     engines = [
         sites[role].plan_engine(spec, f"{role}-{index}", role)
         for role in ROLES

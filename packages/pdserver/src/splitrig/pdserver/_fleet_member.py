@@ -8,7 +8,7 @@ from typing import Any
 from splitrig.envhelpers import Process
 from splitrig.pdserver._client import Client, RequestError
 from splitrig.pdserver._plan import ProcessPlan
-from splitrig.pdserver._site import Site
+from splitrig.pdserver._site import Place
 from splitrig.pdserver._watch import FleetError
 
 PROBE_SECONDS = 10.0
@@ -18,7 +18,7 @@ _QUIET_SECONDS = 1.0
 class Member:
     """One server of a fleet: ``router``, ``prefill-0``, ``decode-0`` and so on."""
 
-    def __init__(self, plan: ProcessPlan, site: Site, process: Process) -> None:
+    def __init__(self, plan: ProcessPlan, site: Place, process: Process) -> None:
         self._plan, self._site, self._process = plan, site, process
         self._frozen = False
         self._down_since: float | None = None

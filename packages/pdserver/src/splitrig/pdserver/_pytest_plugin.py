@@ -22,6 +22,7 @@ _OPTIONS = {
     "device": "cpu or cuda",
     "engine_python": "the interpreter that has your SGLang",
     "sglang_src": "an SGLang checkout, used in place of the installed one",
+    "ray_address": "run the engines on this Ray cluster, as HOST:PORT",
 }
 
 
@@ -29,6 +30,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("splitrig", "defaults for the marker pd_fleet")
     for name, text in _OPTIONS.items():
         group.addoption(f"--pd-{name.replace('_', '-')}", help=text)
+    group.addoption(
+        "--pd-spread", action="store_true", help="prefill and decode on different nodes of it"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -72,7 +76,7 @@ def _spec(request: pytest.FixtureRequest) -> FleetSpec:
     from splitrig.envhelpers import InputError
     from splitrig.pdserver._rig import spec_from
 
-    given = {name: request.config.getoption(f"pd_{name}") for name in _OPTIONS}
+    given = {name: request.config.getoption(f"pd_{name}") for name in (*_OPTIONS, "spread")}
     fields = {name: value for name, value in given.items() if value}
     for marker in reversed(list(request.node.iter_markers("pd_fleet"))):
         if marker.args:

@@ -1,4 +1,4 @@
-"""Starts fleets on this host."""
+"""Starts fleets from this host."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from splitrig.envhelpers import Guardian, InputError, UnfitError
 from splitrig.pdserver._fleet import Fleet, FleetPlan, plan_fleet
-from splitrig.pdserver._site import Site
+from splitrig.pdserver._site import Place, Site
 from splitrig.pdserver._spec import ROLES, FleetSpec, gpu_roles
 from splitrig.pdserver._survey import survey
 from splitrig.pdserver._templates import Templates
@@ -76,15 +76,28 @@ class Rig:
         When a member dies unasked the others are stopped, and the block raises ``MemberDied``.
         """
         spec = dataclasses.replace(spec, model=model_argument(spec))
-        with self._site(spec, sum(gpu_roles(spec).values()), lease_timeout) as site:
+        gpus = 0 if spec.ray_address else sum(gpu_roles(spec).values())
+        with self._site(spec, gpus, lease_timeout) as site:
             folder = Path(logs).expanduser().absolute() if logs else site.lease.scratch() / "logs"
-            with running(plan_fleet(spec, everywhere(site)), folder, Watch()) as fleet:
+            with (
+                self._placement(site, folder, lease_timeout) as sites,
+                running(plan_fleet(spec, sites), folder, Watch()) as fleet,
+            ):
                 over: Future[None] = Future()
                 in_background(lambda: fleet._halt_on_death(over))
                 try:
                     yield fleet
                 finally:
                     over.set_result(None)
+
+    def _placement(
+        self, site: Site, logs: Path, timeout: float | None
+    ) -> contextlib.AbstractContextManager[Mapping[str, Place]]:
+        if site.spec.ray_address is None:
+            return contextlib.nullcontext(everywhere(site))
+        from splitrig.pdserver._cluster.sites import cluster_sites
+
+        return cluster_sites(site, logs, self._environ, timeout, _say)
 
     @contextlib.contextmanager
     def _site(

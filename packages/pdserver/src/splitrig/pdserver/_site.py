@@ -5,9 +5,10 @@ A fleet reaches a machine only through these methods.
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import psutil
 
@@ -27,8 +28,37 @@ from splitrig.pdserver._spec import FleetSpec, Plugin, Role, engine_gpus
 from splitrig.pdserver._survey import Survey
 from splitrig.pdserver._templates import Templates
 from splitrig.pdserver._watch import Watch
+from splitrig.rdma import Fabric, read_counters
 
 _PRELOAD_SECONDS = 600
+
+
+class Place(Protocol):
+    """Where a role runs: a ``Site`` on this host, or the nodes of a cluster."""
+
+    @property
+    def host(self) -> Host: ...
+
+    def plan_engine(self, spec: FleetSpec, name: str, role: Role) -> ProcessPlan: ...
+
+    def plan_router(self, engines: Sequence[ProcessPlan]) -> ProcessPlan: ...
+
+    def give_back(self, plan: ProcessPlan) -> None: ...
+
+    def start(self, plan: ProcessPlan, logs: Path, watch: Watch) -> Process: ...
+
+    def stranger_on(self, port: int, process: Process) -> str | None: ...
+
+    def fabrics(self) -> dict[str, Fabric]: ...
+
+    def rdma_counters(self) -> dict[str, int | None]: ...
+
+
+@runtime_checkable
+class Remote(Protocol):
+    """A process on another host, whose pids mean nothing here."""
+
+    def memory(self) -> int: ...
 
 
 class Site:
@@ -45,7 +75,7 @@ class Site:
     ) -> None:
         self.spec, self.survey, self.lease = spec, found, lease
         self._free_gpus = list(gpus)
-        self._templates = templates
+        self._templates, self._preloading = templates, threading.Lock()
         plugins = (*FLEET_PLUGINS, *plugins)
         self.host = Host(
             address=found.address,
@@ -78,6 +108,13 @@ class Site:
             "notes": dict(self.survey.notes),
         }
 
+    def fabrics(self) -> dict[str, Fabric]:
+        """The RDMA in use, by host. This host's name is ""."""
+        return {"": self.host.fabric} if self.host.fabric else {}
+
+    def rdma_counters(self) -> dict[str, int | None]:
+        return read_counters(self.host.fabric) if self.host.fabric else {}
+
     def take_ports(self, offsets: Sequence[int]) -> int:
         highest = self.host.install.release.highest_port
         return self.lease.add_ports(offsets, host=self.host.address, highest=highest)
@@ -101,13 +138,19 @@ class Site:
     def plan_router(self, engines: Sequence[ProcessPlan]) -> ProcessPlan:
         return plan_router(self.spec, self.host, self.take_ports(ROUTER_PORTS), engines)
 
+    def preload(self, plan: ProcessPlan, logs: Path, watch: Watch) -> Template | None:
+        """Begin the import that this server will fork from, if its plan says that it forks."""
+        if not plan.env.get(FORK_VARIABLE):
+            return None
+        with self._preloading:
+            template, new = self._templates.for_plan(plan, logs / "preload.log")
+        if new:
+            watch.emit("process", name="preload", role="preload", pid=template.process.pid)
+        return template
+
     def start(self, plan: ProcessPlan, logs: Path, watch: Watch) -> Process:
         """Start a server, by a fork where its plan says so, and watch it and its log."""
-        template = None
-        if plan.env.get(FORK_VARIABLE):
-            template, new = self._templates.for_plan(plan, logs / "preload.log")
-            if new:
-                watch.emit("process", name="preload", role="preload", pid=template.process.pid)
+        if template := self.preload(plan, logs, watch):
             try:
                 watch.wait(template.ready, _PRELOAD_SECONDS, "SGLang to be imported")
             except UnfitError as error:
@@ -158,3 +201,25 @@ def start_process(
         log_offset=None if may_finish else offset,
     )
     return process
+
+
+def proportional_bytes(process: Process) -> int:
+    """Of the whole tree. Forked engines share most pages, so resident sizes would overcount."""
+    total = 0
+    for pid in process.pids():
+        with contextlib.suppress(OSError):
+            for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines():
+                if line.startswith("Pss:"):
+                    total += int(line.split()[1]) * 1024
+    return total
+
+
+def release_and_look(lease: Lease) -> dict[str, Any]:
+    """Release a lease; returns what it had, and what of that this host still shows."""
+    released = lease.release()
+    return {
+        "processes": len(released.pids),
+        "ports": len(released.ports),
+        "gpus": len(released.gpus),
+        "remains": {**released.remains(), "leaks": list(released.leaks)},
+    }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
-from splitrig.envhelpers import InputError
+from splitrig.envhelpers import InputError, split_host_port
 
 Role = Literal["prefill", "decode"]
 Engine = Literal["sglang", "sim"]
@@ -65,6 +65,8 @@ class FleetSpec:
     engine_python: str | Path | None = None
     sglang_src: str | Path | None = None
     start_timeout: float = 900.0
+    ray_address: str | None = None  # the engines run on this cluster; the router stays here
+    spread: bool = False  # prefill and decode on different nodes of it
 
     def __post_init__(self) -> None:
         choices = {
@@ -90,6 +92,20 @@ class FleetSpec:
                 if flag in _OWNED:
                     raise InputError(f"remove {flag} from the {role} arguments: {_OWNED[flag]}")
             engine_gpus(self, role)
+        check_cluster(self.ray_address, self.spread)
+
+
+def check_cluster(ray_address: str | None, spread: bool) -> None:
+    if spread and ray_address is None:
+        raise InputError("spread needs a cluster to spread over: give its Ray address")
+    if ray_address not in (None, "auto"):
+        try:
+            split_host_port(str(ray_address))
+        except InputError:
+            raise InputError(
+                f"the Ray address is {ray_address!r}; give HOST:PORT, as for `ray start "
+                "--address`, or auto. Run on a node of the cluster: ray:// and http:// do not work"
+            ) from None
 
 
 def role_args(spec: FleetSpec, role: Role) -> Sequence[str]:

@@ -26,9 +26,24 @@ class Survey:
 
 
 def survey(spec: FleetSpec, environ: Mapping[str, str], address: str | None = None) -> Survey:
-    """Raises ``UnfitError`` when not even a plan can be made."""
+    """Raises ``UnfitError`` when not even a plan can be made.
+
+    A node of a cluster gives its ``address``. Without one, the host of a spec that names a
+    cluster is its driver, and is asked only for what the router needs.
+    """
     real = spec.engine == "sglang"
     install = find_install(spec.engine_python, spec.sglang_src, environ)
+    if spec.ray_address and address is None:
+        return Survey(
+            address=pinned_address(environ) or "127.0.0.1",
+            install=install,
+            backend="",
+            fabric=None,
+            fork=False,
+            notes={},
+            warnings=(),
+            problems=tuple(_router_problems(spec, install)),
+        )
     release = install.release
     warnings, problems = [], []
     if real and install.version is None:
@@ -37,8 +52,8 @@ def survey(spec: FleetSpec, environ: Mapping[str, str], address: str | None = No
         warnings.append(f"SGLang {install.version} is unknown; treating it as {release.version}")
     if real and spec.device == "cpu" and not release.cpu:
         raise UnfitError(f"SGLang {release.version} cannot serve on a CPU; use 0.5.23 or later")
-    if real and not install.has_router and importlib.util.find_spec("sglang_router") is None:
-        problems.append(f"sglang-router is not installed: {_INSTALL_HINT}")
+    if not spec.ray_address:
+        problems += _router_problems(spec, install)
 
     fabric, over = _fabric(spec, environ)
     backend, why = _backend(spec, install, environ)
@@ -65,6 +80,12 @@ def survey(spec: FleetSpec, environ: Mapping[str, str], address: str | None = No
         warnings=tuple(warnings),
         problems=tuple(problems),
     )
+
+
+def _router_problems(spec: FleetSpec, install: Install) -> list[str]:
+    if spec.engine == "sim" or install.has_router or importlib.util.find_spec("sglang_router"):
+        return []
+    return [f"sglang-router is not installed: {_INSTALL_HINT}"]
 
 
 def _backend(spec: FleetSpec, install: Install, environ: Mapping[str, str]) -> tuple[str, str]:

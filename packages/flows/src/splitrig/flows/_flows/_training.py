@@ -17,6 +17,7 @@ from splitrig.flows._oracle import torch_env
 from splitrig.flows._prompts import generate_prompts, read_prompts
 from splitrig.flows._ray_job import RayHead
 from splitrig.flows._run import Run
+from splitrig.flows._serving import local_folder
 from splitrig.pdserver import FleetError, MemberDied
 from splitrig.pdserver._fleet import FleetPlan
 from splitrig.pdserver._plan import ProcessPlan
@@ -38,7 +39,7 @@ class Folders:
 
     @classmethod
     def of(cls, run: Run) -> "Folders":
-        return cls(run.work / "deltas", run.work / "local", run.work / "exports")
+        return cls(run.work / "deltas", local_folder(run, "local"), run.work / "exports")
 
 
 class Trainer(Protocol):
@@ -134,6 +135,7 @@ class BuiltinTrainer:
 
     def train(self) -> None:
         """Give the cue, and copy the trainer's events into the record until it has finished."""
+        self._run.step("waiting for the trainer")
         self._events.touch()
         self._go.touch()
         rollouts = []

@@ -47,16 +47,21 @@ def checkpoint_exact(seen: Seen) -> Finding:
     found = seen["checkpoints"]
     if "error" in found:
         return Finding(False, found["error"])
-    local, expected, source = found["local"], found["expected"], found["expected_from"]
+    expected, source = found["expected"], found["expected_from"]
     for name, engine in seen["engines_after"].items():
         if engine["model_path"] != found["local_dir"]:
             return Finding(False, f"{name} loaded {engine['model_path']}, not the local checkpoint")
-    wrong = sorted(name for name in {*local, *expected} if local.get(name) != expected.get(name))
-    details = {"tensors": len(expected), "differing": wrong[:20], "compared_with": source}
-    if wrong or not expected:
-        summary = f"{len(wrong)} of {len(expected)} tensors differ from {source}"
-        return Finding(False, summary + (f", such as {wrong[0]}" if wrong else ""), details)
-    return Finding(True, f"all {len(expected)} tensors equal {source}, byte for byte", details)
+    hosts = found.get("hosts") or {"": found["local"]}
+    details = {"tensors": len(expected), "differing": [], "compared_with": source}
+    for host, local in hosts.items():
+        wrong = sorted(key for key in {*local, *expected} if local.get(key) != expected.get(key))
+        if wrong or not expected:
+            summary = f"{len(wrong)} of {len(expected)} tensors{host and f' on {host}'} differ"
+            summary += f" from {source}" + (f", such as {wrong[0]}" if wrong else "")
+            return Finding(False, summary, {**details, "differing": wrong[:20]})
+    where = f", on {' and on '.join(hosts)}" if "hosts" in found else ""
+    summary = f"all {len(expected)} tensors equal {source}, byte for byte{where}"
+    return Finding(True, summary, details)
 
 
 def serves_new_weights(seen: Seen) -> Finding:

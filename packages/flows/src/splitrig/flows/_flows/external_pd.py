@@ -20,7 +20,14 @@ from splitrig.flows._options import FLEET, flag
 from splitrig.flows._oracle import Reference, describe_engines, in_float32, kv_transfer, probe
 from splitrig.flows._prompts import read_prompts
 from splitrig.flows._run import Run
-from splitrig.flows._serving import fleet_gpus, fleet_spec, plan_serving, require_fleet, serving
+from splitrig.flows._serving import (
+    fleet_gpus,
+    fleet_spec,
+    on_engine_hosts,
+    plan_serving,
+    require_fleet,
+    serving,
+)
 from splitrig.flows._slime import assets, installation
 from splitrig.flows._slime import trainer as slime
 from splitrig.pdserver import Fleet, FleetError
@@ -49,7 +56,7 @@ def _parts(run: Run) -> tuple[FleetPlan, Trainer, Reference]:
     if run.job.simulated_engine:
         env["SPLITRIG_SIM_PULL"] = f"{_sglang_plugin.__name__}:handle"
     spec = fleet_spec(_for_fleet(run.job), run.model, prefill_env=env, decode_env=env)
-    planned = plan_serving(run, spec, [_PULL_WEIGHTS])
+    planned = plan_serving(run, spec, [_PULL_WEIGHTS], shared=run.work)
     kind = slime.SlimeTrainer if _on_slime(run.job) else BuiltinTrainer
     return planned, kind(run, planned, folders), Reference(run, planned.sites["router"].host)
 
@@ -82,12 +89,12 @@ def drive(run: Run) -> None:
         run.see("deltas", _inspect_deltas(folders.deltas))
         if trainer.exports:
             export = trainer.exports / f"v{ROLLOUTS}"
-            run.see("checkpoints", _compare(folders.local, export, "the trainer's last export"))
+            run.see("checkpoints", _compare(run, export, "the trainer's last export"))
         if not by_logprobs:
             replay = _replay(run, folders)
             if not trainer.exports:
                 source = "the base plus the published deltas, replayed against their checksums"
-                run.see("checkpoints", _compare(folders.local, replay, source))
+                run.see("checkpoints", _compare(run, replay, source))
             _see_fresh_load(run, fleet, replay)
 
     run.step("asking the reference model")
@@ -110,16 +117,22 @@ def _inspect_deltas(source: Path) -> dict[int, dict[str, Any]]:
     return found
 
 
-def _compare(local: Path, expected: Path, source: str) -> dict[str, Any]:
+def _digests(folder: Path) -> dict[str, str] | str:
+    """A checkpoint's digests, or why it has none."""
     try:
-        return {
-            "local_dir": local,
-            "local": weightsync.checkpoint_digests(local),
-            "expected": weightsync.checkpoint_digests(expected),
-            "expected_from": source,
-        }
+        return weightsync.checkpoint_digests(folder)
     except weightsync.DeltaError as error:
-        return {"error": str(error)}
+        return str(error)
+
+
+def _compare(run: Run, expected: Path, source: str) -> dict[str, Any]:
+    local = Folders.of(run).local
+    hosts, wanted = on_engine_hosts(run, _digests, local), _digests(expected)
+    for host, found in (*hosts.items(), ("", wanted)):
+        if isinstance(found, str):
+            return {"error": f"on {host}, {found}" if host else found}
+    held = {"hosts": hosts} if run.cluster else {"local": hosts[""]}
+    return {"local_dir": local, **held, "expected": wanted, "expected_from": source}
 
 
 def _weight_sums(run: Run, fleet: Fleet) -> dict[str, dict[str, str]]:
