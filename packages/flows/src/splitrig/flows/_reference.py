@@ -21,9 +21,7 @@ def load_model(directory: Path, device: str) -> Any:
     """Load a checkpoint in float32, refusing one that leaves any weight at its random start."""
     import torch
     from transformers import AutoModelForCausalLM
-    from transformers.utils.logging import disable_progress_bar
 
-    disable_progress_bar()
     model, report = AutoModelForCausalLM.from_pretrained(
         directory, dtype=torch.float32, local_files_only=True, output_loading_info=True
     )
@@ -58,8 +56,9 @@ def main() -> None:
 
     # Most of this process's time is these imports; they overlap with the fleet's start.
     import transformers.modeling_utils
-    import transformers.models.auto.modeling_auto  # noqa: F401
+    import transformers.models.auto.modeling_auto
 
+    transformers.logging.disable_progress_bar()
     wait_for(args.go)
     jobs = json.loads(args.jobs.read_bytes())
     results = {}

@@ -80,9 +80,12 @@ def _policy(args: argparse.Namespace, base: Path) -> Policy:
     if args.policy == "sim":
         return SimPolicy(base, args.seed)
     try:
+        import transformers
+
         from splitrig.flows._trainer.torch_policy import TorchPolicy
     except ImportError as error:
         raise UnfitError(f"{error}; training needs `splitrig[engine]` installed") from error
+    transformers.logging.disable_progress_bar()
     return TorchPolicy(base, args.device, args.lr)
 
 
