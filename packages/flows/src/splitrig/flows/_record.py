@@ -1,7 +1,10 @@
 """The run directory. ``events.jsonl`` is the record; every other file is a view of it."""
 
+import contextlib
+import fcntl
 import json
 import math
+import os
 import secrets
 import threading
 import time
@@ -13,6 +16,8 @@ from splitrig.envhelpers import InputError
 
 FORMAT = 1
 EVENTS = "events.jsonl"
+RESULT = "result.json"
+LARGEST_BYTES = 32 * 2**20  # of either file, when read back
 Event = dict[str, Any]
 
 
@@ -28,13 +33,23 @@ def plain(value: Any) -> Any:
 
 
 def write_whole(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.tmp")
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-    draft.replace(path)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_result(directory: Path, result: Mapping[str, Any]) -> None:
+    write_whole(directory / RESULT, json.dumps(result, indent=1) + "\n")
 
 
 class Record:
-    """A run's directory, made by ``open``. Each event is on disk before ``add`` returns."""
+    """A run's directory, made by ``open``. Each event is on disk before ``add`` returns.
+
+    The file of events is locked until the run ends, which tells a live run from a killed one.
+    """
 
     def __init__(self, runs: Path, flow: str, listener: Callable[[Event], None]) -> None:
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{flow}-{secrets.token_hex(2)}"
@@ -49,6 +64,9 @@ class Record:
         runs = self.dir.parent
         try:
             (self.dir / "logs").mkdir(parents=True)
+            self._held = os.open(self.dir / EVENTS, os.O_WRONLY | os.O_CREAT, 0o666)
+            with contextlib.suppress(OSError):  # a file system without locks
+                fcntl.flock(self._held, fcntl.LOCK_EX)
             link = runs / f".latest-{self.id}"
             link.symlink_to(self.id)
             try:
@@ -68,29 +86,55 @@ class Record:
             with (self.dir / EVENTS).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(event) + "\n")
             self.events.append(event)
-            self._open = event["event"] != "end"
+            if event["event"] == "end":
+                self._open = False
+                os.close(self._held)
             self._listener(event)
+
+
+def is_running(directory: Path) -> bool:
+    try:
+        with (directory / EVENTS).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def read_bounded(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > LARGEST_BYTES:
+            raise InputError(f"{path} is larger than the limit of {LARGEST_BYTES >> 20} MiB")
+        if not path.is_file():
+            raise InputError(f"{path} is no regular file")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
 def read_events(directory: Path) -> list[Event]:
     """A run's events. A killed run's last line may be cut short, and is left out."""
-    try:
-        lines = (directory / EVENTS).read_bytes().splitlines()
-    except OSError as error:
-        raise InputError(f"{directory} is no run directory: {error}") from error
-    events = []
+    path = directory / EVENTS
+    if not os.path.lexists(path):
+        raise InputError(f"{directory} has no {EVENTS}; name a run's directory, as in runs/latest")
+    lines = read_bounded(path).rstrip().splitlines()
+    events: list[Event] = []
     for number, line in enumerate(lines, 1):
         try:
             event = json.loads(line)
-            events.append({**event, "event": str(event["event"]), "t": float(event["t"])})
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            if not events and event.get("format", FORMAT) != FORMAT:
+                raise InputError(
+                    f"{directory} has record format {event['format']} and this splitrig reads "
+                    f"{FORMAT}; upgrade splitrig"
+                )
+            if not isinstance(event["event"], str) or not 0 <= event["t"] < math.inf:
+                raise TypeError
+            events.append(event)
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             if number < len(lines):
-                raise InputError(f"line {number} of {directory / EVENTS} is no event") from error
-    if not events or events[0]["event"] != "start":
-        raise InputError(f"{directory / EVENTS} does not begin with a run's start")
-    if events[0].get("format") != FORMAT:
-        raise InputError(
-            f"{directory} has record format {events[0].get('format')} and this splitrig reads "
-            f"{FORMAT}; upgrade splitrig"
-        )
+                raise InputError(f"line {number} of {path} is no event") from error
+    if not events or events[0]["event"] != "start" or "format" not in events[0]:
+        raise InputError(f"{path} does not begin with a run's start")
     return events

@@ -1,37 +1,58 @@
 """The files that show a record to people and to CI."""
 
+import contextlib
+import io
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
-
 from splitrig.flows._judge import Result
-from splitrig.flows._record import Event
+from splitrig.flows._record import Event, write_whole
 
+JUNIT = "junit.xml"
+REPORT = "report.html"
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
 def write_views(directory: Path, events: Sequence[Event], result: Result) -> None:
-    write_junit(directory / "junit.xml", result)
+    """At a run's end. A view that cannot be written is a warning: the verdict stands."""
+    for name, write in (
+        (JUNIT, lambda: write_junit(directory, result)),
+        (REPORT, lambda: write_report(directory, events, result)),
+    ):
+        try:
+            write()
+        except Exception as error:
+            with contextlib.suppress(OSError):
+                print(f"warning: {name} was not written: {error!r}", file=sys.stderr)
+
+
+def write_report(directory: Path, events: Sequence[Event], result: Result) -> None:
+    from splitrig.flows._report import render
+
+    write_whole(directory / REPORT, render(directory, events, result))
 
 
 def _xml(text: object) -> str:
     return _NOT_XML.sub("\ufffd", str(text))
 
 
-def write_junit(path: Path, result: Result) -> None:
+def write_junit(directory: Path, result: Result) -> None:
     """One case a check, and one for the run itself, which an unfit host turns red."""
-    name = f"{result['flow']}.{result['profile']}" + (".simulated" if result["simulated"] else "")
+    from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
+
+    parts = (result["flow"], result["profile"], result["simulated"] and "simulated")
+    name = _xml(".".join(filter(None, parts)))
     suite = TestSuite(name)
     whole = TestCase("run", name, result["timings"]["total"])
     if error := result["error"]:
-        problem = Error(_xml(error["message"]), error["kind"])
+        problem = Error(_xml(error["message"]), _xml(error["kind"]))
         problem.text = _xml(error.get("tail", ""))
         whole.result = [problem]
     suite.add_testcase(whole)
     for check in result["checks"]:
-        case = TestCase(check["name"], name, 0)
+        case = TestCase(_xml(check["name"]), name, 0)
         summary = _xml(check["evidence"]["summary"])
         case.system_out = summary
         if not check["ok"]:
@@ -40,7 +61,8 @@ def write_junit(path: Path, result: Result) -> None:
     report = JUnitXml()
     report.add_testsuite(suite)
     report.update_statistics()
-    report.write(str(path))
+    report.write(buffer := io.BytesIO())
+    write_whole(directory / JUNIT, buffer.getvalue().decode())
 
 
 def _cell(text: object) -> str:

@@ -1,0 +1,48 @@
+"""The hosts of a run, and which process had which GPU and NIC."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from splitrig.flows._judge import of_kind
+from splitrig.flows._record import Event
+
+_NOT_FACTS = ("event", "time", "t", "host", "rdma", "notes")
+
+
+def _hosts(events: Sequence[Event]) -> dict[str, Event]:
+    """By name. A host that does not name itself is the one that the run began on."""
+    return {e.get("host") or events[0]["host"]: e for e in of_kind(events, "host")}
+
+
+def _placed(events: Sequence[Event], host: str) -> list[Event]:
+    return [e for e in of_kind(events, "process") if (e.get("host") or events[0]["host"]) == host]
+
+
+def hosts(events: Sequence[Event]) -> list[dict[str, Any]]:
+    found = []
+    for name, event in _hosts(events).items():
+        facts = {key: value for key, value in event.items() if key not in _NOT_FACTS}
+        if facts.get("engine") == "sim":
+            facts.pop("sglang", None)  # the release that the simulator imitates did not run
+        facts |= event.get("notes", {})
+        facts["processes"] = list(dict.fromkeys(e["name"] for e in _placed(events, name)))
+        found.append({"name": name, "facts": facts})
+    return found
+
+
+def layout(events: Sequence[Event]) -> list[dict[str, Any]]:
+    """For each host that used a GPU or has RDMA NICs: its GPUs, and its fabric."""
+    described = _hosts(events)
+    found = []
+    for name in dict.fromkeys([events[0]["host"], *described]):
+        gpus: dict[str, dict[str, Any]] = {}
+        for process in _placed(events, name):
+            for gpu in process.get("gpus", ()):
+                row = gpus.setdefault(gpu["uuid"], {**gpu, "users": {}, "nics": {}})
+                row["users"][process["name"]] = None
+                row["nics"] |= dict.fromkeys(process.get("nics", ()))
+        fabric = described.get(name, {}).get("rdma")
+        if gpus or fabric:
+            rows = sorted(gpus.values(), key=lambda gpu: gpu["index"])
+            found.append({"name": name, "gpus": rows, "fabric": fabric})
+    return found
