@@ -107,5 +107,7 @@ def print_result(result: Result, directory: Path) -> None:
     if result["simulated"]:
         about.append(f"simulated {' and '.join(result['simulated_parts'])}")
     about.append(f"{result['timings']['total']:.0f} s")
-    line = _text(f"  {result['flow']} ({', '.join(about)})  {directory}")
+    report = directory / "report.html"
+    shown = report if report.exists() else directory
+    line = _text(f"  {result['flow']} ({', '.join(about)})  {shown}")
     console.print(Text.assemble((verdict.upper(), _VERDICTS[verdict]), line))

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import Device, device_environment, join_host_port
@@ -102,6 +103,10 @@ def _extended(listed: str, *items: str) -> str:
     return ",".join(dict.fromkeys(filter(None, map(str.strip, [*listed.split(","), *items]))))
 
 
+def _python_path(host: Host, *first: str) -> str:
+    return os.pathsep.join(filter(None, [*first, host.inherited.get("PYTHONPATH")]))
+
+
 def child_env(host: Host, gpus: Sequence[Device] = ()) -> dict[str, str | None]:
     """What every process of a run gets: its GPUs, a scratch folder, and no proxy to its peers."""
     listed = ",".join(host.inherited.get(name, "") for name in ("no_proxy", "NO_PROXY"))
@@ -129,7 +134,7 @@ def engine_env(spec: FleetSpec, host: Host, gpus: Sequence[Device]) -> dict[str,
     env["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"  # a real request proves more, sooner
     defaults = {"MC_TCP_ENABLE_CONNECTION_POOL": "true"}
     if path := [item for item in (host.install.source, host.overlay) if item]:
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, host.inherited.get("PYTHONPATH")]))
+        env["PYTHONPATH"] = _python_path(host, *path)
     if allowed := host.inherited.get("SGLANG_PLUGINS"):
         env["SGLANG_PLUGINS"] = _extended(allowed, *host.plugins)
     if spec.device == "cpu":
@@ -206,10 +211,13 @@ def plan_router(
         argv += ["--host", join_host_port(host.address, port).rpartition(":")[0]]
         argv += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(port + 1)]
         argv += _ROUTER_ARGS
+    env = {**child_env(host), "NO_COLOR": "1"}
+    if host.fork:
+        env["PYTHONPATH"] = _python_path(host, str(Path(__file__).with_name("_no_sglang")))
     return ProcessPlan(
         name="router",
         argv=(*argv, *spec.router_args),
-        env={**child_env(host), "NO_COLOR": "1"},
+        env=env,
         role="router",
         url=f"http://{join_host_port(host.address, port)}",
         ports=tuple(port + offset for offset in ROUTER_PORTS),
