@@ -25,6 +25,7 @@ _PORT_FLAGS = (
     "--dashboard-agent-grpc-port",
     "--runtime-env-agent-port",
     "--metrics-export-port",
+    "--ray-client-server-port",
 )
 _WORKER_PORTS = 48
 _SPARE_CPUS = 4  # a logical count: slime places actors beside one CPU for each GPU
@@ -77,7 +78,6 @@ class RayHead:
             **dict(zip(_PORT_FLAGS, ports, strict=False)),
             "--min-worker-port": ports[-_WORKER_PORTS],
             "--max-worker-port": ports[-1],
-            "--ray-client-server-port": 0,  # none
             "--node-ip-address": address,
             "--dashboard-host": LOOPBACK,
             "--include-dashboard": "true",  # it serves the Jobs API
@@ -87,6 +87,7 @@ class RayHead:
             "--object-store-memory": _OBJECT_STORE_BYTES,
         }
         argv = [python, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
+        argv += ["--log-color", "false"]
         argv += ["--no-monitor", "--disable-usage-stats"]
         argv += [str(item) for pair in flags.items() for item in pair]
         head_env = {

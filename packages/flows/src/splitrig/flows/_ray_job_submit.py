@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import logging
 import shlex
 import signal
 import sys
@@ -19,9 +20,22 @@ from typing import Any
 START_SECONDS = 300
 
 
-async def print_log(client: Any, job: str) -> None:
-    async for text in client.tail_job_logs(job):
-        print(text, end="", flush=True)
+async def follow(client: Any, job: str) -> Any:
+    """Print the job's log until the job ends, which the log's stream notices seconds late."""
+    printed = 0
+
+    async def stream() -> None:
+        nonlocal printed
+        async for text in client.tail_job_logs(job):
+            printed += len(text)
+            print(text, end="", flush=True)
+
+    streaming = asyncio.create_task(stream())
+    while not (info := client.get_job_info(job)).status.is_terminal():
+        await asyncio.sleep(0.25)
+    streaming.cancel()
+    print(client.get_job_logs(job)[printed:], end="", flush=True)
+    return info
 
 
 def main() -> int:
@@ -34,6 +48,7 @@ def main() -> int:
 
     from ray.job_submission import JobStatus, JobSubmissionClient
 
+    logging.disable(logging.INFO)  # the job's last line stays the last
     deadline = time.monotonic() + START_SECONDS
     while args.after and not args.after.exists():
         if time.monotonic() > deadline:
@@ -53,9 +68,7 @@ def main() -> int:
             submission_id=job,
             runtime_env=args.runtime_env_json,
         )
-        asyncio.run(print_log(client, job))
-        while not (info := client.get_job_info(job)).status.is_terminal():
-            time.sleep(0.5)  # the log's connection can end before the job does
+        info = asyncio.run(follow(client, job))
     except BaseException:
         with contextlib.suppress(OSError, RuntimeError):
             client.stop_job(job)

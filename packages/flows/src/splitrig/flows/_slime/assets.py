@@ -5,15 +5,13 @@ import shutil
 import uuid
 from pathlib import Path
 
-from splitrig.envhelpers import Guardian, UnfitError
+from splitrig.envhelpers import Guardian, UnfitError, describe_exit
 from splitrig.flows._flow import Job, Progress
 from splitrig.flows._flows._training import as_argv
 from splitrig.flows._models import _hf_folder, _lock, locate_model, prepare_model
 from splitrig.flows._runner import OWNER_VARIABLE
 from splitrig.flows._slime import arguments, installation
-from splitrig.pdserver._plan import ProcessPlan
-from splitrig.pdserver._site import start_process
-from splitrig.pdserver._watch import Watch
+from splitrig.pdserver._watch import log_tail
 
 DATASET, DATA_FILE = "zhuzilin/gsm8k", "train.parquet"
 _COLUMNS = {"messages", "label"}
@@ -106,9 +104,7 @@ def _convert(job: Job, model: Path, progress: Progress) -> None:
             shutil.rmtree(stale, ignore_errors=True)
         draft = done.with_name(f".{done.name}.{uuid.uuid4().hex}")
         try:
-            log = _run_converter(job, found, model, draft, progress)
-            if not _is_whole(draft):
-                raise UnfitError(f"slime's converter left no whole checkpoint; see {log}")
+            _run_converter(job, found, model, draft, done.with_suffix(".log"), progress)
             draft.rename(done)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -121,8 +117,13 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _run_converter(
-    job: Job, found: installation.Installation, model: Path, save: Path, progress: Progress
-) -> Path:
+    job: Job,
+    found: installation.Installation,
+    model: Path,
+    save: Path,
+    log: Path,
+    progress: Progress,
+) -> None:
     owner, gpus = job.environ.get(OWNER_VARIABLE, ""), job.profile.train_gpus
     guardian = Guardian(environ=job.environ, also_watch=int(owner) if owner.isdecimal() else None)
     timeout, label = job.options.lease_timeout, "Megatron conversion"
@@ -133,13 +134,15 @@ def _run_converter(
             *("--master-addr", "127.0.0.1", "--master-port", str(lease.ports[0])),
             *(str(found.slime / "tools/convert_hf_to_torch_dist.py"), *as_argv(flags)),
         )
-        path = ":".join(filter(None, [found.pythonpath, job.environ.get("PYTHONPATH")]))
-        env = {**lease.environment, "PYTHONPATH": path, "TMPDIR": str(lease.scratch())}
-        plan = ProcessPlan(save.name.split(".")[1], argv, env, cwd=str(found.slime))
-        log = save.with_name(f"{plan.name}.log")
+        env = {**lease.environment, "PYTHONPATH": found.ahead_of(job.environ)}
+        env["TMPDIR"] = str(lease.scratch())
         log.unlink(missing_ok=True)
         progress(f"converting the model for Megatron on {gpus} GPUs; the log is {log}")
-        watch = Watch()
-        process = start_process(lease, plan, log.parent, watch, may_finish=True)
-        watch.wait(process.exited, _CONVERSION_SECONDS, "the conversion")
-    return log
+        process = lease.spawn("the conversion", argv, env, log, cwd=found.slime)
+        try:
+            status = process.wait(_CONVERSION_SECONDS)
+        except TimeoutError as error:
+            raise UnfitError(f"{error}; see {log}") from None
+    if status or not _is_whole(save):
+        how = describe_exit(status) if status else "left no whole checkpoint"
+        raise UnfitError(f"slime's converter {how}. The end of {log}:\n{log_tail(log)}")

@@ -1,10 +1,10 @@
 """Finds the user's slime, Megatron-LM and interpreter. The defaults are those of slime's image."""
 
 import dataclasses
-import functools
 import os
 import shutil
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +33,9 @@ class Installation:
     def pythonpath(self) -> str:
         return f"{self.slime}{os.pathsep}{self.megatron}"
 
+    def ahead_of(self, environ: Mapping[str, str]) -> str:
+        return os.pathsep.join(filter(None, [self.pythonpath, environ.get("PYTHONPATH")]))
+
 
 def locate(job: Job) -> Installation:
     """Where it is, or for a dry run where it would be."""
@@ -60,7 +63,7 @@ def require(job: Job, module: str) -> Installation:
     if (python := _interpreter(job)) is None:
         raise UnfitError("no python3 on PATH has slime; name the one that does with --slime-python")
     found = locate(job)
-    if not _has(python, module, found.pythonpath):
+    if not _has(job, python, module, found.ahead_of(job.environ)):
         raise UnfitError(f"{python} has no {module}; name slime's interpreter with --slime-python")
     return found
 
@@ -86,15 +89,14 @@ def _interpreter(job: Job) -> str | None:
         return str(Path(python).absolute())
     # The first python3 is often ours: nox puts its own environment ahead of the image's.
     found = (shutil.which("python3", path=folder) for folder in path.split(os.pathsep))
-    return next((python for python in found if python and _has(python, "slime", "")), None)
+    return next((python for python in found if python and _has(job, python, "slime", "")), None)
 
 
-@functools.cache
-def _has(python: str, module: str, pythonpath: str) -> bool:
+def _has(job: Job, python: str, module: str, pythonpath: str) -> bool:
     try:
         done = subprocess.run(
             [python, "-c", _HAS_MODULE, module],
-            env={**os.environ, "PYTHONPATH": pythonpath},
+            env={**job.environ, "PYTHONPATH": pythonpath},
             cwd="/",
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -1,0 +1,170 @@
+"""The plan of the slime profile, which needs no slime."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import slime_standin
+from guardian_support import own_environ
+
+from splitrig.envhelpers import InputError, UnfitError
+from splitrig.flows._flow import find_flow
+from splitrig.flows._flows._training import train_flags
+from splitrig.flows._options import Options
+from splitrig.flows._runner import dry_run
+from splitrig.flows._slime import installation
+
+# What slime's test_qwen3_4B_external_pd.py passes, less its paths and addresses.
+UPSTREAM = """
+--swiglu --num-layers 36 --hidden-size 2560 --ffn-hidden-size 9728 --num-attention-heads 32
+--group-query-attention --num-query-groups 8 --use-rotary-position-embeddings --disable-bias-linear
+--normalization RMSNorm --norm-epsilon 1e-6 --rotary-base 1000000 --vocab-size 151936
+--kv-channels 128 --qk-layernorm --input-key messages --label-key label --apply-chat-template
+--rollout-shuffle --rm-type math --num-rollout 3 --rollout-batch-size 4 --n-samples-per-prompt 4
+--rollout-max-response-len 1024 --rollout-temperature 0.8 --global-batch-size 16 --optimizer adam
+--lr 1e-6 --lr-decay-style constant --weight-decay 0.1 --adam-beta1 0.9 --adam-beta2 0.98
+--advantage-estimator grpo --use-kl-loss --kl-loss-coef 0.00 --kl-loss-type low_var_kl
+--entropy-coef 0.01 --eps-clip 0.2 --eps-clip-high 0.28 --tensor-model-parallel-size 2
+--sequence-parallel --pipeline-model-parallel-size 1 --context-parallel-size 1
+--expert-model-parallel-size 1 --expert-tensor-parallel-size 1 --use-dynamic-batch-size
+--max-tokens-per-gpu 9216 --recompute-granularity full --recompute-method uniform
+--recompute-num-layers 1 --update-weight-mode delta --update-weight-transport disk
+--update-weight-delta-encoding xor --update-weight-disk-keep-files --ci-test
+--attention-dropout 0.0 --hidden-dropout 0.0 --accumulate-allreduce-grads-in-fp32
+--attention-softmax-in-fp32 --attention-backend flash --actor-num-nodes 1
+--actor-num-gpus-per-node 4
+"""
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    for option, (name, _, entry) in installation._CHECKOUTS.items():
+        monkeypatch.setitem(installation._CHECKOUTS, option, (name, tmp_path / option, entry))
+
+    def make(env=None, **options):
+        environ = own_environ(tmp_path, SPLITRIG_SIM_GPUS="8", HF_HOME=str(tmp_path / "hf"))
+        environ |= {"WANDB_API_KEY": "", **(env or {})}
+        options = Options(**{"profile": "slime", "runs_dir": tmp_path / "runs", **options})
+        found = dry_run(find_flow("external_pd"), options, environ)
+        return {process["name"]: process for process in found["processes"]}
+
+    return make
+
+
+def flags_of(process):
+    argv = process["argv"]
+    return train_flags(argv[argv.index("--") + 3 :])
+
+
+def after(process, flag):
+    return process["argv"][process["argv"].index(flag) + 1]
+
+
+def job_env(process):
+    return json.loads(after(process, "--runtime-env-json"))["env_vars"]
+
+
+def test_the_dry_run_holds_every_argument_of_slimes_test(plan, tmp_path):
+    processes = plan()
+    flags = flags_of(processes["trainer"])
+    engines = [processes[name]["url"].removeprefix("http://") for name in ("prefill-0", "decode-0")]
+    assert flags.pop("--rollout-external-engine-addrs") == engines
+    assert "Qwen3-4B" in flags.pop("--hf-checkpoint")[0]
+    assert flags.pop("--prompt-data")[0].endswith("zhuzilin--gsm8k/snapshots/main/train.parquet")
+    assert flags.pop("--update-weight-disk-dir") != flags.pop(
+        "--update-weight-local-checkpoint-dir"
+    )
+    del flags["--ref-load"], flags["--sglang-router-port"]
+    assert flags == train_flags(UPSTREAM.split())
+    gpus = {name: process["env"]["CUDA_VISIBLE_DEVICES"] for name, process in processes.items()}
+    assert (gpus["ray"], gpus["prefill-0"], gpus["decode-0"]) == ("0,1,2,3", "4", "5")
+    assert not (tmp_path / "hf").exists()
+
+
+def test_wandb_is_turned_on_by_its_key_which_stays_out_of_the_plan(plan):
+    processes = plan({"WANDB_API_KEY": "sesame-42", "GITHUB_COMMIT_NAME": "abc_main"})
+    flags = flags_of(processes["trainer"])
+    assert flags["--use-wandb"] == flags["--disable-wandb-random-suffix"] == []
+    assert flags["--wandb-project"] == ["slime-test_qwen3_4B_external_pd"]
+    assert flags["--wandb-group"][0].endswith("_abc_main")
+    assert "sesame-42" not in json.dumps(processes)
+    assert processes["ray"]["env"]["RAY_AUTH_TOKEN"] == "***"
+
+
+def test_the_variables_of_slimes_scripts_keep_their_meaning(plan):
+    usual = plan()
+    moved = plan({"MASTER_ADDR": "127.0.0.2", "MODEL_ARGS_ROTARY_BASE": "5000000"})
+    assert after(usual["ray"], "--node-ip-address") == "127.0.0.1"
+    assert after(moved["ray"], "--node-ip-address") == "127.0.0.2"
+    assert job_env(moved["trainer"])["MASTER_ADDR"] == "127.0.0.2"
+    assert "127.0.0.2" in job_env(moved["trainer"])["no_proxy"].split(",")
+    assert flags_of(moved["trainer"])["--rotary-base"] == ["5000000"]
+    assert flags_of(moved["trainer"])["--ref-load"] != flags_of(usual["trainer"])["--ref-load"]
+    external = plan({"SLIME_SCRIPT_EXTERNAL_RAY": "True", "RAY_API_SERVER_ADDRESS": ""})
+    assert "ray" not in external
+    assert after(external["trainer"], "--address") == "http://127.0.0.1:8265"
+    assert "trainer" not in plan({"SLIME_SCRIPT_ENABLE_RAY_SUBMIT": "0"})
+
+
+def test_arguments_are_added_and_overridden(plan):
+    given = ["--lr 2e-6", "--seed=7", "--eval-prompt-data", "aime", "a b.jsonl", "--balance-data"]
+    trainer = plan(train_arg=given)["trainer"]
+    flags = flags_of(trainer)
+    assert (flags["--lr"], flags["--seed"], flags["--balance-data"]) == (["2e-6"], ["7"], [])
+    assert flags["--eval-prompt-data"] == ["aime", "a b.jsonl"]
+    assert trainer["argv"].count("--lr") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"train_arg": ["--wandb-key=sesame"]}, "set WANDB_API_KEY"),
+        ({"train_arg": ["--update-weight-disk-dir /home"]}, "slime empties it"),
+        ({"train_arg": ["lr=1"]}, "must begin with a flag"),
+        ({"launcher": "direct"}, "only on Ray"),
+        ({"slime_dir": Path(__file__).parent}, "no checkout of slime"),
+        ({"slime_python": Path(__file__)}, "not a program"),
+        ({"profile": "cpu", "slime_python": Path(sys.executable)}, "is for --profile slime"),
+        ({"profile": "cpu", "train_arg": ["--rollouts 9"]}, "built-in trainer takes --lr"),
+    ],
+)
+def test_wrong_calls(plan, options, message):
+    with pytest.raises(InputError, match=message):
+        plan(**options)
+
+
+def test_five_gpus_are_too_few(plan):
+    with pytest.raises(UnfitError, match="needs 6 GPUs"):
+        plan({"SPLITRIG_SIM_GPUS": "5"})
+
+
+def test_the_profile_is_taken_unasked_only_with_a_checkout(plan, tmp_path):
+    assert "flag-check" not in plan(profile=None)
+    slime_standin.write(tmp_path)
+    (tmp_path / "slime").rename(tmp_path / "slime_dir")
+    (tmp_path / "megatron").rename(tmp_path / "megatron_dir")
+    assert "flag-check" in plan(profile=None)
+
+
+def test_engines_come_from_the_first_python_that_has_slime(plan, tmp_path):
+    slime_standin.write(tmp_path)
+    pythons = [tmp_path / name / "python3" for name in ("harness", "image")]
+    for python, path in zip(pythons, ("", tmp_path / "slime"), strict=True):
+        python.parent.mkdir()
+        python.write_text(f'#!/bin/sh\nPYTHONPATH="{path}" exec "{sys.executable}" "$@"\n')
+        python.chmod(0o755)
+    env = {"PATH": os.pathsep.join(str(python.parent) for python in pythons)}
+    assert {process["argv"][0] for name, process in plan(env).items() if name != "router"} == {
+        str(pythons[1])
+    }
+    named = plan(env, engine_python=pythons[0])
+    assert (named["decode-0"]["argv"][0], named["ray"]["argv"][0]) == tuple(map(str, pythons))
+
+
+def test_the_builtin_trainer_takes_slimes_path_to_ray(plan):
+    builtin = plan(profile="gpu", launcher="ray", train_arg=["--lr 1e-5"])
+    assert builtin["trainer"]["argv"][1] == plan()["trainer"]["argv"][1]
+    assert builtin["trainer"]["argv"][-2:] == ["--lr", "1e-5"]
+    assert after(builtin["ray"], "--num-gpus") == "1"
