@@ -61,7 +61,7 @@ def types(session: nox.Session) -> None:
 @nox.session
 def e2e(session: nox.Session) -> None:
     """Real SGLang on a CPU, with planted faults."""
-    pytest = venvs.project("e2e", ["engine", "ray"], ["test"]) / "pytest"
+    pytest = venvs.project("e2e", ["engine", "ray"], ["browser", "test"]) / "pytest"
     run(session, pytest, "-m", "e2e", "--timeout=1500", *session.posargs)
 
 

@@ -101,7 +101,9 @@ def repin() -> None:
         "--python-version=3.11",
     ]
     extras = [f"--extra={extra}" for extra in ("cuda", "engine", "ray")]
-    groups = [f"--group={group}" for group in ("bench", "build", "lint", "test", "types")]
+    groups = [
+        f"--group={group}" for group in ("bench", "browser", "build", "lint", "test", "types")
+    ]
     uv(*compile_, "pyproject.toml", *extras, *groups, "--output-file", PINS)
     uv(*compile_, "--group=bootstrap", "--output-file", CONSTRAINTS / "bootstrap.txt")
     uv(*compile_, "--group=slime-sglang", "--output-file", CONSTRAINTS / "slime-sglang.txt")

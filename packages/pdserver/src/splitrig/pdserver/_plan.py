@@ -87,7 +87,10 @@ class ProcessPlan:
             "url": self.url,
             "ports": list(self.ports),
             "bootstrap_port": self.bootstrap_port,
-            "gpus": [{"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name} for gpu in self.gpus],
+            "gpus": [
+                {"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name, "bus_id": gpu.bus_id}
+                for gpu in self.gpus
+            ],
             "nics": list(self.nics),
         }
 
