@@ -169,8 +169,6 @@ def train(args):
     shown = ("CUDA_VISIBLE_DEVICES", "HOME", "MASTER_ADDR", "WANDB_API_KEY", "http_proxy")
     workers = [{name: env.get(name) for name in shown} for env in _worker_environments()]
     _note("train", args=vars(args), workers=workers, data=Path(*args.prompt_data).read_text())
-    if _fault("crashes"):
-        sys.exit("the loss is not a number")
     shutil.rmtree(deltas, ignore_errors=True)
     deltas.mkdir()
     engines, policy, old = Engines(args.urls, deltas, local, 60), SimPolicy(base, 0), base

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import slime_standin
@@ -15,6 +16,7 @@ from splitrig.flows._flows._training import train_flags
 from splitrig.flows._options import Options
 from splitrig.flows._runner import dry_run
 from splitrig.flows._slime import installation
+from splitrig.flows._slime.trainer import _has_nvlink
 
 # What slime's test_qwen3_4B_external_pd.py passes, less its paths and addresses.
 UPSTREAM = """
@@ -106,6 +108,14 @@ def test_the_variables_of_slimes_scripts_keep_their_meaning(plan):
     assert "ray" not in external
     assert after(external["trainer"], "--address") == "http://127.0.0.1:8265"
     assert "trainer" not in plan({"SLIME_SCRIPT_ENABLE_RAY_SUBMIT": "0"})
+
+
+@pytest.mark.parametrize(("link", "found"), [("NV18", True), ("PIX", False)])
+def test_nvlink_is_read_from_the_topology_and_not_its_legend(tmp_path, link, found):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text(f"#!/bin/sh\necho 'GPU0 X {link}'\necho 'NV# = a bonded set of NVLinks'\n")
+    tool.chmod(0o755)
+    assert _has_nvlink([SimpleNamespace(vendor="nvidia")], {"PATH": str(tmp_path)}) is found
 
 
 def test_arguments_are_added_and_overridden(plan):

@@ -54,7 +54,12 @@ def test_slime_is_judged_from_outside(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "args", "red"),
     [
-        ("", ["--decode-arg=--sim-fault stale-weights"], ["serves_new_weights"]),
+        pytest.param(
+            "",
+            ["--decode-arg=--sim-fault stale-weights"],
+            ["serves_new_weights"],
+            marks=pytest.mark.e2e,
+        ),
         (
             "skips-the-last-update",
             [],
@@ -67,6 +72,7 @@ def test_faults_that_slimes_exit_status_hides(tmp_path, fault, args, red):
     assert (run.process.returncode, run.result["error"], failed(run)) == (1, None, red)
 
 
+@pytest.mark.e2e
 def test_a_delta_that_does_not_replay(tmp_path):
     run = train(tmp_path, STANDIN_FAULT="damages-a-delta")
     assert run.process.returncode == 1
@@ -146,6 +152,7 @@ def test_a_failed_conversion_is_not_published(job, tmp_path, fault, message):
     assert conversions(tmp_path) == []
 
 
+@pytest.mark.e2e
 def test_a_killed_conversion_is_not_taken_as_done(tmp_path):
     options, env = slime_standin.write(tmp_path)
     hanging = env | {"STANDIN_FAULT": "conversion-hangs"}

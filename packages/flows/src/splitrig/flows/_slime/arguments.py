@@ -87,6 +87,7 @@ _OWNED = {
     "--hf-checkpoint": "name the model with --model",
     "--num-rollout": "the checks count on three versions",
     "--rollout-external-engine-addrs": "the run starts the engines",
+    "--sglang-router-ip": "slime starts its own router; SLIME_HOST_IP says where",
     "--sglang-router-port": "ports are leased",
     "--update-weight-mode": "the checks read deltas",
     "--update-weight-transport": "the checks read deltas from disk",

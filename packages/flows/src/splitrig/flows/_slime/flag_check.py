@@ -22,6 +22,11 @@ def refuse(status: int, why: str) -> NoReturn:
     sys.exit(status)
 
 
+def does_not_load(error: Exception) -> NoReturn:
+    traceback.print_exc()
+    refuse(3, f"slime does not load in {sys.executable}: {error!r}")
+
+
 def known_flags() -> set[str]:
     """slime has several parsers, and each skips what it does not know."""
     known: set[str] = set()
@@ -33,6 +38,9 @@ def known_flags() -> set[str]:
 
     try:
         arguments = importlib.import_module("slime.utils.arguments")
+    except Exception as error:
+        does_not_load(error)
+    try:
         with (
             mock.patch.object(argparse.ArgumentParser, "parse_known_args", spy),
             # Validation follows the parsing, and calls engines that are not up yet.
@@ -44,8 +52,7 @@ def known_flags() -> set[str]:
     except (AssertionError, ValueError) as error:
         refuse(2, f"slime refuses its arguments: {error}")
     except Exception as error:
-        traceback.print_exc()
-        refuse(3, f"slime does not load in {sys.executable}: {error!r}")
+        does_not_load(error)
     return known
 
 

@@ -122,6 +122,7 @@ class SlimeTrainer:
             self._prompts.write_text("".join(json.dumps(row) + "\n" for row in rows))
         with (
             refusals("flag-check"),
+            refusals("trainer"),
             self._head.running() if self._head else contextlib.nullcontext(),
         ):
             self._checking = run.start(self._check)
