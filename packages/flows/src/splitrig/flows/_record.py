@@ -94,7 +94,7 @@ class Record:
 
 def is_running(directory: Path) -> bool:
     try:
-        with (directory / EVENTS).open("rb") as file:
+        with os.fdopen(os.open(directory / EVENTS, os.O_RDONLY | os.O_NONBLOCK)) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)

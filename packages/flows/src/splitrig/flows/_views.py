@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from splitrig.flows._judge import Result
@@ -17,15 +17,19 @@ _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 def write_views(directory: Path, events: Sequence[Event], result: Result) -> None:
     """At a run's end. A view that cannot be written is a warning: the verdict stands."""
-    for name, write in (
-        (JUNIT, lambda: write_junit(directory, result)),
-        (REPORT, lambda: write_report(directory, events, result)),
-    ):
-        try:
-            write()
-        except Exception as error:
-            with contextlib.suppress(OSError):
-                print(f"warning: {name} was not written: {error!r}", file=sys.stderr)
+    with _only_warning(JUNIT):
+        write_junit(directory, result)
+    with _only_warning(REPORT):
+        write_report(directory, events, result)
+
+
+@contextlib.contextmanager
+def _only_warning(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(OSError):
+            print(f"warning: {name} was not written: {error!r}", file=sys.stderr)
 
 
 def write_report(directory: Path, events: Sequence[Event], result: Result) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from splitrig.flows._judge import of_kind
 from splitrig.flows._record import Event
 
-_NOT_FACTS = ("event", "time", "t", "host", "rdma", "notes")
+_NOT_FACTS = ("event", "time", "t", "host", "gpus", "rdma", "notes", "warnings")
 
 
 def _hosts(events: Sequence[Event]) -> dict[str, Event]:
@@ -22,9 +22,14 @@ def hosts(events: Sequence[Event]) -> list[dict[str, Any]]:
     found = []
     for name, event in _hosts(events).items():
         facts = {key: value for key, value in event.items() if key not in _NOT_FACTS}
-        if facts.get("engine") == "sim":
-            facts.pop("sglang", None)  # the release that the simulator imitates did not run
+        sglang = facts.pop("sglang", None)
+        if sglang and facts["engine"] != "sim":  # the simulator only imitates a release
+            commit = f" at {sglang['commit'][:12]}" if sglang["commit"] else ""
+            facts["engine"] = f"SGLang {sglang['version']}{commit} in {sglang['path']}"
+            facts["python"] = sglang["python"]
         facts |= event.get("notes", {})
+        if facts.get("transfer") == facts.get("backend"):
+            facts.pop("backend", None)
         facts["processes"] = list(dict.fromkeys(e["name"] for e in _placed(events, name)))
         found.append({"name": name, "facts": facts})
     return found
@@ -35,7 +40,8 @@ def layout(events: Sequence[Event]) -> list[dict[str, Any]]:
     described = _hosts(events)
     found = []
     for name in dict.fromkeys([events[0]["host"], *described]):
-        gpus: dict[str, dict[str, Any]] = {}
+        leased = described.get(name, {}).get("gpus", ())
+        gpus = {gpu["uuid"]: {**gpu, "users": {}, "nics": {}} for gpu in leased}
         for process in _placed(events, name):
             for gpu in process.get("gpus", ()):
                 row = gpus.setdefault(gpu["uuid"], {**gpu, "users": {}, "nics": {}})

@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from splitrig.flows._report.text import visible
-from splitrig.pdserver._secrets import MASK
+from splitrig.flows._report.text import visible, without_keys
 
 LOG_BYTES = 2**20
 ALL_LOGS_BYTES = 8 * 2**20
@@ -14,10 +13,6 @@ _ALARM = re.compile(
     r"\b(?:Traceback|ERROR|CRITICAL|FATAL|Fatal|panicked)\b|(?:Error|Exception):|hit an exception"
 )
 _ALARM_COLUMNS = 200
-# SGLang logs its arguments, keys included, and a report is a file that people pass on.
-_QUOTED_SECRET = re.compile(
-    r"""((?:api_key|password|secret)['"]?[=:] ?)(['"])[^\n]{1,1000}?\2""", re.IGNORECASE
-)
 
 
 @dataclass(frozen=True)
@@ -68,5 +63,5 @@ def _lines(data: bytes) -> list[tuple[str, bool]]:
     # Of a progress bar that redraws its line, keep the last state.
     rows = data.decode(errors="replace").removesuffix("\n").split("\n")
     text = visible("\n".join(row.rstrip("\r").rpartition("\r")[2] for row in rows))
-    lines = _QUOTED_SECRET.sub(rf"\1\2{MASK}\2", text).split("\n")
+    lines = without_keys(text).split("\n")
     return [(line, bool(_ALARM.search(line, 0, _ALARM_COLUMNS))) for line in lines]

@@ -91,6 +91,7 @@ def _environment() -> jinja2.Environment:
         "size": text.size,
         "scalar": text.scalar,
         "columns": text.columns,
+        "without_keys": text.without_keys,
         "command": _command,
     }
     environment.tests["flat"] = text.is_flat
@@ -123,12 +124,14 @@ def _output(events: Sequence[Event]) -> dict[str, Any] | None:
 
 
 def _settings(events: Sequence[Event]) -> dict[str, Any]:
+    """The options that were given, and the choices that no host's entry shows already."""
     start = events[0]
+    settings = {
+        f"--{name.replace('_', '-')}": shlex.join(value) if isinstance(value, list) else value
+        for name, value in start["options"].items()
+    }
+    if start["profile_reason"] and "--profile" not in settings:
+        settings["profile"] = f"{start['profile']}: {start['profile_reason']}"
     of_hosts = [note for host in of_kind(events, "host") for note in host.get("notes", {}).items()]
     notes = [(event["topic"], event["text"]) for event in of_kind(events, "note")]
-    reason = start["profile_reason"]
-    return {
-        **({"profile": f"{start['profile']} ({reason})"} if reason else {}),
-        **{f"--{name.replace('_', '-')}": value for name, value in start["options"].items()},
-        **dict(note for note in notes if note not in of_hosts),
-    }
+    return settings | dict(note for note in notes if note not in of_hosts and note[0] != "sglang")

@@ -69,7 +69,7 @@ def plots(events: Sequence[Event]) -> list[Plot]:
         _plot("Reward", "mean", "rollout", "marked", {"": rewards}),
         _plot("Loss", "", "step", "marked", {"": losses}),
         _deltas(events),
-        _requests(last_seen(events).get("requests", [])),
+        _requests(events),
     ]
     return [plot for plot in found if plot]
 
@@ -84,7 +84,8 @@ def _memory(events: Sequence[Event]) -> Plot | None:
     for sample in samples:
         for name, used in sample["bytes"].items():
             series.setdefault(name, []).append((sample["t"], used / factor))
-    return _plot("Host memory", f"{unit}, PSS", "", "lines", series, events[-1]["t"])
+    named = {f"{name} ({max(y for _, y in own):.3g})": own for name, own in series.items()}
+    return _plot("Host memory", f"{unit}, PSS (peak)", "", "lines", named, events[-1]["t"])
 
 
 def _deltas(events: Sequence[Event]) -> Plot | None:
@@ -96,14 +97,15 @@ def _deltas(events: Sequence[Event]) -> Plot | None:
     return _plot("Delta size", unit, "version", "bars", {"": points})
 
 
-def _requests(requests: Sequence[Mapping[str, Any]]) -> Plot | None:
+def _requests(events: Sequence[Event]) -> Plot | None:
+    """The traffic's clock starts when its baseline is recorded."""
+    zero = next((e["t"] for e in of_kind(events, "seen") if e["key"] == "baseline"), 0)
     series: dict[str, list[Point]] = {"answered": [], "failed": []}
-    for request in requests:
+    for request in last_seen(events).get("requests", ()):
         if "seconds" in request:
             outcome = "failed" if "error" in request else "answered"
-            series[outcome].append((request["began"], request["seconds"]))
-    last = max((request["began"] for request in requests), default=0)
-    return _plot("Request time", "s, by when it was sent", "", "dots", series, last + 0.01)
+            series[outcome].append((zero + request["began"], request["seconds"]))
+    return _plot("Request time", "s, by when it was sent", "", "dots", series, events[-1]["t"])
 
 
 def _peaks(points: list[Point]) -> list[Point]:

@@ -5,9 +5,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from splitrig.pdserver._secrets import MASK
+
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 # Control codes, halves of surrogate pairs, and the marks that reorder the text around them.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+# SGLang logs its arguments, keys included, and a report is a file that people pass on.
+_QUOTED_SECRET = re.compile(
+    r"""((?:api_key|password|secret)['"]?[=:] ?)(['"])(?:(?!\2).){1,1000}""", re.IGNORECASE
+)
 _TABLE_COLUMNS = 8
 
 
@@ -17,8 +23,12 @@ def visible(text: str) -> str:
     return _UNSHOWABLE.sub(lambda mark: mark[0].encode("unicode_escape").decode(), text)
 
 
+def without_keys(log: str) -> str:
+    return _QUOTED_SECRET.sub(rf"\1\2{MASK}", log)
+
+
 def duration(seconds: float) -> str:
-    if seconds < 100:
+    if seconds < 600:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     if minutes < 100:

@@ -29,7 +29,7 @@ class Life:
     @property
     def ending(self) -> str:
         if self.exit is None:
-            return "no exit recorded"
+            return ""
         status = self.exit["status"]
         return "stopped" if status and not self.died else describe_exit(status)
 
@@ -126,8 +126,9 @@ def timeline(events: Sequence[Event], broke_off: bool) -> Timeline | None:
                 bars.append(bar(begin, end, "running", f"{name} running"))
             if life.died:
                 bars.append(Bar(100 * end / total, 0, "death", f"{name} {life.ending}"))
-        died = any(life.died for life in own)
-        note = "died" if died else f"{len(own)} starts" if len(own) > 1 else ""
-        process_lanes.append(Lane(name, host, bars, note, died))
+        fault = "died" if any(life.died for life in own) else ""
+        fault = fault or ("failed" if name == stop.get("process") else "")
+        note = fault or (f"{len(own)} starts" if len(own) > 1 else "")
+        process_lanes.append(Lane(name, host, bars, note, bool(fault)))
     failure = 100 * stop["t"] / total if broke_off else None
     return Timeline(step_lanes, process_lanes, time_ticks(total, 8), failure)

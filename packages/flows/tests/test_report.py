@@ -1,0 +1,279 @@
+import html
+import json
+import os
+import random
+import re
+from html.parser import HTMLParser
+
+import pytest
+from driving import Running, finished
+from junitparser import JUnitXml
+from report_support import FORMAT_1, HOSTILE, Kept
+
+from splitrig.envhelpers import InputError
+from splitrig.flows import _record, _report, _views
+from splitrig.flows._report import logs, plots
+from splitrig.flows._report.rebuild import rebuild
+from splitrig.flows._report.timeline import timeline
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Kept(tmp_path)
+
+
+def sections(page):
+    assert "could not be drawn" not in page
+    return dict(re.findall(r'<section id="(\w+)">(.*?)</section>', page, re.DOTALL))
+
+
+def words(markup):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+def header(page):
+    return words(page[page.index("<header") : page.index("</header>")])
+
+
+def test_the_kept_record_of_format_1_opens(run, tmp_path):
+    done = finished(tmp_path / "cwd", "report", run.dir, "--json")
+    wrote = [str(run.dir / "report.html"), str(run.dir / "junit.xml")]
+    assert json.loads(done.stdout) == {"verdict": "pass", "simulated": True, "wrote": wrote}
+    assert header(run.html).startswith("PASS external_pd SIMULATED 6 of 6 checks passed")
+    shown = sections(run.html)
+    assert " ".join(shown) == "checks timeline plots output layout hosts processes settings logs"
+    for check in json.loads((FORMAT_1 / "result.json").read_text())["checks"]:
+        assert f"pass {check['name']} {check['evidence']['summary']}" in words(shown["checks"])
+    assert "--disaggregation-mode decode" in shown["processes"]
+    assert "CUDA_VISIBLE_DEVICES=" in shown["processes"]
+    assert JUnitXml.fromfile(wrote[1]).tests == 7
+
+
+def test_a_verdict_is_never_judged_again(run):
+    result = json.loads((run.dir / "result.json").read_text())
+    result["verdict"], result["checks"][0]["ok"] = "fail", False
+    (run.dir / "result.json").write_bytes(saved := json.dumps(result).encode("utf-16"))
+    rebuild(run.dir)
+    assert (run.dir / "result.json").read_bytes() == saved
+    assert re.match("FAIL .* First cause kv_transfer: ", header(run.html))
+
+
+def test_a_damaged_verdict_is_refused_and_kept(run):
+    (run.dir / "result.json").write_text("{")
+    with pytest.raises(InputError, match="holds no verdict"):
+        rebuild(run.dir)
+    assert (run.dir / "result.json").read_text() == "{"
+
+
+def test_a_live_run_gets_no_verdict_until_it_is_killed_and_may_then_move(tmp_path):
+    host = {"SPLITRIG_LOCK_DIR": str(tmp_path / "locks")}
+    with Running(tmp_path, "up", "--engine", "sim", "--profile", "cpu", env=host) as up:
+        up.wait_for_step("serving")
+        result, wrote = rebuild(up.dir)
+        assert (result["verdict"], wrote) == ("running", [up.dir / "report.html"])
+        assert header(wrote[0].read_text()).startswith("RUNNING up")
+        assert not (up.dir / "result.json").exists()
+    moved = up.dir.resolve().rename(tmp_path / "artifact")
+    result, _ = rebuild(moved)
+    assert (result["verdict"], result["error"]["kind"]) == ("fail", "killed")
+    assert json.loads((moved / "result.json").read_text()) == result
+    page = (moved / "report.html").read_text()
+    assert re.match("FAIL up .* in the step “serving at .* the run was killed", header(page))
+    assert "decode-0.log" in sections(page)["logs"]
+    assert JUnitXml.fromfile(str(moved / "junit.xml")).errors == 1
+
+
+def test_an_unfit_run_writes_a_page_of_only_what_it_has(tmp_path):
+    host = {"SPLITRIG_SIM_GPUS": "1", "SPLITRIG_LOCK_DIR": str(tmp_path / "locks")}
+    run = finished(tmp_path, "run", "pd_smoke", "--engine", "sim", "--profile", "gpu", env=host)
+    page = (run.dir / "report.html").read_text()
+    assert header(page).startswith("UNFIT pd_smoke")
+    assert words(run.result["error"]["message"]) in header(page)
+    assert list(sections(page)) == ["settings"]
+    assert finished(tmp_path, "report").stdout.startswith("UNFIT\nwrote ")
+
+
+def test_a_death_is_the_first_cause_and_shows_on_the_timeline(run):
+    run.crash()
+    page = run.build()
+    assert "in the step “rollout 3/3” decode-0 died RuntimeError: out of memory" in header(page)
+    assert "not reached checkpoint_exact" in words(sections(page)["checks"])
+    drawn = timeline(run.events, broke_off=True)
+    marked = [lane.name for lane in (*drawn.steps, *drawn.processes) if lane.bad]
+    assert marked == ["rollout \u00d73", "decode-0"]
+
+
+def test_a_restarted_process_keeps_its_lane():
+    events = [{"event": "step", "text": "all", "t": 0}]
+    for kind, t in [("process", 0), ("healthy", 1), ("exit", 4), ("process", 6), ("healthy", 8)]:
+        events.append({"event": kind, "name": "a", "status": -9, "expected": True, "t": t})
+    (lane,) = timeline([*events, {"event": "end", "t": 10}], broke_off=False).processes
+    assert [(bar.kind, bar.left, bar.width) for bar in lane.bars] == [
+        ("starting", 0, 10),
+        ("running", 10, 30),
+        ("starting", 60, 20),
+        ("running", 80, 20),
+    ]
+
+
+def test_plots_put_values_where_their_axes_say():
+    def trainer(kind, **data):
+        return {"event": "trainer", "kind": kind, "data": data, "t": 1}
+
+    requests = [{"began": 1, "seconds": 2, "error": "refused"}, {"began": 3}]
+    events = [
+        *(
+            {"event": "memory", "t": t, "bytes": {"a": 2**30 * (1 + (t == 77))}}
+            for t in range(5000)
+        ),
+        trainer("rollout", index=0, rewards=[0, 1, 0, 0]),
+        trainer("trained", version=1, loss=-0.5),
+        trainer("trained", version=2, loss=None),
+        trainer("trained", version=3, loss=1.5),
+        trainer("published", version=1, wire_bytes=30_000_000),
+        {"event": "seen", "key": "requests", "value": requests, "t": 5000},
+    ]
+    values = {}
+    for plot in plots.plots(events):
+        bottom, top = float(plot.y_ticks[0][1]), float(plot.y_ticks[-1][1])
+        (series,) = plot.series
+        values[plot.title] = [round(top - y / 100 * (top - bottom), 6) for _, y, _ in series.points]
+    memory = values.pop("Host memory")
+    assert (len(memory) <= 400, max(memory)) == (True, 2)
+    assert values == {
+        "Reward": [0.25],
+        "Loss": [-0.5, 1.5],
+        "Delta size": [30],
+        "Request time": [2],
+    }
+
+
+def test_each_host_shows_its_own_processes_gpus_and_nics(run, tmp_path):
+    run.spread(tmp_path / "sys")
+    shown = sections(run.build())
+    here, there = words(shown["layout"]).split("node-b")
+    assert ("decode-0" in here, "prefill-0" in there) == (False, False)
+    assert "decode-0 mlx5_2" in there
+    assert shown["layout"].count('class="chosen"') == 8
+    assert re.search("node-b .* processes decode-0 node-a", words(shown["hosts"]))
+
+
+def test_hostile_text_stays_text(run):
+    run.poison()
+    page, tags, texts = run.build(), [], []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
+    parser.handle_data = texts.append
+    parser.feed(page)
+    assert [tags.count(tag) for tag in ("script", "style", "img", "iframe", "onerror")] == [
+        1,
+        1,
+        0,
+        0,
+        0,
+    ]
+    assert HOSTILE + r"\ud800\x00\u202e" in texts
+    for name in ("timeline", "output", "hosts", "processes", "settings", "logs"):
+        assert HOSTILE in html.unescape(sections(page)[name])
+    (suite,) = JUnitXml.fromfile(str(run.dir / "junit.xml"))
+    assert next(iter(suite)).result[0].message == HOSTILE
+
+
+def test_logs_lose_terminal_codes_and_keys(tmp_path):
+    (tmp_path / "a.log").write_bytes(
+        b"\x1b[31;1mERROR\x1b[0m \x1b]0;title\x07x\r\n 1%\r99%\n\xff\n"
+        b"{'api_key': 'hunter2', 'password': '', 'port': '1'}"
+    )
+    (log,) = logs.read_logs(tmp_path)
+    assert log.head == [
+        ("ERROR x", True),
+        ("99%", False),
+        ("\ufffd", False),
+        ("{'api_key': '***', 'password': '', 'port': '1'}", False),
+    ]
+
+
+def test_a_huge_log_keeps_head_and_tail_and_says_what_was_cut(run):
+    with (run.dir / "logs" / "huge.log").open("wb") as file:
+        file.write(b"the first line\n")
+        file.seek(3 * 2**30)
+        file.write(b"\nthe last line\n")
+    shown = sections(run.build())["logs"]
+    assert re.search(r"the first line \[3.0 GiB left out here; .*?\] the last line", words(shown))
+    assert "at most 1.0 MiB of a log and 8.0 MiB in all" in shown
+
+
+def test_many_logs_share_the_limit_and_small_ones_stay_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "ALL_LOGS_BYTES", 4000)
+    for name, lines in {"a": 1000, "b": 1000, "c": 10}.items():
+        (tmp_path / name).write_text("123456789\n" * lines)
+    found = logs.read_logs(tmp_path)
+    assert [bool(log.cut) for log in found] == [True, True, False]
+    assert 3900 < sum(log.size - log.cut for log in found) <= 4000
+
+
+def test_links_among_the_logs_are_not_followed(run, tmp_path):
+    (tmp_path / "private").write_text("not for the page")
+    (run.dir / "logs" / "link.log").symlink_to(tmp_path / "private")
+    (run.dir / "logs" / "folder").symlink_to(tmp_path)
+    os.mkfifo(run.dir / "logs" / "pipe.log")
+    assert "not for the page" not in run.build()
+
+
+def test_a_section_that_fails_costs_only_itself(run):
+    del run.of("trainer")[0]["data"]["rewards"]
+    run.add("of a later release", what="unknown")
+    page = run.build()
+    assert page.count("could not be drawn") == 1
+    assert "decode-0.log" in page
+
+
+def test_a_view_that_fails_costs_neither_the_run_nor_the_other_view(run, monkeypatch, capsys):
+    monkeypatch.setattr(_report, "render", lambda *_: 1 / 0)
+    _views.write_views(run.dir, run.events, json.loads((run.dir / "result.json").read_text()))
+    assert "report.html was not written: ZeroDivisionError" in capsys.readouterr().err
+    assert (run.dir / "junit.xml").exists()
+
+
+def test_a_record_saved_on_windows_reads_the_same(run):
+    path = run.dir / "events.jsonl"
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert _record.read_events(run.dir) == run.events
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda path: path.unlink(), "has no events.jsonl"),
+        (lambda path: path.write_text(""), "does not begin with a run's start"),
+        (lambda path: path.write_text('{"format": 2}\n{}'), "format 2 .* upgrade splitrig"),
+        (lambda path: path.write_text("[" * 100_000 + "\n{}"), "line 1 of"),
+        (lambda path: os.truncate(path, 2**32), "limit of 32 MiB"),
+    ],
+)
+def test_what_is_no_record_is_refused_with_the_cause(run, spoil, said):
+    spoil(run.dir / "events.jsonl")
+    with pytest.raises(InputError, match=said):
+        rebuild(run.dir)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_record_cut_at_any_byte_is_a_killed_run(run, seed):
+    run.save()
+    path = run.dir / "events.jsonl"
+    whole = path.read_bytes()
+    os.truncate(path, random.Random(seed).randrange(whole.index(b"\n"), len(whole) - 1))
+    result, _ = rebuild(run.dir)
+    assert (result["verdict"], result["error"]["kind"]) == ("fail", "killed")
+    assert "checks" in sections(run.html)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_mangled_record_gives_a_page_or_a_refusal(run, seed):
+    rng = random.Random(seed)
+    for event in rng.sample(run.events, 2):
+        event[rng.choice(list(event))] = rng.choice([None, [], {}, -1, 1e308, HOSTILE])
+    try:
+        assert HOSTILE not in run.build()
+    except InputError:
+        assert not (run.dir / "report.html").exists()

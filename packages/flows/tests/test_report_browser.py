@@ -1,0 +1,111 @@
+"""The page in the Chromium on PATH."""
+
+import shutil
+
+import pytest
+from report_support import HOSTILE, Kept
+
+pytestmark = pytest.mark.e2e
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+CONTRAST = """() => {
+  const style = getComputedStyle(document.body);
+  const light = (colour) => Number(colour.match(/\\d+/)[0]);
+  return light(style.backgroundColor) - light(style.color);
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("there is no chromium on PATH")
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Kept(tmp_path)
+
+
+@pytest.fixture
+def show(browser, run):
+    """Opens the run's page, which must ask for nothing else and make the browser say nothing."""
+    asked, said = [], []
+    address = (run.dir / "report.html").as_uri()
+
+    def show(**options):
+        run.build()
+        page = browser.new_page(**options)
+        page.on("request", lambda request: asked.append(request.url))
+        page.on("console", lambda message: said.append(message.text))
+        page.on("pageerror", said.append)
+        page.goto(address)
+        return page
+
+    show.said = said
+    yield show
+    for context in browser.contexts:
+        context.close()
+    assert (asked, said) == ([address], [])
+
+
+def test_search_finds_a_line_and_leads_to_its_place(run, show):
+    lines = ["filler"] * 2000
+    lines[1500] = "a Needle (1+1) here"
+    (run.dir / "logs" / "long.log").write_text("\n".join(["ERROR \U0001f600", *lines]))
+    page = show()
+    page.keyboard.press("/")
+    page.keyboard.type("needle (1+1)")
+    assert page.inner_text("#search output") == "1 line"
+    page.get_by_role("button", name="a Needle (1+1) here").click()
+    assert page.evaluate("getSelection().toString()") == "Needle (1+1)"
+    top = page.evaluate("getSelection().getRangeAt(0).getBoundingClientRect().top")
+    assert 0 < top < page.viewport_size["height"]
+    page.fill("#search input", "filler")
+    assert page.inner_text("#found h3") == "long.log the first 200 of 1999"
+
+
+def test_the_first_cause_leads_to_the_end_of_the_log(run, show):
+    run.crash()
+    page = show()
+    page.click("#cause a")
+    line = page.locator(".log[open] pre .alarm")
+    assert line.inner_text() == "RuntimeError: out of memory"
+    assert 0 < line.bounding_box()["y"] < page.viewport_size["height"]
+
+
+def test_hostile_text_is_shown_and_does_nothing(run, show):
+    run.poison()
+    page = show()
+    page.fill("#search input", "<img")
+    assert page.locator("#found button").all_text_contents() == [HOSTILE, HOSTILE]
+    assert page.inner_text("#cause .message") == HOSTILE
+    assert page.locator("img, iframe").count() == 0
+    assert page.evaluate("window.hit") is None
+
+
+def test_the_policy_stops_a_script_that_escaping_missed(run, show):
+    page = show()
+    with page.expect_console_message(lambda message: "Content Security Policy" in message.text):
+        page.evaluate("document.head.appendChild(document.createElement('script')).text = 'hit=1'")
+    assert page.evaluate("window.hit") is None
+    show.said.clear()
+
+
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 360)])
+def test_it_follows_the_colour_scheme_and_fits_the_screen(run, show, tmp_path, scheme, width):
+    run.spread(tmp_path / "sys")
+    page = show(color_scheme=scheme, viewport={"width": width, "height": 800})
+    page.evaluate("document.querySelectorAll('details').forEach((each) => each.open = true)")
+    assert page.evaluate(CONTRAST) * (1 if scheme == "light" else -1) > 150
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_without_scripts_only_the_search_is_missing(run, show):
+    page = show(java_script_enabled=False)
+    page.click(".log summary")
+    assert page.locator(".log pre").first.is_visible()
+    assert page.locator("#timeline rect").first.is_visible()
+    assert page.locator("#search").is_hidden()
