@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import json
 import platform
 import shutil
 import signal
@@ -23,7 +22,7 @@ from splitrig.flows._flow import Flow, Job, Progress
 from splitrig.flows._judge import Result, judge
 from splitrig.flows._models import locate_model, prepare_model
 from splitrig.flows._options import Options, passed_on
-from splitrig.flows._record import FORMAT, Event, Record, write_whole
+from splitrig.flows._record import FORMAT, Event, Record, write_result
 from splitrig.flows._run import Run, work_dir
 from splitrig.flows._sampler import sampling_memory
 from splitrig.flows._serving import fleet_spec
@@ -96,7 +95,7 @@ def execute(
             record.add(_error_event(error))
         record.add({"event": "end"})
         result = judge(record.events, flow.checks)
-        write_whole(record.dir / "result.json", json.dumps(result, indent=1) + "\n")
+        write_result(record.dir, result)
         if result["verdict"] != "fail":
             shutil.rmtree(work_dir(record), ignore_errors=True)
         write_views(record.dir, record.events, result)
