@@ -187,9 +187,7 @@ def test_logs_lose_terminal_codes_and_keys(tmp_path):
     (log,) = logs.read_logs(tmp_path)
     assert log.head == [
         ("ERROR x", True),
-        ("99%", False),
-        ("\ufffd", False),
-        ("{'api_key': '***', 'password': '', 'port': '1'}", False),
+        ("99%\n\ufffd\n{'api_key': '***', 'password': '', 'port': '1'}", False),
     ]
 
 

@@ -1,5 +1,6 @@
 """A run's logs, cut to a size that a browser opens at once."""
 
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,14 +20,14 @@ _ALARM_COLUMNS = 200
 class Log:
     name: str
     size: int
-    head: list[tuple[str, bool]]  # lines, and whether each looks like an error
+    head: list[tuple[str, bool]]  # stretches of lines, and whether they look like errors
     tail: list[tuple[str, bool]]
     cut: int = 0  # bytes between the two
     problem: str = ""
 
     @property
     def alarms(self) -> int:
-        return sum(alarm for _, alarm in (*self.head, *self.tail))
+        return sum(text.count("\n") + 1 for text, alarm in (*self.head, *self.tail) if alarm)
 
 
 def read_logs(folder: Path) -> list[Log]:
@@ -64,4 +65,5 @@ def _lines(data: bytes) -> list[tuple[str, bool]]:
     rows = data.decode(errors="replace").removesuffix("\n").split("\n")
     text = visible("\n".join(row.rstrip("\r").rpartition("\r")[2] for row in rows))
     lines = without_keys(text).split("\n")
-    return [(line, bool(_ALARM.search(line, 0, _ALARM_COLUMNS))) for line in lines]
+    stretches = itertools.groupby(lines, lambda line: bool(_ALARM.search(line, 0, _ALARM_COLUMNS)))
+    return [("\n".join(stretch), alarm) for alarm, stretch in stretches]

@@ -10,7 +10,7 @@ from splitrig.pdserver._secrets import MASK
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 # Control codes, halves of surrogate pairs, and the marks that reorder the text around them.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
-# SGLang logs its arguments, keys included, and a report is a file that people pass on.
+# Programs log their arguments, keys included, and a report is a file that people pass on.
 _QUOTED_SECRET = re.compile(
     r"""((?:api_key|password|secret)['"]?[=:] ?)(['"])(?:(?!\2).){1,1000}""", re.IGNORECASE
 )
@@ -45,7 +45,7 @@ def size(count: int) -> str:
 
 def scalar(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:.4g}"
+        return f"{value:.4g}" if abs(value) < 1000 else f"{value:.6g}"
     return value if isinstance(value, str) else json.dumps(value)
 
 

@@ -118,7 +118,8 @@ def timeline(events: Sequence[Event], broke_off: bool) -> Timeline | None:
         bars = []
         for life in own:
             begin, end = life.start["t"], life.exit["t"] if life.exit else total
-            if life.healthy is not None or life.start.get("url"):
+            # Not every server is asked for its health; in a run that went well, it was up.
+            if life.healthy is not None or (broke_off and life.start.get("url")):
                 ready = end if life.healthy is None else life.healthy
                 bars.append(bar(begin, ready, "starting", f"{name} starting"))
                 begin = ready
