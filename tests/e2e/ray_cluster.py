@@ -21,11 +21,13 @@ from driving import SPLITRIG, Running, eventually
 from splitrig.envhelpers import Guardian
 
 # The nodes' variables keep Ray from looking for its address by way of a public DNS server. They
-# also make `ray start` refuse to join a cluster, so that command alone is told otherwise.
+# also make `ray start` refuse to join a cluster, so that command gets leave, and its address.
 RAY_START = """
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray.scripts.scripts import main
 import sys
+(own,) = (arg.partition("=")[2] for arg in sys.argv if arg.startswith("--node-ip-address="))
+services.node_ip_address_from_perspective = lambda address=None: own
 ray_constants.ENABLE_RAY_CLUSTER = "--head" not in sys.argv
 main()
 """
@@ -47,7 +49,7 @@ AS_ROOT = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
 def has_namespaces():
     if not all(map(shutil.which, ("ip", "mount", "nsenter", "unshare"))):
         return False
-    veth = ["ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    veth = ["ip", "link", "add", "name", "one", "type", "veth", "peer", "name", "two"]
     tried = subprocess.run(["unshare", *AS_ROOT, "--net", "--mount", *veth], capture_output=True)
     return tried.returncode == 0
 

@@ -57,7 +57,7 @@ def placement_group_table(group):
 
 
 def remove_placement_group(group):
-    os._exit(0)  # the actors go with it
+    pass
 
 
 def PlacementGroupSchedulingStrategy(group, placement_group_bundle_index):

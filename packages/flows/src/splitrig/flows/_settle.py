@@ -25,9 +25,6 @@ def lacks(job: Job) -> list[str]:
     missing = list(job.flow.lacks(job))
     real_engine = "engine" in job.flow.options and not job.simulated_engine and not job.dry
     roles = own_gpus(job)
-    if job.options.ray_address and job.profile.device != "cpu" and not job.options.profile:
-        # The profile is settled before Ray is installed, so the cluster cannot be asked.
-        missing += [] if visible_devices(job.environ) else ["must be named on a host without GPUs"]
     if any(roles.values()):
         devices = visible_devices(job.environ)
         try:
@@ -39,6 +36,9 @@ def lacks(job: Job) -> list[str]:
             missing.append("needs real GPUs, and SPLITRIG_SIM_GPUS is set: add --engine sim")
         elif vendor not in (None, "sim", *job.flow.vendors):
             missing.append(f"needs {' or '.join(job.flow.vendors)} GPUs, not {vendor} ones")
+    elif job.options.ray_address and job.profile.device != "cpu" and not job.options.profile:
+        # The profile is settled before Ray is installed, so the cluster cannot be asked.
+        missing += [] if visible_devices(job.environ) else ["must be named on a host without GPUs"]
     if real_engine and job.profile.device == "cpu":
         if platform.machine() != "x86_64":
             missing.append(f"needs an x86-64 processor, not {platform.machine()}")

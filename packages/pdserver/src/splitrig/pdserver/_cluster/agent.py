@@ -19,7 +19,14 @@ from typing import Any
 import psutil
 
 from splitrig.envhelpers import Guardian, InputError, Process, UnfitError, visible_devices
-from splitrig.pdserver._cluster.wire import GRACE_SECONDS, SILENCE_SECONDS, Channel, Outbox, build
+from splitrig.pdserver._cluster.wire import (
+    GRACE_SECONDS,
+    HELLO_SECONDS,
+    SILENCE_SECONDS,
+    Channel,
+    Outbox,
+    build,
+)
 from splitrig.pdserver._plan import Host, ProcessPlan, is_loopback
 from splitrig.pdserver._site import Site, proportional_bytes, release_and_look
 from splitrig.pdserver._spec import FleetSpec, Plugin, Role
@@ -227,12 +234,14 @@ def main() -> None:
     environ = dict(os.environ)
     agent = Agent(Guardian(grace=GRACE_SECONDS, environ=environ), outbox, environ)
     in_background(partial(_follow_logs, agent))
+    patience = HELLO_SECONDS
     with contextlib.suppress(EOFError, OSError):
-        while channel.poll(SILENCE_SECONDS):
+        while channel.poll(patience):
+            patience = SILENCE_SECONDS
             key, method, args = channel.recv()
             in_background(partial(_answer, agent, outbox, key, method, args))
     # Our exit is the guardian's cue, whatever the other threads are in the middle of.
-    print(f"it heard nothing from the driver for {SILENCE_SECONDS:g} s", file=sys.stderr)
+    print(f"it heard nothing from the driver for {patience:g} s", file=sys.stderr)
     os._exit(1)
 
 

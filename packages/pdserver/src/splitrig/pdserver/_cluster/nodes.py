@@ -13,11 +13,10 @@ from typing import Any
 
 from splitrig.envhelpers import InputError, Process, UnfitError
 from splitrig.pdserver._cluster.layout import Machine, Share
-from splitrig.pdserver._cluster.wire import GRACE_SECONDS, SILENCE_SECONDS
+from splitrig.pdserver._cluster.wire import GRACE_SECONDS, HELLO_SECONDS, SILENCE_SECONDS
 from splitrig.pdserver._plan import ProcessPlan
 from splitrig.pdserver._watch import FleetError, Listener, in_background
 
-_HELLO_SECONDS = 120.0  # Ray may have to start a worker, in a runtime environment
 _CALL_SECONDS = 1800.0  # the slowest call digests a checkpoint
 _ERRORS = {"unfit": UnfitError, "input": InputError, "error": FleetError}
 
@@ -48,7 +47,7 @@ class Node:
         self._keys = itertools.count()
         self._mutex = threading.Lock()
         self._expected: dict[int, Future[Any]] = {-1: self.build}
-        self._deadline = time.monotonic() + _HELLO_SECONDS
+        self._heard, self._patience = time.monotonic(), HELLO_SECONDS
 
     def __str__(self) -> str:
         return f"node {self.name}" + (f" ({self.address})" if self.address != self.name else "")
@@ -72,20 +71,20 @@ class Node:
 
     def beat(self) -> None:
         """Show the node that the driver lives, and give the node up if it has not done so too."""
-        if time.monotonic() < self._deadline:
+        if time.monotonic() < self._heard + self._patience:
             self.ask("ping")
         else:
-            allowed = SILENCE_SECONDS if self.build.done() else _HELLO_SECONDS
-            self.lose(f"it has been silent for {allowed:g} s, so it is dead or cut off")
+            self.lose(f"it has been silent for {self._patience:g} s, so it is dead or cut off")
 
     def hear(self, news: bytes) -> None:
         if self.lost:
             return
-        self._deadline = time.monotonic() + SILENCE_SECONDS
+        self._heard = time.monotonic()
         match pickle.loads(news):
             case "hello", build:
                 self._settle(-1, build)
             case ("reply", key, None, value) | ("exit", key, value):
+                self._patience = SILENCE_SECONDS
                 self._settle(key, value)
             case "reply", key, kind, text:
                 self._settle(key, _ERRORS[kind](f"{self}: {text}"))

@@ -4,6 +4,7 @@ It lists the nodes, reserves the bundles that it is sent, and carries messages t
 agent in each. As ``__main__`` its actor travels by value, so a node that lacks splitrig can say so.
 """
 
+import contextlib
 import os
 import queue
 import subprocess
@@ -120,7 +121,7 @@ def main(socket: str, address: str) -> None:
 
     def teller(index: int) -> Callable[[Any], None]:
         def tell(news: bytes | str) -> None:
-            with sending:
+            with sending, contextlib.suppress(ConnectionError):
                 driver.send((index, news))
 
         return tell
@@ -133,7 +134,8 @@ def main(socket: str, address: str) -> None:
     group = placement_group([_bundle(share, here) for share in shares], strategy="STRICT_SPREAD")
     try:
         while not group.wait(1):
-            pass  # the driver has the deadline, and stops us
+            if driver.poll():  # it has the deadline, and has hung up
+                raise EOFError
         driver.send(ray.util.placement_group_table(group)["bundles_to_node_id"])
         outgoing: dict[int, queue.SimpleQueue[bytes]] = {}
         actors, holder = {}, None
@@ -150,10 +152,9 @@ def main(socket: str, address: str) -> None:
         while True:
             index, message = driver.recv()
             outgoing[index].put(message)
-    except EOFError:
-        pass
-    finally:
-        remove_placement_group(group)
+    except (EOFError, ConnectionError):
+        remove_placement_group(group)  # after any other end, Ray removes it with our job
+        os._exit(0)  # threads are still inside Ray, which does not shut down safely under them
 
 
 if __name__ == "__main__":

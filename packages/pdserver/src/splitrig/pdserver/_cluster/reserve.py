@@ -141,7 +141,7 @@ class _Relay:
     def __init__(
         self, lease: Lease, address: str, logs: Path | None, end: contextlib.ExitStack
     ) -> None:
-        self._address, self._end = address, end
+        self._address = address
         folder = lease.scratch()
         path = str(folder / "relay")
         with socket.socket(socket.AF_UNIX) as server:
@@ -156,8 +156,10 @@ class _Relay:
             if not accepted.done():
                 server.shutdown(socket.SHUT_RDWR)
                 raise self._refusal()
-        self.channel = end.enter_context(Channel(accepted.result()[0].detach()))
-        end.callback(self._process.stop)
+        self._line = end.enter_context(accepted.result()[0])
+        self.channel = end.enter_context(Channel(self._line.dup().detach()))
+        self._listening: list[Future[None]] = []
+        end.callback(self._hang_up)
 
     def receive(self) -> Any:
         with contextlib.suppress(EOFError, OSError):
@@ -182,14 +184,18 @@ class _Relay:
                     node.lose(f"this host has lost Ray: {self._last_words() if gone else error}")
 
         def beat() -> None:
-            while not wait([listening], BEAT_SECONDS).done:
+            while not wait(self._listening, BEAT_SECONDS).done:
                 for node in nodes.values():
                     node.beat()
 
-        listening = in_background(listen)
+        self._listening.append(in_background(listen))
         in_background(beat)
-        self._end.callback(listening.exception)  # it must be off the channel before that closes
-        self._end.callback(self._process.stop)
+
+    def _hang_up(self) -> None:
+        self._line.shutdown(socket.SHUT_WR)
+        wait([self._process.exited], GRACE_SECONDS)
+        self._process.stop(grace=0)
+        wait(self._listening)  # it must be off the channel before that closes
 
     def _last_words(self) -> str:
         if not wait([self._process.exited], GRACE_SECONDS).done:

@@ -13,6 +13,8 @@ from splitrig.pdserver._watch import in_background
 BEAT_SECONDS = 1.0
 # Either end gives the other up after this long without a message.
 SILENCE_SECONDS = 15.0
+# Until the first call has been answered, Ray may still be starting a worker. Nothing is held yet.
+HELLO_SECONDS = 120.0
 GRACE_SECONDS = 2.0
 
 if TYPE_CHECKING:
