@@ -21,6 +21,8 @@ import psutil
 
 from splitrig.envhelpers import holders
 from splitrig.envhelpers._guard import procs
+from splitrig.envhelpers._guard.locks import byte_is_locked
+from splitrig.envhelpers._ports import LOCK_FILE
 from splitrig.pdserver import FleetSpec, MemberDied, Rig
 
 SPEC = FleetSpec(model="simulated", engine="sim", device="cuda", start_timeout=120)
@@ -49,12 +51,11 @@ def settle(observe, wanted, seconds=30):
     return found
 
 
-def in_this_process(kind, rig, rng, ports):
+def in_this_process(kind, rig, rng):
     with contextlib.ExitStack() as stack:
         if kind == "member killed":
             stack.enter_context(contextlib.suppress(MemberDied))
         fleet = stack.enter_context(rig.fleet(SPEC, lease_timeout=60))
-        ports.update(port for member in fleet.members for port in member._plan.ports)
         fleet.generate("one request")
         member = rng.choice(fleet.members)
         if kind == "member frozen":
@@ -83,6 +84,15 @@ def held_by_us():
     return {"descriptors": psutil.Process().num_fds(), "threads": threading.active_count()}
 
 
+def held_ports(lock_dir):
+    """Still leased, or listened on by a process of ours. Others may reuse what we gave back."""
+    ours = {os.getpid(), *descendants()}
+    sockets = psutil.net_connections("tcp")
+    held = {s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN and s.pid in ours}
+    with (lock_dir / LOCK_FILE).open("rb+") as table:
+        return held | {port for port in range(2**16) if byte_is_locked(table.fileno(), port)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cycles", type=int, default=200)
@@ -101,20 +111,23 @@ def main():
         environ = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
         environ |= {"TMPDIR": str(scratch), "SPLITRIG_LOCK_DIR": str(locks)}
         environ["SPLITRIG_SIM_GPUS"] = "2"  # one lease that leaks blocks the next cycle
-        began, ports = time.monotonic(), set()
+        began = time.monotonic()
         with Rig(environ=environ) as rig:
             start, standing = held_by_us(), descendants()
-            for kind in kinds:
+            with rig.fleet(SPEC) as fleet:
+                assert fleet["router"]._plan.ports[0] in held_ports(locks), "ports go unseen"
+            for number, kind in enumerate(kinds):
+                if number % 20 == 0:
+                    print(f"cycle {number}", file=sys.stderr)
                 if kind.startswith("owner"):
                     in_an_owner(kind, environ, rng)
                 else:
-                    in_this_process(kind, rig, rng, ports)
+                    in_this_process(kind, rig, rng)
             # Before the rig closes, which would tidy up after a fleet that had not.
             end = settle(held_by_us, start)
             left = {name: end[name] - start[name] for name in start}
             left["processes"] = len(settle(descendants, standing) - standing)
-            listening = psutil.net_connections("tcp")
-            left["ports"] = sum(c.status == "LISTEN" and c.laddr.port in ports for c in listening)
+            left["ports"] = len(held_ports(locks))
             left["scratch folders"] = len(list(scratch.iterdir()))
             left["GPU leases"] = len(holders(environ))
         left["lease records"] = len(list(locks.glob("lease-*")))
