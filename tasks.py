@@ -1,21 +1,22 @@
 """Chores. Run them with ``ci/invoke``, or with an invoke of your own; ``-l`` lists them."""
 
-import os
+import subprocess
 from pathlib import Path
-from typing import NoReturn
 
 from invoke.context import Context
+from invoke.exceptions import Exit
 from invoke.tasks import task
 
 from ci import venvs
 
 
-def splitrig(venv: Path, command: str, **options: str | bool) -> NoReturn:
+def splitrig(venv: Path, command: str, **options: str | bool) -> None:
     argv = [str(venv / "splitrig"), command]
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
         argv += [flag] if value is True else [f"{flag}={value}"] if value else []
-    os.execv(argv[0], argv)
+    if status := subprocess.run(argv).returncode:  # invoke's own `run` takes a shell string
+        raise Exit(code=status)
 
 
 @task

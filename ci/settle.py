@@ -1,6 +1,6 @@
 """Prints the venv that ``splitrig run ARGS`` needs, before anything large is installed.
 
-It prints null for a call that will start nothing, be it a dry run, a wrong call or an unfit host:
+It prints null for a call that will start nothing, be it a wrong call or an unfit host:
 ``splitrig`` itself then says so, from the small venv.
 """
 
@@ -40,10 +40,15 @@ def main() -> None:
 
     @app.command(add_help_option=False)
     @with_options(ALL)
-    def run(flow: str, json_: bool = typer.Option(False, "--json"), **options: Any) -> None:
-        job, _ = settle(find_flow(flow), Options(**options), os.environ)
+    def run(
+        flow: str,
+        dry: bool = typer.Option(False, "--dry-run"),
+        json_: bool = typer.Option(False, "--json"),
+        **options: Any,
+    ) -> None:
+        job, _ = settle(find_flow(flow), Options(**options), os.environ, dry=dry)
         job.flow.validate(job)
-        found.append(needs(job))
+        found.append({**needs(job), "dry": dry})
 
     with (
         contextlib.suppress(InputError, UnfitError, SystemExit),

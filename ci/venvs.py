@@ -41,7 +41,7 @@ def build(name: str, *installs: Sequence[str]) -> Path:
     venv = VENVS / name
     pins = b"".join(path.read_bytes() for path in sorted(CONSTRAINTS.iterdir()))
     digest = hashlib.sha256(pins + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
-    with building(venv, json.dumps([str(ROOT), digest, installs])) as stale:
+    with building(venv, json.dumps([str(ROOT), sys.version, digest, installs])) as stale:
         if stale:
             say(f"installing {venv.relative_to(ROOT)}; later runs reuse it")
             python = sys.executable if sys.version_info[:2] <= _NEWEST_PYTHON else "3.13"
@@ -87,7 +87,9 @@ def for_flow(flow: str, args: Sequence[str]) -> Path:
         check=True,
     )
     needs = json.loads(asked.stdout)
-    return project(needs["venv"], needs["extras"]) if needs else light()
+    if not needs or (needs["dry"] and not (VENVS / needs["venv"]).exists()):
+        return light()  # a dry run is not worth installing SGLang for
+    return project(needs["venv"], needs["extras"])
 
 
 def repin() -> None:

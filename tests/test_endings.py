@@ -106,6 +106,16 @@ def test_up_serves_until_interrupted_or_a_member_dies(tmp_path, ending, status):
     assert ("decode-1" in run.stderr) == (ending == "death")
 
 
+def test_a_full_disk_does_not_hide_a_death(tmp_path):
+    with Running(tmp_path, "up", "--engine=sim", "--profile=cpu") as run:
+        ready = json.loads(eventually(lambda: run.stdout, "the ready line", 60))
+        (run.dir / "events.jsonl").unlink()
+        (run.dir / "events.jsonl").symlink_to("/dev/full")
+        os.kill(ready["servers"][-1]["pid"], signal.SIGKILL)
+        assert run.process.wait(30) == 1
+    assert "No space left" in run.result["error"]["message"]
+
+
 def test_a_closed_pipe_does_not_cost_the_record(tmp_path):
     argv = [*SPLITRIG, "run", "pd_smoke", "--profile=cpu", "--engine=sim"]
     with subprocess.Popen(argv, cwd=tmp_path, stderr=subprocess.PIPE) as process:

@@ -73,6 +73,20 @@ def test_an_engine_that_cannot_start_is_named_with_its_log(tmp_path):
     assert run.checks == {"kv_transfer": False, "nothing_left": True}
 
 
+def test_pd_smoke_compares_every_engine(tmp_path):
+    run = finished(tmp_path, "run", "pd_smoke", *SIM, "--decode=4")
+    assert run.checks["kv_transfer"] is True
+    assert len(run.seen("probes")) == 3 + 4
+    assert finished(tmp_path, "run", "pd_smoke", *SIM, "--prompts=x").process.returncode == 2
+    assert not run.dir.exists()  # the wrong call has no verdict, least of all that one
+
+
+def test_a_broken_topology_file_is_a_wrong_input(tmp_path):
+    (tmp_path / "bad.xml").write_text("<sys")
+    run = finished(tmp_path, "run", "pd_smoke", *SIM, env={"NCCL_TOPO_FILE": "bad.xml"})
+    assert (run.process.returncode, "Traceback" in run.stderr) == (2, False)
+
+
 def test_a_bad_prompts_file_exits_2_before_anything_starts(tmp_path):
     prompts = tmp_path / "p.jsonl"
     prompts.write_text('{"question": "One?", "answer": "1"}\n{"question": \n')

@@ -121,6 +121,7 @@ def test_a_sound_record_passes_by_either_proof():
         ("serves_new_weights", [("probes_after/#0/logprobs/#0", None)]),
         ("serves_new_weights", [*ROUNDED, ("sums_last", sums("old")), ("sums_fresh", sums("old"))]),
         ("serves_new_weights", [*ROUNDED, ("sums_last/decode-0", {"0/w": "version 2"})]),
+        ("serves_new_weights", [*ROUNDED, ("reference_after/last", shifted(0.5))]),
         ("rdma_used", [("rdma_after/mlx5_0:1", 10)]),
         ("rdma_used", [("rdma_after/mlx5_0:1", None)]),
         ("nothing_left", [("left/remains/processes", [4242])]),

@@ -54,6 +54,14 @@ def test_simulated_gpus_never_carry_real_engines():
 def test_passed_on_arguments_stay_text():
     given = ["--page-size 16", "--x=a b", '--json {"a": 1}', "--flag", "a b; c"]
     assert passed_on(given) == ["--page-size", "16", "--x=a b", "--json", '{"a": 1}', *given[3:]]
+    assert passed_on(["--a=1 --api-key K --bs 1 2"]) == [
+        "--a=1",
+        "--api-key",
+        "K",
+        "--bs",
+        "1",
+        "2",
+    ]
 
 
 def test_the_matrix_has_every_flow_and_profile_and_always_names_the_profile():

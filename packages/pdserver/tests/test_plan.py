@@ -132,6 +132,8 @@ def test_secrets_are_masked_and_their_lookalikes_are_not():
     secret = ["--wandb-key", "s", "--hf-token=s", "--control-plane-api-keys", "s", "s"]
     masked = ["--wandb-key", "***", "--hf-token=***", "--control-plane-api-keys", "***", "***"]
     assert mask_argv(secret + plain) == masked + plain
+    config = '{"aws_secret_access_key": "s", "bucket": "b"}'
+    assert mask_argv(["--config", config])[1] == config.replace('"s"', '"***"')
     env = {"WANDB_API_KEY": "s", "URL": "http://u:s@h/", "MAX_TOKENS_PER_RANK": "1", "GONE": None}
     assert mask_env(env) == {
         "WANDB_API_KEY": "***",

@@ -84,6 +84,9 @@ def test_a_checkout_gives_its_version_path_and_commit(tmp_path):
     assert (found.version, found.path, found.commit) == ("1.0.2.dev4", str(package), commit)
     (package / "launch_server.py").write_text("")
     assert find_install(source=package).commit == f"{commit}-dirty"
+    (package / "_version.py").unlink()
+    subprocess.run([*git, "tag", "v1.0.1"], check=True)
+    assert find_install(source=package).version == "1.0.1"
 
 
 def test_a_program_that_is_no_python_is_refused():

@@ -19,13 +19,12 @@ from splitrig.flows._gpu_table import device_lines, read_devices
 from splitrig.flows._models import locate_model
 from splitrig.flows._options import Options
 from splitrig.flows._profiles import PROFILES
-from splitrig.flows._settle import candidates, lacks
+from splitrig.flows._settle import candidates, cgroup_limit, lacks
 from splitrig.pdserver._install import find_install
 from splitrig.rdma import RdmaError, choose_fabric, read_inventory
 
 Report = dict[str, Any]
 
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _LITTLE_SHM = 1 << 30
 _LITTLE_DISK = 5 << 30
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
@@ -58,11 +57,10 @@ def examine(options: Options, environ: Mapping[str, str]) -> Report:
 
 def _memory() -> dict[str, int | None]:
     memory = psutil.virtual_memory()
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""
     return {
         "total": memory.total,
         "available": memory.available,
-        "cgroup_limit": int(limit) if limit.isdecimal() else None,
+        "cgroup_limit": cgroup_limit(),
     }
 
 

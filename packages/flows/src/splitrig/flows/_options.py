@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -102,12 +103,18 @@ def flag(name: str) -> str:
 
 
 def passed_on(values: Sequence[str] | None) -> list[str]:
-    """The arguments of a repeatable flag. ``"--page-size 16"`` is a flag and its value."""
+    """The arguments of a repeatable flag.
+
+    ``"--page-size 16"`` is split at its spaces; JSON, or what follows a flag's ``=``, is not.
+    """
     args = []
     for value in values or ():
-        name, space, rest = value.partition(" ")
-        whole = not (space and name.startswith("--") and "=" not in name)
-        args += [value] if whole else [name, rest.strip()]
+        for part in re.split(r"\s+(?=--\w)", value) if value.startswith("--") else [value]:
+            name, *rest = part.split(maxsplit=1) or [part]
+            if not name.startswith("--") or "=" in name:
+                args.append(part)
+            else:
+                args += [name, *rest] if rest and rest[0][0] in "{[" else part.split()
     return args
 
 

@@ -34,15 +34,23 @@ Sequences = list[dict[str, Any]]
 
 
 def probe(run: Run, fleet: Fleet, like: Sequences | None = None) -> Sequences:
-    """Generate through the router. With ``like``, from its token ids, which a cache may hold."""
+    """Generate through the router. With ``like``, from its token ids, which a cache may hold.
+
+    In a larger fleet the router might pass an engine over, so each is also asked directly.
+    """
+    routes: list[tuple[str, str] | None] = [None] * len(PROBES)
+    if len(fleet.engines) > 2:
+        routes += fleet._pairs(fleet.engines)
 
     def ask(index: int) -> dict[str, Any]:
-        text, temperature = PROBES[index]
+        text, temperature = PROBES[index % len(PROBES)]
         prompt = like[index]["input_ids"] if like else text
-        answer = fleet.generate(prompt, max_new_tokens=_PROBE_TOKENS, temperature=temperature)
+        answer = fleet.generate(
+            prompt, max_new_tokens=_PROBE_TOKENS, temperature=temperature, via=routes[index]
+        )
         return dataclasses.asdict(answer)
 
-    asked = [in_background(partial(ask, index)) for index in range(len(PROBES))]
+    asked = [in_background(partial(ask, index)) for index in range(len(routes))]
     return [run.watch.wait(answer, None, "a probe") for answer in asked]
 
 

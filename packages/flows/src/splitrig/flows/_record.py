@@ -53,12 +53,19 @@ class Record:
 
     def __init__(self, runs: Path, flow: str, listener: Callable[[Event], None]) -> None:
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{flow}-{secrets.token_hex(2)}"
-        self.dir = runs.expanduser().absolute() / self.id
+        self.dir = Path(os.path.expanduser(runs), self.id).absolute()  # noqa: PTH111 (may not raise)
         self.events: list[Event] = []
         self._listener = listener
         self._lock = threading.RLock()
         self._began = time.monotonic()
         self._open = False
+        self._whole = True
+
+    def drop_latest(self) -> None:
+        """For a call that makes no run: an earlier verdict must not be taken for its own."""
+        with contextlib.suppress(OSError):
+            if (link := self.dir.parent / "latest").is_symlink():
+                link.unlink()
 
     def open(self) -> None:
         runs = self.dir.parent
@@ -83,8 +90,22 @@ class Record:
                 return
             elapsed = round(time.monotonic() - self._began, 3)
             event = plain({**event, "time": time.time(), "t": elapsed})
-            with (self.dir / EVENTS).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(event) + "\n")
+            try:
+                with (self.dir / EVENTS).open("a", encoding="utf-8") as file:
+                    file.write(json.dumps(event) + "\n")
+            except OSError as error:  # a full disk fails the run, and must not stop its supervision
+                if self._whole and self.events:
+                    self._whole = False
+                    message = f"cannot write {self.dir / EVENTS}: {error}"
+                    self.events.append(
+                        {
+                            "time": event["time"],
+                            "t": elapsed,
+                            "event": "error",
+                            "kind": "error",
+                            "message": message,
+                        }
+                    )
             self.events.append(event)
             if event["event"] == "end":
                 self._open = False

@@ -32,7 +32,6 @@ from splitrig.pdserver import FleetError, MemberDied, RequestError
 from splitrig.pdserver._secrets import mask_argv
 from splitrig.pdserver._sim.model import write_model
 from splitrig.pdserver._site import release_and_look
-from splitrig.rdma import RdmaError
 
 if TYPE_CHECKING:
     from splitrig.pdserver._cluster.reserve import Cluster
@@ -54,6 +53,13 @@ def dry_run(flow: Flow, options: Options, environ: Mapping[str, str]) -> dict[st
     roles = own_gpus(job)
     gpus = split_devices(visible_devices(environ) if any(roles.values()) else [], roles)
     record = Record(options.runs_dir, flow.name, lambda event: None)
+    warnings = []
+    try:
+        flow.require(job)
+    except UnfitError as error:
+        warnings.append(
+            f"it could not start here, and may be planned otherwise where it can: {error}"
+        )
     name = _model_name(job)
     model = locate_model(name, environ) if name else _simulated_model(job, record)
     with (
@@ -68,6 +74,7 @@ def dry_run(flow: Flow, options: Options, environ: Mapping[str, str]) -> dict[st
         "profile": job.profile.name,
         "profile_reason": reason,
         "simulated": bool(_simulated_parts(job)),
+        "warnings": warnings,
         "processes": [plan.to_json() | homes.get(plan.name, {}) for plan in plans],
     }
 
@@ -77,13 +84,16 @@ def execute(
 ) -> tuple[Result, Path]:
     """Run a flow; returns its result and directory. A wrong call raises before either exists."""
     job, reason, refusal = None, "", None
+    record = Record(options.runs_dir, flow.name, listener)
     try:
         job, reason = settle(flow, options, environ)
         flow.validate(job)
         flow.require(job)
     except UnfitError as error:
         refusal = error
-    record = Record(options.runs_dir, flow.name, listener)
+    except InputError:
+        record.drop_latest()
+        raise
     with _Interrupts() as interrupts:
         record.open()
         record.add(_start_event(record, flow, options, job, reason))
@@ -95,7 +105,10 @@ def execute(
             record.add(_error_event(error))
         record.add({"event": "end"})
         result = judge(record.events, flow.checks)
-        write_result(record.dir, result)
+        try:
+            write_result(record.dir, result)
+        except OSError as error:
+            raise UnfitError(f"cannot write the result in {record.dir}: {error}") from error
         if result["verdict"] != "fail":
             shutil.rmtree(work_dir(record), ignore_errors=True)
         write_views(record.dir, record.events, result)
@@ -218,7 +231,7 @@ def _error_event(error: BaseException) -> Event:
         event |= {"kind": "interrupted", "message": f"interrupted by {error or 'SIGINT'}"}
     elif isinstance(error, UnfitError):
         event["kind"] = "unfit"
-    elif isinstance(error, InputError | RdmaError):
+    elif isinstance(error, InputError):
         event["kind"] = "input"
     elif not isinstance(error, FleetError | RequestError):
         event["message"] = f"{type(error).__name__}: {error}"

@@ -1,7 +1,9 @@
 """Chooses a run's profile, and says what a host lacks for one."""
 
+import math
 import platform
 from collections.abc import Mapping
+from pathlib import Path
 
 import psutil
 
@@ -11,7 +13,13 @@ from splitrig.flows._options import COMMON, Options, flag
 from splitrig.flows._profiles import PROFILES
 from splitrig.pdserver._spec import check_cluster
 
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CPU_MEMORY = 11 * 2**30  # a 16 GB machine reports less than 16
+
+
+def cgroup_limit() -> int | None:
+    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""
+    return int(limit) if limit.isdecimal() else None
 
 
 def own_gpus(job: Job) -> dict[str, int]:
@@ -42,7 +50,7 @@ def lacks(job: Job) -> list[str]:
     if real_engine and job.profile.device == "cpu":
         if platform.machine() != "x86_64":
             missing.append(f"needs an x86-64 processor, not {platform.machine()}")
-        if (memory := psutil.virtual_memory().total) < _CPU_MEMORY:
+        if (memory := min(psutil.virtual_memory().total, cgroup_limit() or math.inf)) < _CPU_MEMORY:
             missing.append(f"needs 16 GB of memory, and has {memory / 1e9:.0f}")
     return missing
 

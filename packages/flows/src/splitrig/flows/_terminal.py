@@ -82,6 +82,11 @@ class Progress:
                 self._say(f"warning: {event['text']}", "yellow")
 
 
+def _refused(result: Result) -> bool:
+    """Whether the error is all that there is to say."""
+    return bool(result["error"]) and result["error"]["kind"] in ("unfit", "input")
+
+
 def print_error(result: Result, directory: Path) -> None:
     if not (error := result["error"]):
         return
@@ -91,7 +96,7 @@ def print_error(result: Result, directory: Path) -> None:
         console.print(_text(f"  | {line}", "dim"))
     for hint in error.get("hints", ()):
         console.print(_text(f"hint: {hint}"))
-    if error["kind"] not in ("unfit", "input"):
+    if not _refused(result):
         console.print(_text(f"the rest is in {error.get('log') or directory / 'logs'}"))
 
 
@@ -99,7 +104,7 @@ def print_result(result: Result, directory: Path) -> None:
     console = Console(soft_wrap=True)
     width = max((len(check["name"]) for check in result["checks"]), default=0)
     console.print()
-    for check in result["checks"]:
+    for check in () if _refused(result) else result["checks"]:
         line = _text(f"  {check['name']:{width}}  {check['evidence']['summary']}")
         console.print(Text.assemble(_MARKS[check["ok"]], line))
     verdict = result["verdict"]

@@ -63,6 +63,10 @@ def find_install(
             f"{interpreter} did not answer as Python 3.10 or later does; "
             "give the path of the python that has SGLang"
         ) from error
+    if path and not version:
+        # A fresh checkout states no version, and the metadata describes the copy that it hides.
+        installed = facts["installed_version"]
+        version = (_tag(path) or f"{installed}+source") if tree else installed
     return Install(
         python=interpreter,
         source=tree,
@@ -94,14 +98,21 @@ def _source_tree(given: Path) -> str:
     )
 
 
+def _git(path: str, *args: str) -> str:
+    if shutil.which("git") is None:
+        return ""
+    done = subprocess.run(["git", "-C", path, *args], capture_output=True, text=True)
+    return done.stdout.strip() if done.returncode == 0 else ""
+
+
 def _commit(path: str) -> str | None:
     """The commit of the checkout that tracks this SGLang; a venv inside a checkout has none."""
-
-    def git(*args: str) -> str:
-        done = subprocess.run(["git", "-C", path, *args], capture_output=True, text=True)
-        return done.stdout.strip() if done.returncode == 0 else ""
-
-    if shutil.which("git") is None or not git("ls-files", "launch_server.py"):
+    if not _git(path, "ls-files", "launch_server.py"):
         return None
-    dirty = "-dirty" if git("status", "--porcelain", "--untracked-files=no", ".") else ""
-    return git("rev-parse", "HEAD") + dirty
+    dirty = "-dirty" if _git(path, "status", "--porcelain", "--untracked-files=no", ".") else ""
+    return _git(path, "rev-parse", "HEAD") + dirty
+
+
+def _tag(path: str) -> str:
+    tracked = _git(path, "ls-files", "launch_server.py")
+    return tracked and _git(path, "describe", "--tags", "--match", "v[0-9]*").removeprefix("v")

@@ -16,13 +16,16 @@ def _folder(module: str) -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
-def _version(folder: Path) -> str:
-    """A source tree's own word comes first: metadata may describe the copy that it hides."""
+def _own_version(folder: Path) -> str | None:
     for name in ("_version.py", "version.py"):
         if (folder / name).is_file():
             text = (folder / name).read_text(encoding="utf-8", errors="replace")
             if match := re.search(r"""^__version__ = (?:version = )?["']([^"']+)""", text, re.M):
                 return match[1]
+    return None
+
+
+def _installed_version() -> str:
     try:
         return importlib.metadata.version("sglang")
     except importlib.metadata.PackageNotFoundError:
@@ -41,7 +44,8 @@ def main() -> None:
     folder = _folder("sglang")
     facts = {
         "path": str(folder) if folder else None,
-        "version": _version(folder) if folder else None,
+        "version": _own_version(folder) if folder else None,
+        "installed_version": _installed_version(),
         "router": _folder("sglang_router") is not None,
         "transfers": {
             "mooncake": _mooncake_problem(),

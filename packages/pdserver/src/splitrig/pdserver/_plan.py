@@ -27,6 +27,7 @@ INHERITED = (
     "MC_TCP_ENABLE_CONNECTION_POOL",
     "NO_PROXY",
     "OMP_NUM_THREADS",
+    "PATH",
     "PYTHONPATH",
     "SGLANG_PLUGINS",
     "UCX_NET_DEVICES",
@@ -135,6 +136,11 @@ def engine_env(spec: FleetSpec, host: Host, gpus: Sequence[Device]) -> dict[str,
     env = child_env(host, gpus)
     env["SGLANG_HOST_IP"] = host.address  # what it advertises for KV transfer, whatever --host is
     env["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"  # a real request proves more, sooner
+    if spec.engine == "sglang":
+        # As if its venv were active: SGLang and FlashInfer build kernels with a bare `ninja`.
+        tools = [str(Path(host.install.python).parent), host.inherited.get("PATH", os.defpath)]
+        env["PATH"] = os.pathsep.join(tools)
+        env["PYTHONSAFEPATH"] = "1"  # or an SGLang in the working directory would run instead
     defaults = {"MC_TCP_ENABLE_CONNECTION_POOL": "true"}
     if path := [item for item in (host.install.source, host.overlay) if item]:
         env["PYTHONPATH"] = _python_path(host, *path)

@@ -69,7 +69,7 @@ class Rig:
 
     @contextlib.contextmanager
     def fleet(
-        self, spec: FleetSpec, *, logs: str | Path | None = None, lease_timeout: float | None = None
+        self, spec: FleetSpec, *, logs: str | Path | None = None, lease_timeout: float = 3600.0
     ) -> Iterator[Fleet]:
         """A ready fleet, gone when the block ends. Without ``logs``, its logs go with it.
 

@@ -9,10 +9,14 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_JSON_FIELD = re.compile(r'("([\w.-]+)"\s*:\s*)"((?:[^"\\]|\\.)*)"')
 
 
 def _masked(name: str, value: str) -> str:
-    return MASK if value and _SECRET_NAME.search(name) else _URL_LOGIN.sub(MASK, value)
+    if value and _SECRET_NAME.search(name):
+        return MASK
+    value = _JSON_FIELD.sub(lambda m: f'{m[1]}"{_masked(m[2], m[3])}"', value)
+    return _URL_LOGIN.sub(MASK, value)
 
 
 def mask_env(env: Mapping[str, str | None]) -> dict[str, str]:

@@ -4,10 +4,10 @@ import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from splitrig.envhelpers import UnfitError, host_address, pinned_address
+from splitrig.envhelpers import InputError, UnfitError, host_address, pinned_address
 from splitrig.pdserver._install import Install, find_install
 from splitrig.pdserver._spec import FleetSpec
-from splitrig.rdma import Fabric, choose_fabric, read_inventory
+from splitrig.rdma import Fabric, RdmaError, choose_fabric, read_inventory
 
 _BACKEND_VARIABLE = "SGLANG_TEST_PD_DISAGG_BACKEND"
 _INSTALL_HINT = "run it through ci/nox, install splitrig[engine], or name --engine-python"
@@ -100,7 +100,10 @@ def _backend(spec: FleetSpec, install: Install, environ: Mapping[str, str]) -> t
 
 
 def _fabric(spec: FleetSpec, environ: Mapping[str, str]) -> tuple[Fabric | None, str]:
-    fabric = choose_fabric(read_inventory(environ=environ), environ)
+    try:
+        fabric = choose_fabric(read_inventory(environ=environ), environ)
+    except RdmaError as error:
+        raise InputError(str(error)) from error
     if not fabric.usable:
         if named := fabric.ib_device([]):
             return fabric, f"the RDMA devices that were named: {named}"

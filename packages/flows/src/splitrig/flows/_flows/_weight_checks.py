@@ -4,7 +4,7 @@ import statistics
 
 from splitrig.flows._flow import Finding, Seen
 from splitrig.flows._flows._training import ROLLOUTS
-from splitrig.flows._oracle import FLOAT32_WORST_GAP, gaps, in_float32
+from splitrig.flows._oracle import FLOAT32_WORST_GAP, agreement, gaps, in_float32
 
 CLOSER = 100
 _FIRST_VERSION = "default"
@@ -92,8 +92,11 @@ def _by_checksums(seen: Seen) -> Finding:
         if last[name] != fresh[name]:
             summary = f"{name} held other weights than a fresh load of the replayed deltas gives"
             return Finding(False, summary, details)
+    # A loader that spoils a tensor would spoil it in the fresh load too.
+    near = agreement(gaps(seen["probes_after"], seen["reference_after"]["last"]), float32=False)
     summary = (
         "each engine's /weights_checker sums differ from its first ones, and equal those after "
-        "a fresh load of the replayed deltas"
+        f"a fresh load of the replayed deltas; logprobs {'match' if near.ok else 'differ from'} "
+        f"that replay: {near.summary}"
     )
-    return Finding(True, summary, details)
+    return Finding(near.ok, summary, {**details, **near.details})

@@ -90,19 +90,19 @@ def drive(run: Run) -> None:
         if trainer.exports:
             export = trainer.exports / f"v{ROLLOUTS}"
             run.see("checkpoints", _compare(run, export, "the trainer's last export"))
-        if not by_logprobs:
+        if by_logprobs:
+            versions = {"before": ROLLOUTS - 1, "last": ROLLOUTS}
+            trained = {label: folders.exports / f"v{n}" for label, n in versions.items()}
+        else:
             replay = _replay(run, folders)
+            trained = {"last": replay}
             if not trainer.exports:
                 source = "the base plus the published deltas, replayed against their checksums"
                 run.see("checkpoints", _compare(run, replay, source))
             _see_fresh_load(run, fleet, replay)
 
     run.step("asking the reference model")
-    checkpoints = {"base": run.model}
-    if by_logprobs:
-        checkpoints["before"] = folders.exports / f"v{ROLLOUTS - 1}"
-        checkpoints["last"] = folders.exports / f"v{ROLLOUTS}"
-    answers = reference.logprobs(checkpoints, [*first, *last])
+    answers = reference.logprobs({"base": run.model, **trained}, [*first, *last])
     run.see("reference", answers.pop("base")[: len(first)])
     run.see("reference_after", {label: rows[len(first) :] for label, rows in answers.items()})
 

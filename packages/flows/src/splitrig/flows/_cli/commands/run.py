@@ -74,6 +74,8 @@ def _status(result: dict[str, Any]) -> int:
 def _print_plan(plan: dict[str, Any]) -> None:
     simulated = ", simulated" if plan["simulated"] else ""
     print(f"# {plan['flow']}, profile {plan['profile']} ({plan['profile_reason']}){simulated}")
+    for warning in plan["warnings"]:
+        print(f"# warning: {warning}")
     for process in plan["processes"]:
         print(f"\n# {process['name']}")
         for name, value in process["env"].items():
