@@ -25,7 +25,7 @@ class NodeLost(FleetError):
     """A node died, or was cut off from the driver."""
 
     def __init__(self, node: "Node", reason: str) -> None:
-        self.host, self.reason = node.name, reason
+        self.host, self.reason, self.when = node.name, reason, time.monotonic()
         super().__init__(f"{node} is lost: {reason}")
 
 

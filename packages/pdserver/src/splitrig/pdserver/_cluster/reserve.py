@@ -48,10 +48,11 @@ class Cluster:
             yield
         except Exception as error:
             wait(self.ask_all("ping").values())  # each is answered, or its node is given up
-            for node in self.nodes:
-                if node.lost and node.lost is not error:
-                    raise node.lost from error
-            raise
+            losses = (node.lost for node in self.nodes if node.lost)
+            first = min(losses, key=lambda lost: lost.when, default=error)
+            if first is error:
+                raise
+            raise first from error
 
     def release(self) -> dict[str, dict[str, Any]]:
         """Free every node at once; returns what each had and has left, or why that is unknown."""
@@ -102,7 +103,7 @@ def reserve(
             for index, share in enumerate(shares)
             if share.engines
         }
-        relay.serve(nodes)
+        relay.serve(nodes, here=next(machine.name for machine in machines if machine.here))
         _require_our_build(list(nodes.values()))
         cluster = Cluster(list(nodes.values()), driver_environ, timeout)
         try:
@@ -167,7 +168,7 @@ class _Relay:
                 return self.channel.recv()
         raise self._refusal()
 
-    def serve(self, nodes: Mapping[int, Node]) -> None:
+    def serve(self, nodes: Mapping[int, Node], here: str) -> None:
         """From now on, pass each node its messages, and keep the heartbeat."""
 
         def listen() -> None:
@@ -180,8 +181,9 @@ class _Relay:
                         nodes[index].hear(news)
             except Exception as error:
                 gone = isinstance(error, EOFError | ConnectionError)
-                for node in nodes.values():
-                    node.lose(f"this host has lost Ray: {self._last_words() if gone else error}")
+                why = self._last_words() if gone else error
+                for node in sorted(nodes.values(), key=lambda node: node.name != here):
+                    node.lose(f"the driver, on {here}, has lost Ray: {why}")
 
         def beat() -> None:
             while not wait(self._listening, BEAT_SECONDS).done:
