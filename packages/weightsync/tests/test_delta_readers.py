@@ -128,6 +128,15 @@ def test_any_header_entry_is_read_or_refused(key, value):
     assert found == {"w": CHECKSUMS["xxh3-128"](b"ab")}
 
 
+def test_a_delta_whose_index_lost_its_metadata_is_no_full_checkpoint(tmp_path):
+    run = Run(tmp_path, 1)
+    run.pull(0)
+    edit_json(run.published(1) / INDEX, lambda index: index.pop("metadata"))
+    with pytest.raises(DeltaError, match="has no delta_encoding"):
+        run.pull(1)
+    run.assert_at(0)
+
+
 @pytest.mark.parametrize("codec", ["utf-8-sig", "utf-16"])
 def test_indexes_as_windows_saves_them(tmp_path, codec):
     run = Run(tmp_path, 1)

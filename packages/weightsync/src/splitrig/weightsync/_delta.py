@@ -77,7 +77,11 @@ def read_version(source: Path, version: int) -> Delta | Checkpoint:
         index = read_object(files[INDEX])
         if marks_delta(index):
             return read_delta(directory, version, index)
-        return read_checkpoint(directory, files)
+        unmarked = DeltaError(
+            f"{directory} holds a delta's shards, but its index has no delta_encoding; "
+            "publish it again"
+        )
+        return _read_full(directory, files, unmarked)
 
     # With no index, this is a full checkpoint or a delta whose writer has not finished.
     names = list(filter(is_shard, files))
@@ -91,9 +95,14 @@ def read_version(source: Path, version: int) -> Delta | Checkpoint:
         or not all(name == "model.safetensors" or NUMBERED.fullmatch(name) for name in names)
     ):
         raise unfinished
+    return _read_full(directory, files, unfinished)
+
+
+def _read_full(directory: Path, files: dict[str, Path], if_delta: DeltaError) -> Checkpoint:
+    """A delta's shards parse as a checkpoint too, of compressed frames. Their checksums tell."""
     checkpoint = read_checkpoint(directory, files)
     if any(shard.checksums for shard in checkpoint.shards.values()):
-        raise unfinished
+        raise if_delta
     return checkpoint
 
 
