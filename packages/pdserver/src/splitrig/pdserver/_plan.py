@@ -221,7 +221,7 @@ def plan_router(
         argv += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(port + 1)]
         argv += _ROUTER_ARGS
     env = {**child_env(host), "NO_COLOR": "1"}
-    if host.fork:
+    if spec.engine == "sglang" and spec.launch != "stock" and not host.install.foreign:
         env["PYTHONPATH"] = _python_path(host, str(Path(__file__).with_name("_no_sglang")))
     return ProcessPlan(
         name="router",
