@@ -42,6 +42,7 @@ free = ray.available_resources()
 print(json.dumps({"groups": len(groups), "CPU": free.get("CPU", 0), "GPU": free.get("GPU", 0)}))
 """
 PORT_FLAGS = ("--dashboard-agent-listen-port", "--port", "--ray-client-server-port")
+OWN_SYSFS = ("mount", "-t", "sysfs", "sysfs", "/sys")  # UCX looks for its interfaces there
 AS_ROOT = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
 
 
@@ -50,20 +51,20 @@ def has_namespaces():
     if not all(map(shutil.which, ("ip", "mount", "nsenter", "unshare"))):
         return False
     veth = ["ip", "link", "add", "name", "one", "type", "veth", "peer", "name", "two"]
-    tried = subprocess.run(["unshare", *AS_ROOT, "--net", "--mount", *veth], capture_output=True)
-    return tried.returncode == 0
+    inside = ["unshare", *AS_ROOT, "--net", "--mount"]
+    tried = (subprocess.run([*inside, *argv], capture_output=True) for argv in (veth, OWN_SYSFS))
+    return all(done.returncode == 0 for done in tried)
 
 
 class Node:
-    def __init__(self, name, address, folder, environ, holder):
-        self.name, self.address, self.folder, self.holder = name, address, folder, holder
+    def __init__(self, name, address, locks, environ, holder):
+        self.name, self.address, self.locks, self.holder = name, address, locks, holder
         self.device = f"sr{secrets.token_hex(4)}"
-        self.env = {**environ, "TMPDIR": str(folder), "SPLITRIG_LOCK_DIR": str(folder / "locks")}
+        self.env = {**environ, "SPLITRIG_LOCK_DIR": str(locks)}
         self.prefix = []
         if holder:
             user = ["--user", "--preserve-credentials"] if AS_ROOT else []
             self.prefix = ["nsenter", "-t", str(holder.pid), *user, "--net", "--mount"]
-        folder.mkdir()
 
     def do(self, *argv):
         assert self.holder, "this would change the machine's own network or mounts"
@@ -95,8 +96,7 @@ class Node:
     def leftovers(self):
         ours = ("splitrig.pdserver.", "_guard/boot.py", "sglang")
         running = [a for a in self.processes().values() if any(w in " ".join(a[:6]) for w in ours)]
-        leases = [path for path in self.folder.glob("locks/*") if path.suffix != ".lock"]
-        return [*running, *leases, *self.folder.glob("sr-*")]
+        return [*running, *self.locks.glob("lease-*")]
 
 
 class RayCluster:
@@ -117,6 +117,7 @@ class RayCluster:
             "RAY_USAGE_STATS_REPORT_URL": "",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            "RAY_worker_niceness": "0",
             "SPLITRIG_SIM_GPUS": str(gpus) if gpus else "",
         }
         self.nodes, holder = [], None
@@ -145,8 +146,9 @@ class RayCluster:
             for node in self.nodes:
                 node.do("ip", "address", "add", f"{node.address}/24", "dev", node.device)
                 node.do("ip", "link", "set", node.device, "up")
-        for node in self.nodes:
+        for node in self.nodes if self.linked else [self.head]:
             node.do("ip", "link", "set", "lo", "up")
+            node.do(*OWN_SYSFS)
 
     def _start_ray(self, root, gpus):
         for node in self.nodes:

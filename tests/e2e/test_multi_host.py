@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from driving import alive, eventually
@@ -58,10 +59,14 @@ def run_flow(cluster, folder, *args, **options):
     return run
 
 
-def wait_until_clean(cluster, seconds):
+def wait_until_clean(cluster, run, seconds):
+    """No process, lease or scratch folder of the run is on any node."""
+    folders = {Path(host["folder"]) for host in run.events("host")}
+    assert len(folders) == len(cluster.nodes)
+
     def clean():
         time.sleep(0.3)
-        return not cluster.leftovers()
+        return not cluster.leftovers() and not any(folder.exists() for folder in folders)
 
     eventually(clean, "the nodes to clean up", seconds + SLACK)
 
@@ -77,16 +82,13 @@ class TestOnOneCluster:
         assert sorted(roles.values()) == ["node0", "node1"]
         if flow == "external_pd":
             assert set(run.seen("checkpoints")["hosts"]) == {"node0", "node1"}
-            for host in run.result["hosts"]:
-                (node,) = (node for node in cluster.nodes if node.name == host["host"])
-                assert host["folder"].startswith(f"{node.folder}/")
         if cluster.linked:
             way = 0 if roles["decode"] == "node1" else 1
             moved = cluster.nodes[1].link_bytes()[way] - before[way]
             link, probes = run.seen("link"), run.seen("probes")
             tokens = link["tokens"] + sum(len(probe["input_ids"]) for probe in probes)
             assert moved >= tokens * link["token_bytes"] > 5e6
-        wait_until_clean(cluster, 0)
+        wait_until_clean(cluster, run, 0)
 
     def test_another_job_keeps_its_gpu_and_its_life(self, cluster, tmp_path):
         job = cluster.script(NEIGHBOUR % cluster.nodes[1].address)
@@ -145,7 +147,7 @@ class TestOnOneCluster:
             assert all(node.leftovers() for node in cluster.nodes)
             own, _ = run.footprint()
             run.process.send_signal(signal.SIGKILL)
-            wait_until_clean(cluster, SILENCE_SECONDS + GRACE_SECONDS)
+            wait_until_clean(cluster, run, SILENCE_SECONDS + GRACE_SECONDS)
         assert not alive(own)
         eventually(lambda: cluster.state() == FREE, "Ray to free the nodes", 60)
 
@@ -158,7 +160,7 @@ def test_a_cut_link(doomed, tmp_path, engine):
     with start(doomed, tmp_path, "run", "pd_faults", f"--engine={engine}") as run:
         run.wait_for_step("kill decode-0")
         far.do("ip", "link", "set", far.device, "down")
-        wait_until_clean(doomed, SILENCE_SECONDS + GRACE_SECONDS)
+        wait_until_clean(doomed, run, SILENCE_SECONDS + GRACE_SECONDS)
         assert run.process.wait(SLACK) == 1
     assert run.result["error"]["host"] == far.name
     assert "node node1 (192.0.2.2) is lost" in run.stderr
@@ -171,7 +173,7 @@ def test_a_nodes_ray_is_killed(doomed, tmp_path, engine, victim):
     with start(doomed, tmp_path, "up", f"--engine={engine}") as run:
         run.wait_for_step("serving")
         node.kill_ray()
-        wait_until_clean(doomed, SILENCE_SECONDS + GRACE_SECONDS)
+        wait_until_clean(doomed, run, SILENCE_SECONDS + GRACE_SECONDS)
         assert run.process.wait(SLACK) == 1
     assert run.result["error"]["host"] == node.name
     assert f"node {node.name} ({node.address}) is lost" in run.stderr

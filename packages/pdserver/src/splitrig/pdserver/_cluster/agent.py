@@ -103,7 +103,7 @@ class Agent:
         self._logs = lease.scratch() / "logs"
         facts = {
             **self._site.describe(),
-            "warnings": found.warnings,
+            "warnings": [*found.warnings, *_priority_warnings()],
             "gpus": [{"index": g.index, "uuid": g.uuid, "vendor": g.vendor} for g in lease.gpus],
             "folder": str(lease.scratch()),
         }
@@ -184,6 +184,15 @@ class Agent:
                     while chunk := file.read(_CHUNK_BYTES):
                         self._outbox.send("log", log.stem, chunk)
                     self._sent[log] = file.tell()
+
+
+def _priority_warnings() -> list[str]:
+    if (niceness := os.getpriority(os.PRIO_PROCESS, 0)) <= 0:
+        return []
+    return [
+        f"engines inherit niceness {niceness} from Ray, so busy cores can starve them and the "
+        "heartbeat; start Ray with RAY_worker_niceness=0"
+    ]
 
 
 def _interface_of(address: str) -> str | None:
