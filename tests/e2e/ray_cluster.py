@@ -118,6 +118,7 @@ class RayCluster:
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_worker_niceness": "0",
+            "UCX_TLS": "tcp",  # or NIXL sees one kernel, and moves KV past the link, through memory
             "SPLITRIG_SIM_GPUS": str(gpus) if gpus else "",
         }
         self.nodes, holder = [], None
@@ -189,7 +190,8 @@ class RayCluster:
     def splitrig(self, folder, *args):
         """The command, run on the head. It is not under our guardian: it must clean up itself."""
         command, runs = [*self.head.prefix, *SPLITRIG], f"--runs-dir={folder / 'runs'}"
-        return Running(folder, *args, runs, env=self.head.env, command=command)
+        env = {**self.head.env, "SPLITRIG_OWNER_PID": str(os.getpid())}
+        return Running(folder, *args, runs, env=env, command=command)
 
     def script(self, code):
         """Another job on the cluster."""
