@@ -19,6 +19,7 @@ nox.options.sessions = ["lint", "types", "tests"]
 def run(session: nox.Session, *argv: str | Path, **env: str) -> None:
     # Should nox be killed, splitrig's guardian sees it. On Ctrl-C, give it time to write a record.
     env["SPLITRIG_OWNER_PID"] = str(os.getpid())
+    env["PYTHONDONTWRITEBYTECODE"] = ""  # or each run would compile SGLang anew
     session.run(*map(str, argv), env=env, interrupt_timeout=60, terminate_timeout=10)
 
 
@@ -98,7 +99,9 @@ def install(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Ratios to peers and floors. `-- NAME [ARGS]` runs one script of tests/benchmarks."""
-    python = venvs.project("bench", ["engine", "ray"], ["bench", "test"]) / "python"
+    python = (
+        venvs.project("bench", ["engine", "ray"], ["bench", "test"], compile_all=True) / "python"
+    )
     missed = []
     for script in benchmarks.chosen(session.posargs):
         try:

@@ -57,12 +57,19 @@ def pinned(pins: Path = PINS) -> list[str]:
     return ["--constraints", relative, "--build-constraints", relative]
 
 
-def project(name: str, extras: Sequence[str] = (), groups: Sequence[str] = ()) -> Path:
-    """A venv with this checkout installed, editable."""
+def project(
+    name: str, extras: Sequence[str] = (), groups: Sequence[str] = (), *, compile_all: bool = False
+) -> Path:
+    """A venv with this checkout installed, editable.
+
+    Compiling all of an engine's 10 GB takes longer than a whole run, which imports a small part of
+    it. So that is left to the first run, which the sessions allow to write bytecode.
+    """
     wanted = ["--editable", f".[{','.join(extras)}]" if extras else "."]
     wanted += [f"--group={group}" for group in groups]
-    # Where Python may not write bytecode, each of a fleet's processes would compile SGLang anew.
-    return build(name, [*pinned(), "--compile-bytecode", *wanted])
+    if compile_all or not any(extra.startswith("engine") for extra in extras):
+        wanted.append("--compile-bytecode")
+    return build(name, [*pinned(), *wanted])
 
 
 def light() -> Path:

@@ -56,9 +56,8 @@ def install(request, tmp_path):
     def run(*args, check=True):
         args = ("--quiet", "--constraint", "pins.txt", *args)
         if request.param == "pip":
-            return call("venv/bin/pip", "install", *args, cwd=tmp_path, check=check)
-        args = ("--python", "venv", "--compile-bytecode", *args)
-        return uv("pip", "install", *args, cwd=tmp_path, check=check)
+            return call("venv/bin/pip", "install", "--no-compile", *args, cwd=tmp_path, check=check)
+        return uv("pip", "install", "--python", "venv", *args, cwd=tmp_path, check=check)
 
     run.installer = request.param
     yield run
@@ -67,14 +66,24 @@ def install(request, tmp_path):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_bundle_runs_external_pd(install, source, clone, wheel, tmp_path):
+    """Each installer and each source meets real SGLang once; the other two pairs, the simulator."""
+    real = (install.installer, source) in {("pip", "wheel"), ("uv", "git")}
     url = wheel.as_uri() if source == "wheel" else f"git+{clone.as_uri()}"
-    install(f"splitrig[engine] @ {url}")
-    command = [tmp_path / "venv" / "bin" / "splitrig"]
-    run = finished(tmp_path, "run", "external_pd", "--profile=cpu", command=command)
-    assert run.process.returncode == 0, run.stdout + run.stderr
-    assert run.result["simulated"] is False
-    assert str(tmp_path / "venv") in run.result["hosts"][0]["sglang"]["path"]
+    install(f"splitrig{'[engine]' if real else ''} @ {url}")
+    run = run_installed(tmp_path, "sglang" if real else "sim")
+    assert run.result["simulated"] is not real
     assert (run.dir / "report.html").stat().st_size
+    if real:
+        assert str(tmp_path / "venv") in run.result["hosts"][0]["sglang"]["path"]
+
+
+def run_installed(folder, engine):
+    run = finished(
+        *(folder, "run", "external_pd", "--profile=cpu", f"--engine={engine}"),
+        command=[folder / "venv" / "bin" / "splitrig"],
+    )
+    assert run.process.returncode == 0, run.stdout + run.stderr
+    return run
 
 
 def siblings(part):
@@ -120,11 +129,7 @@ def test_each_part_installs_with_only_its_siblings(install, part, clone, strange
     assert "torch" not in found
     call("venv/bin/python", "-c", f"from splitrig.{part} import *", cwd=tmp_path)
     if part == "flows":
-        command = [tmp_path / "venv" / "bin" / "splitrig"]
-        run = finished(
-            tmp_path, "run", "external_pd", "--profile=cpu", "--engine=sim", command=command
-        )
-        assert run.process.returncode == 0, run.stderr
+        run_installed(tmp_path, "sim")
 
 
 def test_a_part_alone_never_takes_a_strangers_sibling(install, clone, strangers, tmp_path):
