@@ -77,6 +77,7 @@ def test_a_remote_death_comes_with_its_host_and_its_log(tmp_path):
     assert run.checks["nothing_left"] is True
 
 
+@pytest.mark.multi_host
 def test_in_silence_the_driver_names_a_node_and_the_nodes_clean_up(tmp_path):
     with Running(tmp_path, "up", *ON_CLUSTER, env=cluster(tmp_path)) as run:
         run.wait_for_step("serving")
@@ -93,6 +94,7 @@ def test_in_silence_the_driver_names_a_node_and_the_nodes_clean_up(tmp_path):
     assert run.checks["nothing_left"] is False
 
 
+@pytest.mark.multi_host
 def test_a_node_with_other_code_is_refused_before_anything_starts(tmp_path):
     copy = tmp_path / "other" / "splitrig" / "pdserver"
     shutil.copytree(pdserver.__path__[0], copy, ignore=shutil.ignore_patterns("__pycache__"))
@@ -109,6 +111,7 @@ def test_a_node_with_other_code_is_refused_before_anything_starts(tmp_path):
     assert run.events("process") == []
 
 
+@pytest.mark.multi_host
 def test_a_busy_cluster_is_waited_for_only_so_long(tmp_path):
     env = cluster(tmp_path, {}, {"busy": True})
     run = finished(tmp_path, "run", "pd_smoke", *ON_CLUSTER, "--lease-timeout=0", env=env)
