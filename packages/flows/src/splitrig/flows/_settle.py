@@ -87,5 +87,6 @@ def settle(
         elif options.profile:
             return job, "as named"
         else:
-            return job, "; ".join(passed_over) or "the largest"
+            # Why not the next larger one, less the advice that follows the fact.
+            return job, passed_over[-1].partition(": ")[0] if passed_over else "the largest"
     raise UnfitError(f"this host cannot run {flow.name}: {'; '.join(passed_over)}")
