@@ -10,7 +10,7 @@ import httpx
 import pytest
 from driving import ENGINES, ROOT, SPLITRIG, Running, alive, eventually, held_by
 
-SLOW = {"sim": ["--decode-arg=--sim-fault token-delay=2"], "sglang": []}
+SLOW = {"sim": ["--decode-arg=--sim-fault token-delay=0.2"], "sglang": []}
 # Stands where nox does: it names itself as the owner, and waits for the command.
 OWNER = """
 import os, subprocess, sys

@@ -22,11 +22,12 @@ from splitrig.pdserver._plan import _CPU_ARGS, _CPU_DECODE_ARGS, Host, engine_en
 from splitrig.pdserver._survey import survey
 
 PROMPT = "The capital of France is"
-TARGETS = (("first", "fixture", 2.5), ("second", "fixture", 5.0), ("first", "stock", 1.7))
+TARGETS = (("first", "fixture", 2.5), ("second", "fixture again", 5.0), ("first", "stock", 1.7))
 
-# Its clock starts after its imports: a test run pays for those once.
+# A test run imports the fixture once: its first fleet pays for that, as ours does for the preload.
 FIXTURE = """
 import json, sys, time
+importing = time.monotonic()
 import requests
 from sglang.test.server_fixtures.disaggregation_fixture import PDDisaggregationServerBase
 
@@ -44,7 +45,8 @@ body = {"text": settings["prompt"], "sampling_params": {"max_new_tokens": 2, "te
 reply = requests.post(Fleet.lb_url + "/generate", json=body).json()
 Fleet._fail_fast_stop.set()
 with open(settings["out"], "w") as out:
-    json.dump([time.monotonic() - began, reply["output_ids"]], out)
+    now, tokens = time.monotonic(), reply["output_ids"]
+    json.dump({"fixture": [now - importing, tokens], "fixture again": [now - began, tokens]}, out)
 """
 
 
@@ -88,7 +90,7 @@ def fixture(spec):
         lease.spawn("fixture", [sys.executable, "-c", FIXTURE, settings], env, log).wait(900)
         if not out.exists():
             sys.exit(f"SGLang's fixture failed:\n{log.read_text()[-4000:]}")
-        return {"fixture": json.loads(out.read_text())}
+        return json.loads(out.read_text())
 
 
 def main():
@@ -102,11 +104,12 @@ def main():
             for name, (seconds, tokens) in contender(spec).items():
                 times.setdefault(name, []).append(seconds)
                 answers.add(tuple(tokens))
+                print(f"{name}: {seconds:.1f} s", file=sys.stderr)
     if len(answers) != 1:
         sys.exit(f"the fleets gave different tokens: {answers}")
     medians = {name: statistics.median(values) for name, values in times.items()}
     for name, values in times.items():
-        print(f"{name:8}{medians[name]:6.1f} s ({min(values):.1f} to {max(values):.1f})")
+        print(f"{name:14}{medians[name]:6.1f} s ({min(values):.1f} to {max(values):.1f})")
     missed = False
     for name, peer, target in TARGETS:
         ratio = medians[peer] / medians[name]

@@ -182,6 +182,8 @@ def plan_engine(
         argv += [*_CPU_ARGS, *(_CPU_DECODE_ARGS if role == "decode" else ())]
     else:
         argv += _CUDA_ARGS
+    if host.fork:  # it sleeps, then fakes a transfer; the fleet passes a real token instead
+        argv.append("--skip-server-warmup")
     if host.fabric and (devices := host.fabric.ib_device(bus_ids(gpus))):
         argv += ["--disaggregation-ib-device", devices]
     return ProcessPlan(

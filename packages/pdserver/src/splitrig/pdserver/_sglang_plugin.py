@@ -5,6 +5,7 @@ without splitrig installed, so it imports nothing of ours. It does nothing unles
 sets one of the two variables below.
 """
 
+import contextlib
 import functools
 import importlib
 import multiprocessing
@@ -19,6 +20,9 @@ FORK_VARIABLE = "SPLITRIG_FORK_WORKERS"
 
 _NIXL_MICROSECONDS = 10_000  # events wake the thread sooner
 _REST_SECONDS = 0.003
+_TOKENIZERS = "utils.hf_transformers.tokenizer"
+
+_tokenizers: dict[str, Any] = {}
 
 
 def _on_cpu() -> bool:
@@ -81,8 +85,23 @@ def _rest(*_args: Any, **_kwargs: Any) -> None:
     time.sleep(_REST_SECONDS)
 
 
-def _fork_workers(*_args: Any, **_kwargs: Any) -> None:
+def _load_once(load: Any, name: str, *args: Any, **options: Any) -> Any:
+    """An engine loads one tokenizer four times, which is a third of a forked start."""
+    key = repr((name, args, sorted(options.items())))
+    if key not in _tokenizers:
+        _tokenizers[key] = load(name, *args, **options)
+    return _tokenizers[key]
+
+
+def _fork_workers(_result: None, server_args: Any) -> None:
     """Undo SGLang's choice of ``spawn``, under which each worker imports everything again."""
+    # Loaded now, the workers inherit it. If it does not load, SGLang's own attempt says why.
+    with contextlib.suppress(Exception):
+        options = ("tokenizer_mode", "trust_remote_code", "revision", "tokenizer_backend")
+        importlib.import_module(f"sglang.srt.{_TOKENIZERS}").get_tokenizer(
+            server_args.tokenizer_path or server_args.model_path,
+            **{option: getattr(server_args, option) for option in options},
+        )
     threads = len(list(Path("/proc/self/task").iterdir()))
     if threads > 1 or sys.modules["torch"].cuda.is_initialized():
         print("splitrig: workers are spawned, as a thread or CUDA context exists", file=sys.stderr)
@@ -105,5 +124,11 @@ def register() -> None:
         }
     if os.environ.get(FORK_VARIABLE):
         hooks["entrypoints.engine._set_envs_and_config"] = (_fork_workers, HookType.AFTER)
+        hooks[f"{_TOKENIZERS}.get_tokenizer"] = (_load_once, HookType.AROUND)
+        # The template has frozen the heap. Without a warm-up, this call would outrun the server.
+        hooks["entrypoints.http_server._freeze_gc_after_server_warmup"] = (
+            lambda *_args, **_kwargs: None,
+            HookType.REPLACE,
+        )
     for target, (hook, when) in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, when)

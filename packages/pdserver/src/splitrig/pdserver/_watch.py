@@ -164,7 +164,7 @@ class Watch:
                 except RequestError as error:
                     last[:] = [f"; last, {error}"]
                 # Leave the cores to the servers: rest ten times as long as a quick probe took.
-                over.wait(min(0.5, max(_POLL_SECONDS, 10 * (time.monotonic() - began))))
+                over.wait(min(0.15, max(_POLL_SECONDS, 10 * (time.monotonic() - began))))
             return None
 
         future = in_background(poll)
