@@ -84,6 +84,7 @@ def fixture(spec):
         }
         env = engine_env(spec, Host("127.0.0.1", found.install, found.backend, str(scratch)), ())
         env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        env["CUDA_VISIBLE_DEVICES"] = "99"  # none; the fixture cannot be imported with it empty
         env["SGLANG_IS_IN_CI"] = None  # with it, SGLang clears other people's files from /dev/shm
         out, log = scratch / "out.json", scratch / "fixture.log"
         settings = json.dumps({"attributes": attributes, "prompt": PROMPT, "out": str(out)})
@@ -100,7 +101,7 @@ def main():
     spec = FleetSpec(model=prepare_model(PROFILES["cpu"].model), launch="fast")
     times, answers = {}, set()
     for _ in range(options.rounds):
-        for contender in (ours, fixture, stock):
+        for contender in (fixture, ours, stock):
             for name, (seconds, tokens) in contender(spec).items():
                 times.setdefault(name, []).append(seconds)
                 answers.add(tuple(tokens))
