@@ -68,7 +68,10 @@ def install(request, tmp_path):
 def test_the_bundle_runs_external_pd(install, source, clone, wheel, tmp_path):
     """Each installer and each source meets real SGLang once; the other two pairs, the simulator."""
     real = (install.installer, source) in {("pip", "wheel"), ("uv", "git")}
-    url = wheel.as_uri() if source == "wheel" else f"git+{clone.as_uri()}"
+    # pip 23 takes a git URL only with a host.
+    host = "localhost" if install.installer == "pip" else ""
+    git = clone.as_uri().replace("file://", f"git+file://{host}")
+    url = wheel.as_uri() if source == "wheel" else git
     install(f"splitrig{'[engine]' if real else ''} @ {url}")
     run = run_installed(tmp_path, "sglang" if real else "sim")
     assert run.result["simulated"] is not real
