@@ -236,7 +236,8 @@ def test_the_size_of_a_tokens_kv(config, server, size):
 )
 def test_the_link_must_carry_the_kv(before, after, ok):
     link = {"from": "a", "to": "b", "tokens": 10, "token_bytes": 100}
-    assert kv_crossed_link({"link": {**link, "before": before, "after": after}}).ok is ok
+    found = kv_crossed_link({"link": {**link, "before": before, "after": after}})
+    assert (found.ok if found.ran else None) is ok
 
 
 def test_one_hosts_fault_fails_the_check_by_its_name():

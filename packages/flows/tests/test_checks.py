@@ -2,9 +2,10 @@
 
 import copy
 
+import numpy
 import pytest
 
-from splitrig.flows._flow import find_flow
+from splitrig.flows._flow import Finding, find_flow
 from splitrig.flows._judge import judge
 
 LOGPROBS = [-0.5, -1.25, -2.0]
@@ -137,3 +138,21 @@ def test_a_fault_fails_its_own_check_and_no_other(check, changes):
 def test_a_record_that_stops_short_is_never_green():
     result = result_of(last="memory")
     assert (result["verdict"], result["error"]["kind"]) == ("fail", "killed")
+
+
+def asserts(seen):
+    assert seen is None
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        *(lambda seen, ok=ok: Finding(ok, "") for ok in (numpy.False_, 0, [], None)),
+        lambda seen: True,
+        asserts,
+    ],
+)
+def test_a_check_fails_closed(check):
+    events = [{"event": "start", "id": "x", "flow": "f", "profile": "cpu"}, {"event": "end"}]
+    result = judge([{**event, "t": 0.0} for event in events], {"own": check})
+    assert result["checks"][0]["ok"] is False

@@ -22,11 +22,22 @@ Progress = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Finding:
-    """A check's answer. ``ok`` is None only for a check that this host gives no way to run."""
+    """A check's answer. ``ok`` is taken as ``bool`` takes it, so None and 0 fail."""
 
-    ok: bool | None
+    ok: bool
     summary: str
     details: Mapping[str, Any] = field(default_factory=dict)
+    ran: bool = field(default=True, init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ok", bool(self.ok))
+
+    @classmethod
+    def skipped(cls, why: str, details: Mapping[str, Any] | None = None) -> "Finding":
+        """For a check that this host gives no way to run."""
+        finding = cls(False, f"not run: {why}", details or {})
+        object.__setattr__(finding, "ran", False)
+        return finding
 
 
 Check = Callable[[Seen], Finding]

@@ -51,10 +51,10 @@ def kv_crossed_link(seen: Seen) -> Finding:
     link = seen["link"]
     moved, route = _rise(link["before"], link["after"]), f"{link['from']} to {link['to']}"
     if not moved:
-        return Finding(None, f"not run: there is no link from {route}, which share a network stack")
+        return Finding.skipped(f"there is no link from {route}, which share a network stack")
     if None in moved.values() or not link["token_bytes"]:
         why = "a counter cannot be read" if link["token_bytes"] else "this model's KV is not sized"
-        return Finding(None, f"not run: {why}", {"bytes": moved})
+        return Finding.skipped(why, {"bytes": moved})
     total, size = sum(filter(None, moved.values())), link["tokens"] * link["token_bytes"]
     summary = (
         f"{total / 1e6:.2f} MB crossed from {route}, for {size / 1e6:.2f} MB of KV "
@@ -113,14 +113,16 @@ def _without_clock(event: Event) -> dict[str, Any]:
 def _judge_one(name: str, check: Check, seen: Seen) -> dict[str, Any]:
     try:
         finding = check(seen)
+        if not isinstance(finding, Finding):
+            raise TypeError(f"it returned {finding!r}, not a Finding")
     except _NotSeenError:
         finding = Finding(
             False, "not reached: the run ended before this was seen", {"reached": False}
         )
-    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
+    except Exception as error:
         finding = Finding(False, f"what was recorded cannot be judged: {error!r}")
     evidence = plain({"summary": finding.summary, **finding.details})
-    return {"name": name, "ok": finding.ok, "evidence": evidence}
+    return {"name": name, "ok": finding.ok if finding.ran else None, "evidence": evidence}
 
 
 def _timings(events: Sequence[Event]) -> dict[str, float]:
