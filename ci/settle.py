@@ -14,9 +14,9 @@ from typing import Any
 import typer
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._flow import Job, find_flow
-from splitrig.flows._options import ALL, Options, with_options
-from splitrig.flows._settle import settle
+from splitrig.flows._core.flow import Job, find_flow
+from splitrig.flows._core.parameters import ALL, Options, with_options
+from splitrig.flows._core.settle import settle
 
 
 def needs(job: Job) -> dict[str, Any]:

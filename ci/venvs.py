@@ -14,7 +14,7 @@ from ci.bootstrap import ROOT, building, say, tools
 VENVS = ROOT / ".nox"
 CONSTRAINTS = ROOT / "ci" / "constraints"
 PINS = CONSTRAINTS / "splitrig.txt"
-_FLOWS = ROOT / "packages" / "flows" / "src" / "splitrig" / "flows" / "_flows"
+_FLOWS = ROOT / "packages" / "flows" / "src" / "splitrig" / "flows" / "_builtin"
 _NEWEST_PYTHON = (3, 13)  # that SGLang has wheels for
 
 

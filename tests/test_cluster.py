@@ -13,11 +13,11 @@ from driving import Running, alive, eventually, finished
 
 from splitrig import pdserver
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._flows._weight_checks import checkpoint_exact
-from splitrig.flows._hosts import kv_bytes
-from splitrig.flows._judge import kv_crossed_link, nothing_left
+from splitrig.flows._builtin._weight_checks import checkpoint_exact
+from splitrig.flows._core.hosts import kv_bytes
+from splitrig.flows._core.judge import kv_crossed_link, nothing_left
 from splitrig.pdserver import FleetSpec
-from splitrig.pdserver._cluster.layout import Machine, lay_out
+from splitrig.pdserver._placement.ray.layout import Machine, lay_out
 
 ON_CLUSTER = ("--engine=sim", "--ray-address=auto", "--spread")
 
@@ -81,10 +81,10 @@ def test_a_remote_death_comes_with_its_host_and_its_log(tmp_path):
 def test_in_silence_the_driver_names_a_node_and_the_nodes_clean_up(tmp_path):
     with Running(tmp_path, "up", *ON_CLUSTER, env=cluster(tmp_path)) as run:
         run.wait_for_step("serving")
-        engines = below(run, "._cluster.agent") + below(run, "engine")
+        engines = below(run, ".ray.agent") + below(run, "engine")
         assert len(engines) == 4
         run.process.send_signal(signal.SIGSTOP)  # or it would end the relay, and so the agents
-        below(run, "._cluster.relay")[0].suspend()
+        below(run, ".ray.relay")[0].suspend()
         eventually(lambda: not alive(engines), "the nodes to clean up", 60)
         run.process.send_signal(signal.SIGCONT)
         assert run.process.wait() == 1
@@ -134,8 +134,8 @@ def test_one_host_imports_nothing_of_this(tmp_path):
     assert run.result["verdict"] == "pass"
     logs = "".join(log.read_text() for log in (run.dir / "logs").iterdir())
     imported = {line.rpartition("|")[2].strip() for line in (run.stderr + logs).splitlines()}
-    assert {"splitrig.pdserver._site", "aiohttp"} <= imported
-    assert not {"ray", "splitrig.pdserver._cluster"} & imported
+    assert {"splitrig.pdserver._placement.site", "aiohttp"} <= imported
+    assert not {"ray", "splitrig.pdserver._placement.ray"} & imported
 
 
 def test_a_fleet_on_a_cluster_is_broken_and_grown_like_any_other(tmp_path, monkeypatch):

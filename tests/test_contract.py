@@ -14,11 +14,11 @@ import httpx
 import pytest
 
 from splitrig.envhelpers import Guardian
-from splitrig.flows._gsm8k import take_exam
-from splitrig.flows._gsm8k_data import read_exam
-from splitrig.flows._models import prepare_model
+from splitrig.flows._assets.gsm8k import take_exam
+from splitrig.flows._assets.gsm8k_data import read_exam
+from splitrig.flows._assets.models import prepare_model
 from splitrig.pdserver import Client, FleetSpec, RequestError, start_fleet
-from splitrig.pdserver._sim.model import write_model
+from splitrig.pdserver._engines.sim.model import write_model
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -43,7 +43,7 @@ def fleet(request, tmp_path_factory):
 def mini_lb(fleet, tmp_path_factory):
     """The Python router, in front of the same engines."""
     program = {
-        "sim": ["splitrig.pdserver._sim", "router"],
+        "sim": ["splitrig.pdserver._engines.sim", "router"],
         "sglang": ["sglang_router.launch_router"],
     }
     prefill, decode = fleet.engines

@@ -16,9 +16,9 @@ import typer
 from driving import ROOT, SPLITRIG
 
 from splitrig.flows._cli import build_app
-from splitrig.flows._flow import flow_names
-from splitrig.flows._options import Options
-from splitrig.flows._runner import execute
+from splitrig.flows._core.flow import flow_names
+from splitrig.flows._core.parameters import Options
+from splitrig.flows._core.runner import execute
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 READERS_OWN = re.compile(r"~|\b[A-Z]{3,}\b|\.(csv|jsonl?|parquet)\b|^runs/|--(\S+-dir|ray-address)")

@@ -9,7 +9,7 @@ from pathlib import Path
 import typer
 
 from splitrig.flows._cli import build_app
-from splitrig.flows._flow import all_flows
+from splitrig.flows._core.flow import all_flows
 
 LISTED = Path(__file__).with_name("public_surface.txt")
 MODULES = (

@@ -11,11 +11,11 @@ from driving import finished
 from rdma_machines import hgx
 
 from splitrig.envhelpers import UnfitError
-from splitrig.flows._flow import all_flows
-from splitrig.flows._options import Options
-from splitrig.flows._runner import dry_run
-from splitrig.pdserver import _survey
-from splitrig.pdserver._releases import RELEASES
+from splitrig.flows._core.flow import all_flows
+from splitrig.flows._core.parameters import Options
+from splitrig.flows._core.runner import dry_run
+from splitrig.pdserver._engines.sglang import survey as _survey
+from splitrig.pdserver._engines.sglang.releases import RELEASES
 from splitrig.rdma import read_inventory
 
 pytestmark = [pytest.mark.contracts, pytest.mark.timeout(1500)]

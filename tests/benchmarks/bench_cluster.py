@@ -30,7 +30,7 @@ def up_and_down(cluster, folder, engines, *flags):
         run.wait_for_step("serving")
         start = time.perf_counter() - began
         driver = psutil.Process(run.process.pid)
-        relay = [p for p in driver.children(True) if "._cluster.relay" in " ".join(p.cmdline())]
+        relay = [p for p in driver.children(True) if ".ray.relay" in " ".join(p.cmdline())]
         cpu = sum(sum(process.cpu_times()[:2]) for process in (driver, *relay))
         began = time.perf_counter()
         run.process.send_signal(signal.SIGINT)

@@ -15,11 +15,11 @@ import time
 from pathlib import Path
 
 from splitrig.envhelpers import Guardian
-from splitrig.flows._models import prepare_model
-from splitrig.flows._profiles import PROFILES
+from splitrig.flows._assets.models import prepare_model
+from splitrig.flows._core.profiles import PROFILES
 from splitrig.pdserver import FleetSpec, Rig
-from splitrig.pdserver._plan import _CPU_ARGS, _CPU_DECODE_ARGS, Host, engine_env
-from splitrig.pdserver._survey import survey
+from splitrig.pdserver._engines.sglang.argv import _CPU_ARGS, _CPU_DECODE_ARGS, Host, engine_env
+from splitrig.pdserver._engines.sglang.survey import survey
 
 PROMPT = "The capital of France is"
 TARGETS = (("first", "fixture", 2.5), ("second", "fixture again", 5.0), ("first", "stock", 1.7))

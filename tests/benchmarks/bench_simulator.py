@@ -18,7 +18,7 @@ ROUNDS = 9
 WAIT = "import aiohttp.web, signal; print(flush=True); signal.pause()"
 COMMANDS = {
     "floor": ["-c", WAIT],
-    "engine": ["-m", "splitrig.pdserver._sim", "engine", "--model", "none", "--port", "0"],
+    "engine": ["-m", "splitrig.pdserver._engines.sim", "engine", "--model", "none", "--port", "0"],
 }
 
 

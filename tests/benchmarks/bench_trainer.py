@@ -11,13 +11,13 @@ import time
 
 import torch
 
-from splitrig.flows._models import prepare_model
-from splitrig.flows._prompts import generate_prompts, read_prompts
-from splitrig.flows._reference import output_logprobs
-from splitrig.flows._trainer import __main__ as defaults
-from splitrig.flows._trainer import torch_policy
-from splitrig.flows._trainer.policy import TEMPERATURE, Group, Sample
-from splitrig.flows._trainer.reward import INSTRUCTION, boxed_reward
+from splitrig.flows._assets.models import prepare_model
+from splitrig.flows._assets.prompts import generate_prompts, read_prompts
+from splitrig.flows._checks.forward import output_logprobs
+from splitrig.flows._trainers.grpo import __main__ as defaults
+from splitrig.flows._trainers.grpo import torch_policy
+from splitrig.flows._trainers.grpo.policy import TEMPERATURE, Group, Sample
+from splitrig.flows._trainers.grpo.reward import INSTRUCTION, boxed_reward
 
 
 def roll_out(policy, prompt, new_tokens):

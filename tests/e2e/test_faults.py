@@ -5,9 +5,9 @@ import os
 import pytest
 from traffic_support import decode_restarts_on, failures, run_flow
 
-from splitrig.flows._flows import pd_faults
-from splitrig.flows._models import prepare_model
-from splitrig.flows._profiles import PROFILES
+from splitrig.flows._assets.models import prepare_model
+from splitrig.flows._builtin import pd_faults
+from splitrig.flows._core.profiles import PROFILES
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1200)]
 

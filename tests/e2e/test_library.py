@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from fleet_support import fleet_environ, run_pytest
 
-from splitrig.flows._models import prepare_model
-from splitrig.flows._profiles import PROFILES
+from splitrig.flows._assets.models import prepare_model
+from splitrig.flows._core.profiles import PROFILES
 from splitrig.pdserver import FleetSpec, Rig
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1200)]

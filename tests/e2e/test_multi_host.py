@@ -9,8 +9,8 @@ import pytest
 from driving import alive, eventually
 from ray_cluster import has_namespaces, ray_cluster
 
-from splitrig.pdserver._cluster.wire import GRACE_SECONDS, SILENCE_SECONDS
-from splitrig.pdserver._sim.model import write_model
+from splitrig.pdserver._engines.sim.model import write_model
+from splitrig.pdserver._placement.ray.wire import GRACE_SECONDS, SILENCE_SECONDS
 
 pytestmark = pytest.mark.multi_host
 needs_link = pytest.mark.skipif(not has_namespaces(), reason="not run: no network namespaces")

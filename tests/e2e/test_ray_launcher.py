@@ -13,8 +13,8 @@ import slime_standin
 from driving import Running, alive, dead_proxy, eventually, finished, held_by
 
 from splitrig.envhelpers import Guardian
-from splitrig.flows._ray_job import RayHead
-from splitrig.pdserver._client import Client
+from splitrig.flows._trainers.ray_job import RayHead
+from splitrig.pdserver._fleet.client import Client
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(900)]
 

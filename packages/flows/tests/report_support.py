@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rdma_machines import hgx
 
-from splitrig.flows._report.rebuild import rebuild
+from splitrig.flows._record.rebuild import rebuild
 
 # A simulated external_pd. Every release must open it: never edit it, add another beside it.
 FORMAT_1 = Path(__file__).parent / "records" / "format-1"

@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from splitrig.flows._slime import arguments
-from splitrig.pdserver._sim.model import write_model
+from splitrig.flows._trainers.slime import arguments
+from splitrig.pdserver._engines.sim.model import write_model
 
 _ARGUMENTS = """
 import slime_standin
@@ -121,7 +121,7 @@ def parse():
 
 
 def discover(args):
-    from splitrig.pdserver._client import Client
+    from splitrig.pdserver._fleet.client import Client
 
     args.urls = [f"http://{address}" for address in args.rollout_external_engine_addrs]
     args.roles = [Client(url).get("/server_info")["disaggregation_mode"] for url in args.urls]
@@ -160,8 +160,8 @@ def _worker_environments():
 
 def train(args):
     from splitrig import weightsync
-    from splitrig.flows._trainer.policy import SimPolicy
-    from splitrig.flows._trainer.update import Engines
+    from splitrig.flows._trainers.grpo.policy import SimPolicy
+    from splitrig.flows._trainers.grpo.update import Engines
 
     base, deltas = Path(*args.hf_checkpoint), Path(*args.update_weight_disk_dir)
     local = Path(*args.update_weight_local_checkpoint_dir)

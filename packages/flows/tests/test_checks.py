@@ -5,8 +5,8 @@ import copy
 import numpy
 import pytest
 
-from splitrig.flows._flow import Finding, find_flow
-from splitrig.flows._judge import judge
+from splitrig.flows._core.flow import Finding, find_flow
+from splitrig.flows._core.judge import judge
 
 LOGPROBS = [-0.5, -1.25, -2.0]
 

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from splitrig.envhelpers import Guardian, UnfitError
 from splitrig.envhelpers._vendors.sim import take_memory
 from splitrig.flows._cli import build_app
-from splitrig.flows._flow import all_flows
+from splitrig.flows._core.flow import all_flows
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from splitrig.envhelpers import InputError
-from splitrig.flows._flows.elastic_ep import FLOW
-from splitrig.flows._options import Options
-from splitrig.flows._runner import dry_run, execute
+from splitrig.flows._builtin.elastic_ep import FLOW
+from splitrig.flows._core.parameters import Options
+from splitrig.flows._core.runner import dry_run, execute
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from fake_drivers import GIB, cards, fake_nvml
 from splitrig.envhelpers import Lease, MemoryMonitor, Process, _gpus, holders, visible_devices
 from splitrig.envhelpers._vendors.masks import MASK_VARIABLES
 from splitrig.envhelpers._vendors.sim import take_memory
-from splitrig.flows._flows.gpu_hygiene import FLOW
-from splitrig.flows._options import Options
-from splitrig.flows._runner import execute
+from splitrig.flows._builtin.gpu_hygiene import FLOW
+from splitrig.flows._core.parameters import Options
+from splitrig.flows._core.runner import execute
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from trainer_stubs import serving
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._models import locate_model, prepare_model
+from splitrig.flows._assets.models import locate_model, prepare_model
 
 NAME = "org/tiny"
 REVISION = "ab" * 20

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows import _settle
-from splitrig.flows._flow import all_flows, find_flow
-from splitrig.flows._matrix import matrix
-from splitrig.flows._options import Options, passed_on
+from splitrig.flows._cli.ci_jobs import matrix
+from splitrig.flows._core import settle as _settle
+from splitrig.flows._core.flow import all_flows, find_flow
+from splitrig.flows._core.parameters import Options, passed_on
 
 
 def settle(gpus, environ=(), **options):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from splitrig.flows._flows.refusal_probe import FLOW
+from splitrig.flows._builtin.refusal_probe import FLOW
 
 
 def run_flow(tmp_path, *arguments, **variables):

@@ -11,10 +11,12 @@ from junitparser import JUnitXml
 from report_support import FORMAT_1, HOSTILE, Kept
 
 from splitrig.envhelpers import InputError
-from splitrig.flows import _record, _report, _views
-from splitrig.flows._report import logs, plots
-from splitrig.flows._report.rebuild import rebuild
-from splitrig.flows._report.timeline import timeline
+from splitrig.flows._record import html as _report
+from splitrig.flows._record import store as _record
+from splitrig.flows._record import views as _views
+from splitrig.flows._record.html import logs, plots
+from splitrig.flows._record.html.timeline import timeline
+from splitrig.flows._record.rebuild import rebuild
 
 
 @pytest.fixture

@@ -11,12 +11,12 @@ import slime_standin
 from guardian_support import own_environ
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._flow import find_flow
-from splitrig.flows._flows._training import train_flags
-from splitrig.flows._options import Options
-from splitrig.flows._runner import dry_run
-from splitrig.flows._slime import installation
-from splitrig.flows._slime.trainer import _has_nvlink
+from splitrig.flows._core.flow import find_flow
+from splitrig.flows._core.parameters import Options
+from splitrig.flows._core.runner import dry_run
+from splitrig.flows._trainers.slime import installation
+from splitrig.flows._trainers.slime.trainer import _has_nvlink
+from splitrig.flows._trainers.training import train_flags
 
 # What slime's test_qwen3_4B_external_pd.py passes, less its paths and addresses.
 UPSTREAM = """

@@ -16,10 +16,10 @@ from guardian_support import own_environ
 from trainer_stubs import serving
 
 from splitrig.envhelpers import UnfitError
-from splitrig.flows._flow import Job, find_flow
-from splitrig.flows._options import Options
-from splitrig.flows._profiles import PROFILES
-from splitrig.flows._slime import assets, flag_check
+from splitrig.flows._core.flow import Job, find_flow
+from splitrig.flows._core.parameters import Options
+from splitrig.flows._core.profiles import PROFILES
+from splitrig.flows._trainers.slime import assets, flag_check
 
 
 def train(folder, *args, **variables):

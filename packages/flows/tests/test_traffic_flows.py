@@ -6,11 +6,11 @@ import pytest
 from fleet_support import fleet_environ
 from traffic_support import decode_restarts_on, failures, joiner_never_serves, run_flow
 
-from splitrig.flows._flows import elastic_pd, pd_faults
-from splitrig.flows._flows._traffic import answered, same_answers
-from splitrig.flows._options import Options
-from splitrig.flows._runner import dry_run
-from splitrig.pdserver._sim.model import write_model
+from splitrig.flows._builtin import elastic_pd, pd_faults
+from splitrig.flows._checks.traffic import answered, same_answers
+from splitrig.flows._core.parameters import Options
+from splitrig.flows._core.runner import dry_run
+from splitrig.pdserver._engines.sim.model import write_model
 
 
 def passing_record(name, folder):

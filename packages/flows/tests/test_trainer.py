@@ -14,12 +14,12 @@ import pytest
 from trainer_stubs import serving
 
 from splitrig import weightsync
-from splitrig.flows._trainer import calls
-from splitrig.flows._trainer.__main__ import main
-from splitrig.flows._trainer.export import export_checkpoint
-from splitrig.flows._trainer.reward import advantages, boxed_reward
-from splitrig.flows._trainer.update import Engines
-from splitrig.pdserver._sim.model import write_model
+from splitrig.flows._trainers.grpo import calls
+from splitrig.flows._trainers.grpo.__main__ import main
+from splitrig.flows._trainers.grpo.export import export_checkpoint
+from splitrig.flows._trainers.grpo.reward import advantages, boxed_reward
+from splitrig.flows._trainers.grpo.update import Engines
+from splitrig.pdserver._engines.sim.model import write_model
 
 PHASES = ["pull_weights", "pause_generation", "flush_cache", "update_weights_from_disk"]
 RESUME = "continue_generation"
@@ -173,7 +173,7 @@ def test_a_signal_in_mid_update_leaves_no_engine_paused(fleet, number, route):
         return (503, "the trainer must try again") if route == RESUME else None
 
     fleet.faults["decode", route] = interrupt
-    argv = [sys.executable, "-m", "splitrig.flows._trainer", *fleet.argv()]
+    argv = [sys.executable, "-m", "splitrig.flows._trainers.grpo", *fleet.argv()]
     with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as trainer:
         assert handled.wait(100)
     assert trainer.returncode == -number

@@ -9,9 +9,9 @@ import pytest
 
 from splitrig import weightsync
 from splitrig.envhelpers import InputError
-from splitrig.flows._reference import load_model, output_logprobs
-from splitrig.flows._trainer.policy import Group, Sample
-from splitrig.flows._trainer.reward import advantages
+from splitrig.flows._checks.forward import load_model, output_logprobs
+from splitrig.flows._trainers.grpo.policy import Group, Sample
+from splitrig.flows._trainers.grpo.reward import advantages
 
 e2e = pytest.mark.e2e
 DEVICES = [pytest.param("cpu", marks=e2e), pytest.param("cuda", marks=pytest.mark.device)]
@@ -33,7 +33,7 @@ def torch():
 
 @pytest.fixture
 def module():
-    from splitrig.flows._trainer import torch_policy
+    from splitrig.flows._trainers.grpo import torch_policy
 
     return torch_policy
 
@@ -73,7 +73,7 @@ def served_by(checkpoint):
 
 @e2e
 def test_the_loss_against_values_worked_out_by_hand(torch):
-    from splitrig.flows._trainer import grpo
+    from splitrig.flows._trainers.grpo import grpo
 
     logits = torch.tensor([[0.8 * math.log(3), 0]])  # 3/4 and 1/4 at temperature 0.8
     logprob, entropy = grpo.logprobs_and_entropy(logits, torch.tensor([1]), 0.8)
@@ -191,7 +191,7 @@ def test_the_reference_process_agrees_with_generation(tmp_path, torch, device):
     jobs, out = tmp_path / "jobs.json", tmp_path / "out.json"
     jobs.write_text(json.dumps({"checkpoints": {"base": str(base)}, "sequences": sequences}))
     options = ["--jobs", jobs, "--out", out, "--go", jobs, "--device", device]
-    subprocess.run([sys.executable, "-m", "splitrig.flows._reference", *options], check=True)
+    subprocess.run([sys.executable, "-m", "splitrig.flows._checks.forward", *options], check=True)
     for found, scale in zip(json.loads(out.read_text())["base"], (1, 2), strict=True):
         expected = (logits * scale).log_softmax(-1)[range(len(ids)), ids]
         assert found == pytest.approx(expected.tolist(), abs=1e-4)

@@ -2,10 +2,11 @@
 
 from fleet_support import fleet_environ
 
-from splitrig.flows._flow import find_flow
-from splitrig.flows._options import Options
-from splitrig.flows._runner import execute
-from splitrig.pdserver import Client, _fleet
+from splitrig.flows._core.flow import find_flow
+from splitrig.flows._core.parameters import Options
+from splitrig.flows._core.runner import execute
+from splitrig.pdserver import Client
+from splitrig.pdserver._fleet import fleet as _fleet
 
 
 def run_flow(name, folder, listener=lambda event: None, **options):

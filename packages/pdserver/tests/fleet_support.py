@@ -16,7 +16,7 @@ def run_pytest(folder, source, *args, environ=None):
     """Run a user's test file. Gives each test's outcome and text, from the JUnit report."""
     (folder / "test_user.py").write_text(source)
     (folder / "pytest.ini").write_text("[pytest]\nfilterwarnings = error\n")
-    command = [sys.executable, "-m", "pytest", "-p", "splitrig.pdserver._pytest_plugin"]
+    command = [sys.executable, "-m", "pytest", "-p", "splitrig.pdserver._fleet.pytest_plugin"]
     done = subprocess.run(
         [*command, "--strict-markers", "--junitxml=report.xml", "--basetemp=tmp", *args],
         cwd=folder,

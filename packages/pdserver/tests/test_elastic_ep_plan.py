@@ -6,11 +6,11 @@ from rdma_machines import hgx
 
 from splitrig.envhelpers import InputError, UnfitError, visible_devices
 from splitrig.pdserver import FleetSpec
-from splitrig.pdserver._elastic_ep import require_elastic_ep
-from splitrig.pdserver._elastic_ep_plan import plan_elastic, read_settings
-from splitrig.pdserver._install import Install
-from splitrig.pdserver._plan import Host
-from splitrig.pdserver._spec import flag_value
+from splitrig.pdserver._engines.sglang.argv import Host
+from splitrig.pdserver._engines.sglang.elastic_ep import require_elastic_ep
+from splitrig.pdserver._engines.sglang.elastic_ep_plan import plan_elastic, read_settings
+from splitrig.pdserver._engines.sglang.install import Install
+from splitrig.pdserver._fleet.spec import flag_value
 from splitrig.rdma import choose_fabric, read_inventory
 
 GPUS = visible_devices({"SPLITRIG_SIM_GPUS": "8"})

@@ -13,11 +13,13 @@ from fleet_support import fleet_environ
 from guardian_support import eventually
 
 from splitrig.envhelpers import InputError, UnfitError, holders
-from splitrig.pdserver import FleetError, FleetSpec, MemberDied, RequestError, Rig, _fleet, _survey
-from splitrig.pdserver._fleet import plan_fleet
-from splitrig.pdserver._rig import everywhere, model_argument, running
-from splitrig.pdserver._sim import model
-from splitrig.pdserver._watch import Watch
+from splitrig.pdserver import FleetError, FleetSpec, MemberDied, RequestError, Rig
+from splitrig.pdserver._engines.sglang import survey as _survey
+from splitrig.pdserver._engines.sim import model
+from splitrig.pdserver._fleet import fleet as _fleet
+from splitrig.pdserver._fleet.fleet import plan_fleet
+from splitrig.pdserver._fleet.rig import everywhere, model_argument, running
+from splitrig.pdserver._fleet.watch import Watch
 
 NAME = "some-org/some-model"
 

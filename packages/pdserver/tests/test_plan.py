@@ -7,11 +7,11 @@ from rdma_machines import hgx
 
 from splitrig.envhelpers import InputError, visible_devices
 from splitrig.pdserver import FleetSpec
-from splitrig.pdserver._install import Install
-from splitrig.pdserver._plan import ENGINE_PORTS, Host, plan_engine, plan_router
-from splitrig.pdserver._releases import nearest_release
-from splitrig.pdserver._secrets import mask_argv, mask_env
-from splitrig.pdserver._spec import flag_value, gpu_roles
+from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS, Host, plan_engine, plan_router
+from splitrig.pdserver._engines.sglang.install import Install
+from splitrig.pdserver._engines.sglang.releases import nearest_release
+from splitrig.pdserver._fleet.secrets import mask_argv, mask_env
+from splitrig.pdserver._fleet.spec import flag_value, gpu_roles
 from splitrig.rdma import choose_fabric, read_inventory
 
 INSTALL = Install(sys.executable, None, "0.5.23", "/sglang", None, True, {})

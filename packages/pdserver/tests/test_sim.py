@@ -10,10 +10,10 @@ import pytest
 
 from splitrig.envhelpers import Guardian
 from splitrig.pdserver import Client, FleetSpec, RequestError, start_fleet
-from splitrig.pdserver._sim import model
-from splitrig.pdserver._sim.faults import parse_fault
+from splitrig.pdserver._engines.sim import model
+from splitrig.pdserver._engines.sim.faults import parse_fault
 
-SIM = [sys.executable, "-m", "splitrig.pdserver._sim"]
+SIM = [sys.executable, "-m", "splitrig.pdserver._engines.sim"]
 
 
 @pytest.fixture(scope="module")

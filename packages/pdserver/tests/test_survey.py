@@ -8,9 +8,11 @@ import pytest
 from rdma_machines import hgx
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.pdserver import FleetSpec, _sglang_plugin, _survey
-from splitrig.pdserver._install import Install, find_install
-from splitrig.pdserver._overlay import FLEET_PLUGINS, write_overlay
+from splitrig.pdserver import FleetSpec
+from splitrig.pdserver._engines.sglang import plugin as _sglang_plugin
+from splitrig.pdserver._engines.sglang import survey as _survey
+from splitrig.pdserver._engines.sglang.install import Install, find_install
+from splitrig.pdserver._engines.sglang.overlay import FLEET_PLUGINS, write_overlay
 from splitrig.rdma import read_inventory
 
 NO_VERBS = "libibverbs.so.1: cannot open shared object file"

@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from splitrig.pdserver._client import Client, Generation, RequestError
-    from splitrig.pdserver._fleet import Fleet
-    from splitrig.pdserver._fleet_member import Member
-    from splitrig.pdserver._rig import Rig, start_fleet
-    from splitrig.pdserver._spec import FleetSpec
-    from splitrig.pdserver._watch import FleetError, MemberDied
+    from splitrig.pdserver._fleet.client import Client, Generation, RequestError
+    from splitrig.pdserver._fleet.fleet import Fleet
+    from splitrig.pdserver._fleet.member import Member
+    from splitrig.pdserver._fleet.rig import Rig, start_fleet
+    from splitrig.pdserver._fleet.spec import FleetSpec
+    from splitrig.pdserver._fleet.watch import FleetError, MemberDied
 
 __all__ = [
     "Client",
@@ -26,7 +26,7 @@ __all__ = [
 
 # Loaded on first use: every SGLang and pytest in this environment imports this package for its
 # plugins, and so does each simulated server.
-_MODULES = ("_spec", "_client", "_watch", "_fleet", "_rig")
+_MODULES = ("_fleet.spec", "_fleet.client", "_fleet.watch", "_fleet.fleet", "_fleet.rig")
 
 
 def __getattr__(name: str) -> object:

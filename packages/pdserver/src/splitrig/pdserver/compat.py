@@ -11,12 +11,12 @@ from typing import Any, ClassVar, TextIO
 from unittest import mock
 
 from splitrig.envhelpers import InputError, describe_exit, join_host_port
-from splitrig.pdserver._compat_bench import Bench
-from splitrig.pdserver._compat_process import LogBuffer, Server
-from splitrig.pdserver._plan import ENGINE_PORTS
-from splitrig.pdserver._rig import death_in
-from splitrig.pdserver._spec import ROLES, Role
-from splitrig.pdserver._watch import FleetError, MemberDied
+from splitrig.pdserver._dropin.bench import Bench
+from splitrig.pdserver._dropin.server import LogBuffer, Server
+from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS
+from splitrig.pdserver._fleet.rig import death_in
+from splitrig.pdserver._fleet.spec import ROLES, Role
+from splitrig.pdserver._fleet.watch import FleetError, MemberDied
 
 __all__ = ["PDDisaggregationServerBase", "popen_launch_pd_server"]
 

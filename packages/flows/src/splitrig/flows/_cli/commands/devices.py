@@ -13,7 +13,7 @@ def register(app: typer.Typer) -> None:
 
 def devices(as_json: JsonFlag = False) -> None:
     """Show the visible GPUs in logical order, their memory, and who holds them."""
-    from splitrig.flows._gpu_table import device_lines, masks_in_force, read_devices
+    from splitrig.flows._cli.gpu_table import device_lines, masks_in_force, read_devices
 
     found = read_devices(os.environ)
     if as_json:

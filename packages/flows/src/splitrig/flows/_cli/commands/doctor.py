@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 from splitrig.flows._cli.output import UNFIT, JsonFlag, print_json
-from splitrig.flows._options import Options, with_options
+from splitrig.flows._core.parameters import Options, with_options
 
 
 def register(app: typer.Typer) -> None:
@@ -20,7 +20,7 @@ def doctor(as_json: JsonFlag = False, **options: Any) -> None:
 
     Exits with 3 when a part of the host cannot be read, such as a broken GPU driver.
     """
-    from splitrig.flows._doctor import examine, report_lines
+    from splitrig.flows._cli.examine import examine, report_lines
 
     report = examine(Options(**options), os.environ)
     if as_json:

@@ -19,7 +19,7 @@ def matrix(
     as_json: JsonFlag = False,
 ) -> None:
     """Print a GitHub Actions matrix of the flows and profiles, as one line of JSON."""
-    from splitrig.flows import _matrix
+    from splitrig.flows._cli import ci_jobs as _matrix
 
     print_json(_matrix.matrix(_names(flow), _names(profile), min_gpus, max_gpus))
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from splitrig.flows._cli.output import JsonFlag, print_json
-from splitrig.flows._options import Options, with_options
+from splitrig.flows._core.parameters import Options, with_options
 
 
 def register(app: typer.Typer) -> None:
@@ -32,9 +32,9 @@ def prepare_models(
     **options: Any,
 ) -> None:
     """Fetch and verify what a flow needs, so that it runs without the network."""
-    from splitrig.flows._flow import find_flow
-    from splitrig.flows._runner import prepare
-    from splitrig.flows._settle import candidates, settle
+    from splitrig.flows._core.flow import find_flow
+    from splitrig.flows._core.runner import prepare
+    from splitrig.flows._core.settle import candidates, settle
 
     wanted, given = find_flow(flow), Options(**options)
     jobs = candidates(wanted, given, os.environ, dry=False)

@@ -18,7 +18,7 @@ def register(app: typer.Typer) -> None:
 
         Rows have a question and an answer, as in GSM8K, or messages and a label, as in slime.
         """
-        from splitrig.flows._prompts import read_prompts
+        from splitrig.flows._assets.prompts import read_prompts
 
         rows = read_prompts(file)
         if as_json:

@@ -20,7 +20,7 @@ def report(
 
     An existing result.json is kept as it is. Exits 0 whatever the run's verdict.
     """
-    from splitrig.flows._report.rebuild import rebuild
+    from splitrig.flows._record.rebuild import rebuild
 
     result, written = rebuild(run_dir.expanduser().absolute())
     if as_json:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from splitrig.flows._cli.output import BAD_INPUT, FAILED, UNFIT, JsonFlag, print_json
-from splitrig.flows._options import ALL, COMMON, FLEET, Options, with_options
+from splitrig.flows._core.parameters import ALL, COMMON, FLEET, Options, with_options
 
 
 def register(app: typer.Typer) -> None:
@@ -28,8 +28,10 @@ def run(
     **options: Any,
 ) -> None:
     """Run one flow, and keep its record."""
-    from splitrig.flows import _runner, _terminal, _views
-    from splitrig.flows._flow import find_flow
+    from splitrig.flows._core import runner as _runner
+    from splitrig.flows._core.flow import find_flow
+    from splitrig.flows._record import terminal as _terminal
+    from splitrig.flows._record import views as _views
 
     if dry_run:
         plan = _runner.dry_run(find_flow(flow), Options(**options), os.environ)
@@ -53,9 +55,10 @@ def run(
 @with_options(COMMON | FLEET | {"prefill", "decode"})
 def up(as_json: JsonFlag = False, **options: Any) -> None:
     """Keep a fleet up until interrupted. Prints one line of JSON when it is ready."""
-    from splitrig.flows import _runner, _terminal
-    from splitrig.flows._judge import first_cause
-    from splitrig.flows._up import UP
+    from splitrig.flows._cli.up import UP
+    from splitrig.flows._core import runner as _runner
+    from splitrig.flows._core.judge import first_cause
+    from splitrig.flows._record import terminal as _terminal
 
     with _terminal.Progress() as progress:
         result, directory = _runner.execute(UP, Options(**options), os.environ, progress)

@@ -1,0 +1,1 @@
+"""What a run reads: models, prompts and GSM8K."""

@@ -1,0 +1,80 @@
+"""Read a data file. Its content, not its name, tells the format."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from splitrig.envhelpers import InputError
+from splitrig.flows._assets.prompts.formats import MAX_BYTES, csv_rows, json_rows, parquet_rows
+from splitrig.flows._assets.prompts.rows import BadData, Prompt, to_prompt
+
+MAX_ROWS = 200_000
+
+_OTHER_FORMATS = {
+    b"\x1f\x8b": "it is compressed with gzip; unpack it first",
+    b"\x28\xb5\x2f\xfd": "it is compressed with zstd; unpack it first",
+    b"PK\x03\x04": "it is a workbook or a zip archive; save the sheet as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "it is an Excel workbook; save the sheet as CSV",
+    b"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull`",
+}
+
+
+def read_prompts(path: str | Path) -> list[Prompt]:
+    """Every row of a JSONL, JSON, CSV or Parquet file. InputError names the first bad one."""
+    prompts: list[Prompt] = []
+    where = ""
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        for where, row in _rows(data):
+            if len(prompts) == MAX_ROWS:
+                raise BadData(f"over the limit of {MAX_ROWS:,} rows; use a part of it", where)
+            try:
+                prompts.append(to_prompt(row))
+            except BadData as error:
+                raise BadData(str(error), where) from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except BadData as error:
+        raise InputError(f"{path}{', ' if error.where else ''}{error.where}: {error}") from None
+    if not prompts:
+        raise InputError(f"{path}: it has no rows")
+    return prompts
+
+
+def _rows(data: bytes) -> Iterator[tuple[str, object]]:
+    if len(data) > MAX_BYTES:
+        raise BadData(f"it is over the limit of {MAX_BYTES >> 20} MiB; use a part of it")
+    if data.startswith(b"PAR1"):
+        return parquet_rows(data)
+    for magic, problem in _OTHER_FORMATS.items():
+        if data.startswith(magic):
+            raise BadData(problem)
+    text = _decode(data)
+    if text.startswith("```"):  # pasted from Markdown; blank lines keep the numbering
+        text = re.sub(r"\A```\w*|(?<=\n)```\s*\Z", "", text)
+    if re.match(r"(?:\s|\ufeff|(?:#|//).*+)*+(?:\{|\[\s*(?:[\[\]{/]|$))", text):
+        return json_rows(text)
+    return csv_rows(text)
+
+
+def _decode(data: bytes) -> str:
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        # Excel's "CSV" is Windows-1252. A file that is partly UTF-8 is damaged instead, and in one
+        # with runs of high bytes the code page is another: neither is guessed at.
+        legacy = encoding == "utf-8" and data.decode(errors="ignore").isascii()
+        if not legacy or re.search(rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}", data):
+            before = codecs.decode(error.object[: error.start], encoding, "ignore")
+            line = before.count("\n") + 1
+            raise BadData("its encoding is unknown; save it as UTF-8", f"line {line}") from None
+        text = data.decode("cp1252")
+    text = text.rstrip("\0\x1a")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise BadData("binary data; expected JSONL, JSON, CSV or Parquet", f"line {line}")
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

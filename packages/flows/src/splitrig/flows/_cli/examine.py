@@ -1,0 +1,188 @@
+"""What this host has, and which flows it can run. Nothing here changes the host."""
+
+import dataclasses
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from splitrig.envhelpers import InputError, UnfitError, host_address, sweep, visible_devices
+from splitrig.envhelpers._memory import format_size
+from splitrig.flows._assets.models import locate_model
+from splitrig.flows._cli.gpu_table import device_lines, read_devices
+from splitrig.flows._core.flow import Job, all_flows
+from splitrig.flows._core.parameters import Options
+from splitrig.flows._core.profiles import PROFILES
+from splitrig.flows._core.settle import candidates, cgroup_limit, lacks
+from splitrig.pdserver._engines.sglang.install import find_install
+from splitrig.rdma import RdmaError, choose_fabric, read_inventory
+
+Report = dict[str, Any]
+
+_LITTLE_SHM = 1 << 30
+_LITTLE_DISK = 5 << 30
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_REFUSALS = (InputError, UnfitError, RdmaError, OSError)
+
+
+def examine(options: Options, environ: Mapping[str, str]) -> Report:
+    """A part that cannot be read is None, and ``errors`` says why."""
+    install = find_install(options.engine_python, options.sglang_src, environ)
+    parts: dict[str, Callable[[], object]] = {
+        "devices": lambda: read_devices(environ),
+        "memory": _memory,
+        "disks": lambda: _disks(environ),
+        "address": lambda: host_address(environ),
+        "proxies": lambda: _proxies(environ),
+        "rdma": lambda: _rdma(environ),
+        "engine": lambda: dataclasses.asdict(install),
+        "leftovers": lambda: sweep(dry_run=True, environ=environ),
+        "flows": lambda: _flows(options, environ),
+    }
+    report: Report = dict.fromkeys(parts)
+    errors = {}
+    for name, read in parts.items():
+        try:
+            report[name] = read()
+        except _REFUSALS as error:
+            errors[name] = str(error)
+    return {**report, "errors": errors}
+
+
+def _memory() -> dict[str, int | None]:
+    memory = psutil.virtual_memory()
+    return {
+        "total": memory.total,
+        "available": memory.available,
+        "cgroup_limit": cgroup_limit(),
+    }
+
+
+def _disks(environ: Mapping[str, str]) -> list[dict[str, Any]]:
+    places = {
+        "runs": Path.cwd(),
+        "models": locate_model(PROFILES["cpu"].model, environ).parents[2],
+        "temp": Path(environ.get("TMPDIR") or tempfile.gettempdir()),
+        "shm": Path("/dev/shm"),
+    }
+    disks = []
+    for use, path in places.items():
+        existing = next(place for place in (path, *path.absolute().parents) if place.exists())
+        total, _, free = shutil.disk_usage(existing)
+        warning = None
+        if not os.access(existing, os.W_OK):
+            warning = "not writable"
+        elif use == "shm" and free < _LITTLE_SHM:
+            warning = "engines die of SIGBUS when it fills up; give a container --shm-size"
+        elif use != "shm" and free < _LITTLE_DISK:
+            warning = "little room"
+        disks.append(
+            {"use": use, "path": str(path), "total": total, "free": free, "warning": warning}
+        )
+    return disks
+
+
+def _proxies(environ: Mapping[str, str]) -> dict[str, str]:
+    """A login is masked up to the last @, since a proxy is often given without a scheme."""
+    return {
+        name: re.sub(r"(?s)^(\w+://)?.*@", r"\1***@", value)
+        for name, value in sorted(environ.items())
+        if name.lower() in _PROXIES and value
+    }
+
+
+def _rdma(environ: Mapping[str, str]) -> dict[str, Any]:
+    fabric = choose_fabric(read_inventory(environ=environ), environ)
+    return {"usable": fabric.usable, "reason": fabric.reason, "warnings": list(fabric.warnings)}
+
+
+def _flows(options: Options, environ: Mapping[str, str]) -> list[dict[str, Any]]:
+    jobs = []
+    for flow in all_flows():
+        taken = {name: value for name, value in options.given().items() if name in flow.options}
+        jobs += candidates(flow, Options(**taken), environ, dry=False)
+    with ThreadPoolExecutor(4) as pool:  # each may ask the engine's interpreter
+        return list(pool.map(_fitness, jobs))
+
+
+def _fitness(job: Job) -> dict[str, Any]:
+    """``lacks`` is the host's to mend; ``needs`` is software, which a nox session may install."""
+    needs, simulated = [], False
+    try:
+        missing = lacks(job)
+        if any(job.flow.gpus(job).values()):
+            simulated = any(device.vendor == "sim" for device in visible_devices(job.environ))
+    except _REFUSALS as error:
+        missing = [str(error)]
+    if not missing:
+        try:
+            job.flow.require(job)
+        except _REFUSALS as error:
+            needs = [str(error)]
+    return {
+        "flow": job.flow.name,
+        "summary": job.flow.summary,
+        "profile": job.profile.name,
+        "can_run": not missing and not needs,
+        "simulated": simulated,
+        "lacks": missing,
+        "needs": needs,
+    }
+
+
+def report_lines(report: Report) -> Iterator[str]:
+    sections: dict[str, Callable[[Any], list[str]]] = {
+        "devices": device_lines,
+        "memory": _memory_lines,
+        "disks": lambda disks: [_disk_line(disk) for disk in disks],
+        "address": lambda address: [f"{address}, for RDMA and other hosts"],
+        "proxies": lambda proxies: [f"{name}={value}" for name, value in proxies.items()],
+        "rdma": lambda rdma: [rdma["reason"], *rdma["warnings"]],
+        "engine": _engine_lines,
+        "leftovers": lambda left: left and [*left, "`splitrig clean` removes these"],
+    }
+    for name, show in sections.items():
+        error = report["errors"].get(name)
+        lines = [f"ERROR: {error}"] if error else show(report[name]) or ["none"]
+        for number, line in enumerate(lines):
+            yield f"{'' if number else name:<10} {line}"
+    if error := report["errors"].get("flows"):
+        yield f"{'flows':<10} ERROR: {error}"
+    flow = None
+    for row in report["flows"] or ():
+        if row["flow"] != flow:
+            flow = row["flow"]
+            yield f"\n{flow}: {row['summary']}"
+        verdict = "yes" if row["can_run"] else "no" if row["lacks"] else "not yet"
+        if row["can_run"] and row["simulated"]:
+            verdict = "yes, on simulated GPUs"
+        why = "; ".join(row["lacks"] + row["needs"])
+        yield f"  {row['profile']:<8} {verdict}{': ' if why else ''}{why}"
+
+
+def _memory_lines(memory: Mapping[str, int | None]) -> list[str]:
+    line = f"{format_size(memory['available'])} available of {format_size(memory['total'])}"
+    limit = memory["cgroup_limit"]
+    return [line if limit is None else f"{line}; this cgroup may use {format_size(limit)}"]
+
+
+def _disk_line(disk: Mapping[str, Any]) -> str:
+    line = f"{disk['use']:<6} {format_size(disk['free']):>10} free in {disk['path']}"
+    return f"{line}: {disk['warning']}" if disk["warning"] else line
+
+
+def _engine_lines(engine: Mapping[str, Any]) -> list[str]:
+    at = f" at {engine['commit'][:12]}" if engine["commit"] else ""
+    sglang = f"{engine['version']}{at} in {engine['path']}" if engine["version"] else None
+    return [
+        engine["python"],
+        f"sglang: {sglang or 'not installed'}",
+        f"sglang-router: {'installed' if engine['has_router'] else 'not installed'}",
+        *(f"{name}: {problem or 'installed'}" for name, problem in engine["transfers"].items()),
+    ]

@@ -1,7 +1,0 @@
-"""Training prompts: generated word problems, or the rows of a user's data file."""
-
-from splitrig.flows._prompts.generate import generate_prompts
-from splitrig.flows._prompts.read import read_prompts
-from splitrig.flows._prompts.rows import Prompt
-
-__all__ = ["Prompt", "generate_prompts", "read_prompts"]

@@ -1,0 +1,1 @@
+"""The run directory: the record, and the files that show it."""

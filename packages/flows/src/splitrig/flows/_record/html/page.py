@@ -1,0 +1,137 @@
+"""Puts the page together. Every value reaches it escaped, through one template."""
+
+import base64
+import hashlib
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from splitrig.flows._core.judge import Result, first_cause, of_kind
+from splitrig.flows._record.html import hardware, logs, text
+from splitrig.flows._record.html.plots import from_trainer, last_seen, plots
+from splitrig.flows._record.html.timeline import lives, stopping_point, timeline
+from splitrig.flows._record.store import Event
+
+
+def render(directory: Path, events: Sequence[Event], result: Result) -> str:
+    """A section that cannot be drawn says so, and costs the page nothing else."""
+    environment = _environment()
+    macros = environment.from_string(_asset("sections.html")).module
+    error = result["error"] or {}
+    contents: dict[str, tuple[str, Callable[[], object]]] = {
+        "checks": ("Checks", lambda: result["checks"]),
+        "timeline": ("Timeline", lambda: timeline(events, broke_off=bool(error))),
+        "plots": ("Plots", lambda: plots(events)),
+        "output": ("Model output", lambda: _output(events)),
+        "layout": ("GPUs and NICs", lambda: hardware.layout(events)),
+        "hosts": ("Hosts", lambda: hardware.hosts(events)),
+        "processes": ("Processes", lambda: lives(events)),
+        "settings": ("Settings", lambda: _settings(events)),
+        "logs": ("Logs", lambda: logs.read_logs(directory / "logs")),
+    }
+    sections = []
+    for key, (title, content) in contents.items():
+        try:
+            if data := content():
+                sections.append({"id": key, "title": title, "body": getattr(macros, key)(data)})
+        except Exception as fault:
+            sections.append({"id": key, "title": title, "body": "", "fault": repr(fault)})
+    stop, step = stopping_point(events)
+    style, script = _asset("report.css"), _asset("report.js")
+    return environment.from_string(_asset("page.html")).render(
+        result=result,
+        start=events[0],
+        began=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(events[0]["time"])),
+        error=error,
+        cause=first_cause(result),
+        stop=stop,
+        step=step,
+        warnings=dict.fromkeys(event["text"] for event in of_kind(events, "warning")),
+        later_errors=of_kind(events, "error")[1:],
+        sections=sections,
+        style=Markup(style),
+        script=Markup(script),
+        policy=Markup(
+            f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
+            "base-uri 'none'; form-action 'none'"
+        ),
+    )
+
+
+def _asset(name: str) -> str:
+    return (resources.files(__package__) / "templates" / name).read_text(encoding="utf-8")
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _shown(value: object) -> object:
+    if isinstance(value, float):
+        return round(value, 2)  # coordinates; measured values go through a filter
+    return text.visible(value) if type(value) is str else value
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "duration": text.duration,
+        "size": text.size,
+        "scalar": text.scalar,
+        "columns": text.columns,
+        "without_keys": text.without_keys,
+        "command": _command,
+    }
+    environment.tests["flat"] = text.is_flat
+    environment.globals |= {"LOG_BYTES": logs.LOG_BYTES, "ALL_LOGS_BYTES": logs.ALL_LOGS_BYTES}
+    return environment
+
+
+def _command(process: Event) -> str:
+    """As a shell takes it, with a variable or a flag on each line."""
+    lines = [f"{name}={shlex.quote(value)}" for name, value in process["env"].items()]
+    for number, word in enumerate(process["argv"]):
+        if number == 0 or word.startswith("--"):
+            lines.append(("  " if number else "") + shlex.quote(word))
+        else:
+            lines[-1] += f" {shlex.quote(word)}"
+    return " \\\n".join(lines)
+
+
+def _output(events: Sequence[Event]) -> dict[str, Any] | None:
+    """The trainer's samples, and every list of answers that the flow recorded."""
+    answers = {
+        key.replace("_", " "): value
+        for key, value in last_seen(events).items()
+        if isinstance(value, list)
+        and value
+        and all(isinstance(item, dict) and item.keys() >= {"text", "output_ids"} for item in value)
+    }
+    rollouts = [rollout for rollout in from_trainer(events, "rollout") if rollout["samples"]]
+    return {"answers": answers, "rollouts": rollouts} if answers or rollouts else None
+
+
+def _settings(events: Sequence[Event]) -> dict[str, Any]:
+    """The options that were given, and the choices that no host's entry shows already."""
+    start = events[0]
+    settings = {
+        f"--{name.replace('_', '-')}": shlex.join(value) if isinstance(value, list) else value
+        for name, value in start["options"].items()
+    }
+    if start["profile_reason"] and "--profile" not in settings:
+        settings["profile"] = f"{start['profile']}: {start['profile_reason']}"
+    of_hosts = [note for host in of_kind(events, "host") for note in host.get("notes", {}).items()]
+    notes = [(event["topic"], event["text"]) for event in of_kind(events, "note")]
+    return settings | dict(note for note in notes if note not in of_hosts and note[0] != "sglang")

@@ -1,0 +1,64 @@
+"""Text and numbers as the page shows them."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from splitrig.pdserver._fleet.secrets import MASK
+
+_ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
+# Control codes, halves of surrogate pairs, and the marks that reorder the text around them.
+_UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+# Programs log their arguments, keys included, and a report is a file that people pass on.
+_QUOTED_SECRET = re.compile(
+    r"""((?:api_key|password|secret)['"]?[=:] ?)(['"])(?:(?!\2).){1,1000}""", re.IGNORECASE
+)
+_TABLE_COLUMNS = 8
+
+
+def visible(text: str) -> str:
+    """Without terminal codes, and with what cannot be shown spelt as an escape."""
+    text = _ANSI.sub("", text).replace("\r\n", "\n")
+    return _UNSHOWABLE.sub(lambda mark: mark[0].encode("unicode_escape").decode(), text)
+
+
+def without_keys(log: str) -> str:
+    return _QUOTED_SECRET.sub(rf"\1\2{MASK}", log)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 600:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 100:
+        return f"{minutes} min {rest:02} s"
+    return f"{minutes // 60} h {minutes % 60:02} min"
+
+
+def size(count: int) -> str:
+    for unit, factor in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= factor:
+            return f"{count / factor:.1f} {unit}"
+    return f"{count} bytes"
+
+
+def scalar(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}" if abs(value) < 1000 else f"{value:.6g}"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def is_flat(value: object) -> bool:
+    """Whether it fits on a line: one plain value, or a list of them."""
+    items = value if isinstance(value, list) else [value]
+    return value == {} or not any(isinstance(item, list | dict) for item in items)
+
+
+def columns(value: Mapping[str, Any] | list[Any]) -> list[str]:
+    """The column names, if these are records of one small, flat shape."""
+    rows = list(value.values()) if isinstance(value, Mapping) else value
+    if len(rows) < 2 or not all(isinstance(row, dict) for row in rows):
+        return []
+    alike = all(row.keys() == rows[0].keys() and all(map(is_flat, row.values())) for row in rows)
+    return list(rows[0]) if alike and len(rows[0]) <= _TABLE_COLUMNS else []

@@ -1,0 +1,118 @@
+"""A run on the terminal: progress on stderr, and the verdict on stdout."""
+
+import re
+import time
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from splitrig.flows._core.judge import Result
+from splitrig.flows._record.store import Event
+
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MARKS = {True: ("pass", "green"), False: ("FAIL", "bold red"), None: ("n/a ", "yellow")}
+_VERDICTS = {"pass": "bold green", "fail": "bold red", "unfit": "bold yellow"}
+
+
+def _text(value: object, style: str = "") -> Text:
+    """Logs and model output stay text: no markup, and no control codes."""
+    return Text(_CONTROL.sub("", str(value)), style)
+
+
+class Progress:
+    """Listens to a run's events. A terminal gets a ticking line; a CI log gets a line a step."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, soft_wrap=True)
+        self._step, self._detail, self._since = "", "", time.monotonic()
+        self._live = Live(
+            console=self._console,
+            get_renderable=self._current,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start(refresh=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def _current(self) -> Text:
+        if not self._step:
+            return Text()
+        return _text(
+            f"{time.monotonic() - self._since:6.0f} s  {self._step}  {self._detail}", "cyan"
+        )
+
+    def _say(self, line: str, style: str = "") -> None:
+        try:
+            self._console.print(_text(line, style))
+        except (OSError, SystemExit):  # the terminal is gone; the record goes on
+            self._console.quiet = True
+
+    def __call__(self, event: Event) -> None:
+        terminal = self._console.is_terminal
+        match event["event"]:
+            case "start" if event["profile_reason"]:
+                reason = event["profile_reason"]
+                self._say(f"{event['flow']}, profile {event['profile']} ({reason})", "bold")
+            case "step" | "end":
+                if terminal and self._step:
+                    self._say(f"{time.monotonic() - self._since:6.1f} s  {self._step}")
+                self._step, self._detail = event.get("text", ""), ""
+                self._since = time.monotonic()
+                if self._step and not terminal:
+                    self._say(f"[{event['t']:6.1f} s] {self._step}")
+            case "progress" if terminal:
+                self._detail = event["text"]
+            case "progress":
+                self._say(f"{'':10} {event['text']}")
+            case "note":
+                self._say(
+                    f"{'':10}{'' if terminal else ' '}{event['topic']}: {event['text']}", "dim"
+                )
+            case "warning":
+                self._say(f"warning: {event['text']}", "yellow")
+
+
+def _refused(result: Result) -> bool:
+    """Whether the error is all that there is to say."""
+    return bool(result["error"]) and result["error"]["kind"] in ("unfit", "input")
+
+
+def print_error(result: Result, directory: Path) -> None:
+    if not (error := result["error"]):
+        return
+    console = Console(stderr=True, soft_wrap=True)
+    console.print(_text(f"\nsplitrig: {error['message']}", "bold red"))
+    for line in error.get("tail", "").splitlines():
+        console.print(_text(f"  | {line}", "dim"))
+    for hint in error.get("hints", ()):
+        console.print(_text(f"hint: {hint}"))
+    if not _refused(result):
+        console.print(_text(f"the rest is in {error.get('log') or directory / 'logs'}"))
+
+
+def print_result(result: Result, directory: Path) -> None:
+    console = Console(soft_wrap=True)
+    width = max((len(check["name"]) for check in result["checks"]), default=0)
+    console.print()
+    for check in () if _refused(result) else result["checks"]:
+        line = _text(f"  {check['name']:{width}}  {check['evidence']['summary']}")
+        console.print(Text.assemble(_MARKS[check["ok"]], line))
+    verdict = result["verdict"]
+    about = [f"profile {result['profile']}"] if result["profile"] else []
+    if result["simulated"]:
+        about.append(f"simulated {' and '.join(result['simulated_parts'])}")
+    about.append(f"{result['timings']['total']:.0f} s")
+    report = directory / "report.html"
+    shown = report if report.exists() else directory
+    line = _text(f"  {result['flow']} ({', '.join(about)})  {shown}")
+    console.print(Text.assemble((verdict.upper(), _VERDICTS[verdict]), line))

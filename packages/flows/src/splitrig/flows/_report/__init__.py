@@ -1,5 +1,0 @@
-"""``report.html``: a run on one page that needs nothing else."""
-
-from splitrig.flows._report.page import render
-
-__all__ = ["render"]

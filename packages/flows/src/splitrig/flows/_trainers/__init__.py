@@ -1,0 +1,1 @@
+"""The trainers. Each is an outside command."""

@@ -1,0 +1,124 @@
+"""The arguments of slime's ``train.py``, as data."""
+
+from collections.abc import Mapping
+
+from splitrig.envhelpers import InputError
+from splitrig.flows._core.flow import Job
+from splitrig.flows._trainers.training import Flags, train_flags
+
+# A flag's value is "" when it takes none.
+_MODEL = {
+    "--swiglu": "",
+    "--num-layers": "36",
+    "--hidden-size": "2560",
+    "--ffn-hidden-size": "9728",
+    "--num-attention-heads": "32",
+    "--group-query-attention": "",
+    "--num-query-groups": "8",
+    "--use-rotary-position-embeddings": "",
+    "--disable-bias-linear": "",
+    "--normalization": "RMSNorm",
+    "--norm-epsilon": "1e-6",
+    "--rotary-base": "1000000",
+    "--vocab-size": "151936",
+    "--kv-channels": "128",
+    "--qk-layernorm": "",
+}
+_ROLLOUT = {
+    "--input-key": "messages",
+    "--label-key": "label",
+    "--apply-chat-template": "",
+    "--rollout-shuffle": "",
+    "--rm-type": "math",
+    "--rollout-batch-size": "4",
+    "--n-samples-per-prompt": "4",
+    "--rollout-max-response-len": "1024",
+    "--rollout-temperature": "0.8",
+    "--global-batch-size": "16",
+}
+_OPTIMIZER = {
+    "--optimizer": "adam",
+    "--lr": "1e-6",
+    "--lr-decay-style": "constant",
+    "--weight-decay": "0.1",
+    "--adam-beta1": "0.9",
+    "--adam-beta2": "0.98",
+}
+_GRPO = {
+    "--advantage-estimator": "grpo",
+    "--use-kl-loss": "",
+    "--kl-loss-coef": "0.00",
+    "--kl-loss-type": "low_var_kl",
+    "--entropy-coef": "0.01",  # gives a gradient, and so a delta, when every reward ties
+    "--eps-clip": "0.2",
+    "--eps-clip-high": "0.28",
+}
+_PERFORMANCE = {
+    "--tensor-model-parallel-size": "2",
+    "--sequence-parallel": "",
+    "--pipeline-model-parallel-size": "1",
+    "--context-parallel-size": "1",
+    "--expert-model-parallel-size": "1",
+    "--expert-tensor-parallel-size": "1",
+    "--use-dynamic-batch-size": "",
+    "--max-tokens-per-gpu": "9216",
+    "--recompute-granularity": "full",
+    "--recompute-method": "uniform",
+    "--recompute-num-layers": "1",
+}
+_DELTA = {
+    "--update-weight-mode": "delta",
+    "--update-weight-transport": "disk",
+    "--update-weight-delta-encoding": "xor",
+    "--update-weight-disk-keep-files": "",
+}
+_MISC = {
+    "--ci-test": "",
+    "--attention-dropout": "0.0",
+    "--hidden-dropout": "0.0",
+    "--accumulate-allreduce-grads-in-fp32": "",
+    "--attention-softmax-in-fp32": "",
+    "--attention-backend": "flash",
+    "--actor-num-nodes": "1",
+}
+
+# Flags that --train-arg may not change, each with the way out.
+_OWNED = {
+    "--hf-checkpoint": "name the model with --model",
+    "--num-rollout": "the checks count on three versions",
+    "--rollout-external-engine-addrs": "the run starts the engines",
+    "--sglang-router-ip": "slime starts its own router; SLIME_HOST_IP says where",
+    "--sglang-router-port": "ports are leased",
+    "--update-weight-mode": "the checks read deltas",
+    "--update-weight-transport": "the checks read deltas from disk",
+    "--update-weight-disk-dir": "slime empties it, so it lies in the run's directory",
+    "--update-weight-local-checkpoint-dir": "it starts empty in the run's directory",
+    "--actor-num-nodes": "the job runs on this host",
+    "--actor-num-gpus-per-node": "the profile leases the GPUs",
+    "--wandb-key": "set WANDB_API_KEY, which reaches no log",
+}
+
+
+def overrides(job: Job) -> Flags:
+    given = train_flags(job.options.train_arg)
+    for flag in given:
+        if flag in _OWNED:
+            raise InputError(f"remove {flag} from --train-arg: {_OWNED[flag]}")
+    return given
+
+
+def model_flags(job: Job) -> Flags:
+    """The model's shape, which the conversion and the training must agree on."""
+    flags = _flags(_MODEL)
+    if base := job.environ.get("MODEL_ARGS_ROTARY_BASE"):
+        flags["--rotary-base"] = [base]
+    return flags | {flag: values for flag, values in overrides(job).items() if flag in flags}
+
+
+def training_flags(job: Job, of_this_run: Flags) -> Flags:
+    fixed = _flags(_ROLLOUT | _OPTIMIZER | _GRPO | _PERFORMANCE | _DELTA | _MISC)
+    return model_flags(job) | fixed | of_this_run | overrides(job)
+
+
+def _flags(table: Mapping[str, str]) -> Flags:
+    return {flag: value.split() for flag, value in table.items()}

@@ -1,0 +1,240 @@
+"""The lease behind one test class of the drop-in, and the servers that it has launched."""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from splitrig.envhelpers import Device, InputError, UnfitError, visible_devices
+from splitrig.pdserver._dropin.server import Server, Sinks
+from splitrig.pdserver._engines.sglang.argv import ProcessPlan, plan_engine, plan_router
+from splitrig.pdserver._engines.sglang.plugin import FORK_VARIABLE
+from splitrig.pdserver._fleet.client import Client
+from splitrig.pdserver._fleet.fleet import FIRST_TOKEN_SECONDS
+from splitrig.pdserver._fleet.member import PROBE_SECONDS, healthy
+from splitrig.pdserver._fleet.rig import Rig, death_in, model_argument, spec_from
+from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, Role, engine_gpus, flag_value
+from splitrig.pdserver._fleet.watch import FleetError, MemberDied, Watch, in_background
+
+_LEASE_SECONDS = 3600.0
+_BOOTSTRAP, _NCCL = "--disaggregation-bootstrap-port", "--nccl-port"
+_MODE, _BACKEND = "--disaggregation-mode", "--disaggregation-transfer-backend"
+_BASE_GPU = "--base-gpu-id"
+_FIRST_REQUEST = {"input_ids": [7, 5, 3], "sampling_params": {"max_new_tokens": 2}}
+
+
+@cache
+def _rig() -> Rig:
+    """One for the process, so that later classes fork from the first one's SGLang."""
+    exits = contextlib.ExitStack()
+    atexit.register(exits.close)
+    return exits.enter_context(Rig())
+
+
+def _without(args: Sequence[str], *flags: str) -> list[str]:
+    """``args`` less these flags and their values."""
+    return [
+        arg
+        for arg, before in zip(args, ["", *args], strict=False)
+        if arg.partition("=")[0] not in flags and before not in flags
+    ]
+
+
+def _number(args: Sequence[str], flag: str, default: int) -> int:
+    value = flag_value(args, flag)
+    if value is not None and not value.isdecimal():
+        raise InputError(f"{flag} is {value!r}; give a whole number")
+    return default if value is None else int(value)
+
+
+def _address(url: str) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):
+        if (parts := urlsplit(url)).hostname and parts.port:
+            return parts.hostname, parts.port
+    raise InputError(f"{url!r} is no server's URL; write http://HOST:PORT")
+
+
+class Bench:
+    """It leases every visible GPU, as a class shows how many it needs only launch by launch."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        fields = {"model": "", **options, "router": "mini"}
+        if "device" not in fields:
+            fields["device"] = "cuda" if visible_devices() else "cpu"
+        self._spec = spec = spec_from(fields)
+        gpus = len(visible_devices()) if spec.device == "cuda" else 0
+        self._exits = contextlib.ExitStack()
+        self.site = self._exits.enter_context(_rig()._site(spec, gpus, _LEASE_SECONDS, os.environ))
+        self.watch = Watch()
+        self.servers: dict[str, Server] = {}  # by URL
+        self.bootstrap_ports: dict[str, int] = {}  # by URL: the default, then the port in use
+        self.closed: Future[None] = Future()
+        self._launched = 0
+        self._lock = threading.RLock()  # some classes launch from several threads
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.closed.done():
+                self.closed.set_result(None)
+                with self._exits:
+                    self._stop(list(self.servers.values()))
+
+    def running(self) -> bool:
+        return any(server.poll() is None for server in self.servers.values())
+
+    def copy_output(self) -> None:
+        for server in list(self.servers.values()):
+            server._output.copy()
+
+    def launch_engine(
+        self, model: str, url: str, args: Sequence[str], env: Mapping[str, str], sinks: Sinks
+    ) -> Server:
+        role = next((role for role in ROLES if role == flag_value(args, _MODE)), None)
+        if role is None:
+            raise InputError(f"other_args needs {_MODE} prefill or {_MODE} decode")
+        own = _without(args, _MODE, _BACKEND, _BOOTSTRAP, _NCCL, _BASE_GPU)
+        changes: dict[str, Any] = {
+            "model": model,
+            f"{role}_args": own,
+            f"{role}_env": {k: v for k, v in env.items() if k != "CUDA_VISIBLE_DEVICES"},
+        }
+        spec = dataclasses.replace(self._spec, **changes)
+        spec = dataclasses.replace(spec, model=model_argument(spec))
+        address, port = _address(url)
+        backend = flag_value(args, _BACKEND) or self.site.host.backend
+        if backend == "mooncake" and self.site.host.fabric is None:
+            backend = "mooncake_tcp"
+        host = dataclasses.replace(self.site.host, address=address, backend=backend)
+        plan = plan_engine(spec, host, role, role, port, self._gpus(spec, role, args, env))
+        # The class may have made up this port, and then those above it are not ours.
+        nccl = _number(args, _NCCL, 0) or self.site.take_ports((0,))
+        bootstrap = _number(args, _BOOTSTRAP, self.bootstrap_ports.get(url, 0))
+        self.bootstrap_ports[url] = bootstrap = bootstrap or self.site.take_ports((0,))
+        ports = (_NCCL, str(nccl), _BOOTSTRAP, str(bootstrap))
+        argv = (*_without(plan.argv, _NCCL, _BOOTSTRAP), *ports)
+        return self._launch(dataclasses.replace(plan, argv=argv), url, sinks)
+
+    def launch_router(self, url: str, prefill_url: str, decode_url: str) -> Server:
+        address, port = _address(url)
+        bootstrap = self.bootstrap_ports.get(prefill_url)
+        engines = [
+            ProcessPlan("prefill", (), role="prefill", url=prefill_url, bootstrap_port=bootstrap),
+            ProcessPlan("decode", (), role="decode", url=decode_url),
+        ]
+        host = dataclasses.replace(self.site.host, address=address)
+        return self._launch(plan_router(self._spec, host, port, engines), url, (None, None))
+
+    def await_url(self, url: str, timeout: float, also: Callable[[], None] = lambda: None) -> None:
+        """Wait for a 200, which must come from our own server if the port is one's."""
+        port = _address(url)[1]
+        ours = next((s for s in self.servers.values() if s._plan.ports[0] == port), None)
+        path = urlsplit(url)._replace(scheme="", netloc="").geturl()
+
+        def probe() -> bool:
+            also()
+            if ours and ours.poll() is None:
+                return healthy(ours._member, path)
+            Client(url).get("", timeout=PROBE_SECONDS)
+            return True
+
+        self.watch.until(probe, timeout, url)
+
+    def await_token(self, router_url: str) -> None:
+        def ask() -> bool:
+            reply = Client(router_url).post("/generate", _FIRST_REQUEST)
+            return bool(reply["meta_info"]["finish_reason"]["type"] != "abort")
+
+        what = "a token to pass through router, prefill and decode"
+        self.watch.until(ask, FIRST_TOKEN_SECONDS, what)
+
+    def forgive(self) -> None:
+        """Excuse the deaths so far."""
+        while isinstance(death := death_in(self.watch), MemberDied):
+            for server in self.servers.values():
+                if server._plan.name == death.name:
+                    self.watch.excuse(server._process)
+
+    def halt_on_death(self, expected: Callable[[], bool]) -> None:
+        """Answer the next death by stopping the other servers, which ends every call to them."""
+
+        def halt() -> None:
+            try:
+                self.watch.done(self.closed, None)
+            except MemberDied as death:
+                with self._lock:
+                    if not (self.closed.done() or expected()) and death_in(self.watch) is death:
+                        self._stop([s for s in self.servers.values() if s._plan.name != death.name])
+            except FleetError:
+                pass  # the guardian is gone, and the servers with it
+
+        in_background(halt)
+
+    def relaunch(self) -> None:
+        """Start every server anew, behind the same handles."""
+        with self._lock:
+            self._stop(list(self.servers.values()))
+            for server in self.servers.values():
+                server._start()
+        for url in self.servers:
+            self.await_url(f"{url}/health", self._spec.start_timeout)
+        for url, server in self.servers.items():
+            if server._plan.role == "router":
+                self.await_token(url)
+
+    def _stop(self, servers: Sequence[Server]) -> None:
+        for server in servers:
+            self.watch.excuse(server._process)
+        for stopping in [in_background(server._stop) for server in servers]:
+            stopping.result()
+
+    def _gpus(
+        self, spec: FleetSpec, role: Role, args: Sequence[str], env: Mapping[str, str]
+    ) -> Sequence[Device]:
+        """GPU numbers, in ``--base-gpu-id`` or the server's own mask, count within the lease."""
+        ranks = -(-engine_gpus(spec, role) // max(1, _number(args, "--nnodes", 1)))
+        if not ranks:
+            return ()
+        gpus: Sequence[Device] = self.site.lease.gpus
+        if (mask := env.get("CUDA_VISIBLE_DEVICES")) not in (
+            None,
+            os.getenv("CUDA_VISIBLE_DEVICES"),
+        ):
+            named = {key: gpu for n, gpu in enumerate(gpus) for key in (str(n), gpu.uuid)}
+            gpus = [named[key] for key in str(mask).replace(" ", "").split(",") if key in named]
+        base = _number(args, _BASE_GPU, 0)
+        end = base + (ranks - 1) * _number(args, "--gpu-id-step", 1) + 1
+        if end > len(gpus):
+            raise UnfitError(
+                f"{role} needs {end} GPUs ({ranks} from {_BASE_GPU} {base}) and sees {len(gpus)}; "
+                "set fleet_options = {'device': 'cpu'} on the class to do without"
+            )
+        return gpus[base:end]
+
+    def _launch(self, plan: ProcessPlan, url: str, sinks: Sinks) -> Server:
+        # Classes set variables in os.environ before they launch, and the guardian's is older.
+        before, now = _rig()._environ, dict(os.environ)
+        names = (before.keys() | now.keys()) - {"PYTEST_CURRENT_TEST"}
+        changed = {name: now.get(name) for name in names if now.get(name) != before.get(name)}
+        plan = dataclasses.replace(plan, env={**changed, **plan.env})
+        logs = self.site.lease.scratch()
+        with self._lock:
+            template = None
+            if plan.env.get(FORK_VARIABLE):
+                template, _ = self.site._templates.for_plan(plan, logs / "preload.log")
+                if template.ready.exception(self._spec.start_timeout):
+                    template = None
+                    plan = dataclasses.replace(plan, env={**plan.env, FORK_VARIABLE: None})
+            if replaced := self.servers.pop(url, None):
+                replaced._stop()
+            if any(server._plan.name == plan.name for server in self.servers.values()):
+                plan = dataclasses.replace(plan, name=f"{plan.name}-{self._launched}")
+            self._launched += 1
+            log = logs / f"{plan.role}-{self._launched}.log"
+            self.servers[url] = Server(plan, self.site, self.watch, template, log, sinks)
+            return self.servers[url]

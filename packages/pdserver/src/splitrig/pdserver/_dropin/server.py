@@ -1,0 +1,144 @@
+"""What the drop-in hands out in place of ``subprocess.Popen``, and the copying of its output."""
+
+import codecs
+import contextlib
+import io
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TextIO
+
+from splitrig.envhelpers import Process, Template
+from splitrig.pdserver._engines.sglang.argv import ProcessPlan
+from splitrig.pdserver._fleet.member import Member
+from splitrig.pdserver._fleet.watch import Watch, in_background
+from splitrig.pdserver._placement.site import Site
+
+Sinks = tuple[TextIO | None, TextIO | None]
+
+_COPY_SECONDS = 0.1
+
+
+class LogBuffer(io.StringIO):
+    """Holds all that a server has written by the time it is read."""
+
+    def __init__(self, catch_up: Callable[[], None]) -> None:
+        super().__init__()
+        self._catch_up = catch_up
+
+    def getvalue(self) -> str:
+        self._catch_up()
+        return super().getvalue()
+
+
+class _Output:
+    """Copies a server's two streams to its sinks, to our own streams, and to one log."""
+
+    def __init__(self, log: Path, sinks: Sinks) -> None:
+        self.log, self._sinks = log, sinks
+        self.files = (log.with_suffix(".out"), log.with_suffix(".err"))
+        self._offsets = [0, 0]
+        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in self.files]
+        self._lock = threading.Lock()
+        log.touch()
+
+    def copy(self) -> None:
+        with self._lock, contextlib.suppress(FileNotFoundError):  # the files go with the lease
+            for index, own in enumerate((sys.stdout, sys.stderr)):
+                with self.files[index].open("rb") as file:
+                    file.seek(self._offsets[index])
+                    new = file.read()
+                if not new:
+                    continue
+                self._offsets[index] += len(new)
+                with self.log.open("ab") as log:
+                    log.write(new)
+                text = self._decoders[index].decode(new)
+                for sink in filter(None, (self._sinks[index], own)):
+                    with contextlib.suppress(ValueError, OSError):  # its owner has closed it
+                        sink.write(text)
+                        sink.flush()
+
+    def follow(self, process: Process) -> None:
+        ended = threading.Event()
+
+        def finish(_: object) -> None:
+            self.copy()
+            ended.set()
+
+        def keep_copying() -> None:
+            while not ended.wait(_COPY_SECONDS):
+                self.copy()
+
+        process.exited.add_done_callback(finish)
+        in_background(keep_copying)
+
+
+class Server:
+    """A server under the guardian, with ``Popen``'s methods. Ending it by these is no failure."""
+
+    stdin = stdout = stderr = None
+
+    def __init__(
+        self,
+        plan: ProcessPlan,
+        site: Site,
+        watch: Watch,
+        template: Template | None,
+        log: Path,
+        sinks: Sinks,
+    ) -> None:
+        self.args = list(plan.argv)
+        self._plan, self._site, self._watch, self._template = plan, site, watch, template
+        self._output = _Output(log, sinks)
+        self._start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def returncode(self) -> int | None:
+        return self.poll()
+
+    def poll(self) -> int | None:
+        return self._process.poll()
+
+    def wait(self, timeout: float | None = None) -> int:
+        try:
+            return self._process.wait(timeout)
+        except TimeoutError:
+            raise subprocess.TimeoutExpired(self.args, timeout or 0) from None
+
+    def send_signal(self, sig: int) -> None:
+        """Signal the server and its workers."""
+        if sig in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGKILL):
+            self._watch.excuse(self._process)
+        if self.poll() is None:
+            self._process.send_signal(sig)
+
+    def terminate(self) -> None:
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self.send_signal(signal.SIGKILL)
+
+    def _start(self) -> None:
+        plan, output = self._plan, self._output
+        out, err = output.files
+        offset = output.log.stat().st_size
+        self._process = process = self._site.lease.spawn(
+            plan.name, plan.argv, plan.env, out, template=self._template, stderr_log=err
+        )
+        process.log = output.log  # a cause of death may be on either stream
+        output.follow(process)  # before the watch, which reads the log's end at the death
+        self._watch.add(process, plan.role, log_offset=offset)
+        self._member = Member(plan, self._site, process)
+
+    def _stop(self) -> None:
+        self._watch.excuse(self._process)
+        self._process.stop(grace=0)
+        self._output.copy()

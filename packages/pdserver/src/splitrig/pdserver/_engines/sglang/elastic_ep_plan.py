@@ -1,0 +1,208 @@
+"""Plans for an elastic expert-parallel deployment: a primary, and a joiner for each step.
+
+The flags, variables and shapes are those of SGLang's ``test_elastic_scale.py``.
+"""
+
+import itertools
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from splitrig.envhelpers import Device, InputError, join_host_port, split_host_port
+from splitrig.pdserver._engines.sglang.argv import (
+    ENGINE_PORTS,
+    Host,
+    ProcessPlan,
+    bus_ids,
+    engine_command,
+    engine_env,
+)
+from splitrig.pdserver._fleet.spec import _OWNED, FleetSpec
+
+MODEL = "lmsys/sglang-ci-dsv3-test"
+MAX_EP_SIZE = 8
+SHAPES = {"4-6": (4, 6), "4-5-6": (4, 5, 6), "4-8": (4, 8)}
+
+# Offsets from the port of --dist-init-addr: itself, the primary's ZMQ block, the DP handshake.
+RENDEZVOUS_PORTS = (*range(7), 13)
+
+_DISPATCH_TOKENS = "SGLANG_NIXL_EP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
+_EXTRA_ARGS = "SGLANG_ELASTIC_EXTRA_SERVER_ARGS"
+_DIST_INIT = "SGLANG_ELASTIC_SCALE_DIST_INIT"
+_DELAY = "SGLANG_ELASTIC_PRE_SCALE_JOINER_DELAY_SEC"
+_PORTS = tuple(f"SGLANG_ELASTIC_SCALE_PORT_{letter}" for letter in "ABC")
+_MAX_DELAY = 3600
+
+_ARGS = (
+    "--trust-remote-code",
+    *("--moe-a2a-backend", "nixl", "--deepep-mode", "low_latency", "--enable-dp-lm-head"),
+    *("--elastic-ep-backend", "mooncake", "--max-ep-size", str(MAX_EP_SIZE)),
+    *("--enable-eplb", "--ep-num-redundant-experts", "24"),
+    *("--mem-fraction-static", "0.5", "--chunked-prefill-size", "1024"),
+    *("--cuda-graph-backend-decode", "disabled", "--cuda-graph-backend-prefill", "disabled"),
+    *("--device", "cuda"),
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the environment pins. A port or address that it leaves open is leased."""
+
+    model: str
+    host: str
+    ports: tuple[int | None, ...]  # the primary's, then each joiner's
+    rendezvous: tuple[str, int] | None
+    joiner_delay: float
+    joiner_log: Path | None
+    extra_args: tuple[str, ...]
+    dispatch_tokens: str
+
+
+def read_settings(environ: Mapping[str, str]) -> Settings:
+    def text(name: str) -> str:
+        return environ.get(name, "").strip()
+
+    ports = tuple(_port(name, text(name)) if text(name) else None for name in _PORTS)
+    pinned = [port for port in ports if port]
+    if len(set(pinned)) < len(pinned):
+        raise InputError(f"two of {', '.join(_PORTS)} name the same port; change or unset one")
+    log = text("SGLANG_ELASTIC_SCALE_JOINING_LOG")
+    return Settings(
+        model=text("NIXL_EP_TEST_MODEL") or MODEL,
+        host=text("SGLANG_ELASTIC_SCALE_HOST_A").strip("[]") or "127.0.0.1",
+        ports=ports,
+        rendezvous=_rendezvous(text(_DIST_INIT)) if text(_DIST_INIT) else None,
+        joiner_delay=_delay(text(_DELAY) or "0"),
+        joiner_log=Path(log).absolute() if log else None,
+        extra_args=_extra_args(text(_EXTRA_ARGS)),
+        dispatch_tokens=text(_DISPATCH_TOKENS) or "1024",
+    )
+
+
+def _port(name: str, value: str) -> int:
+    if not (value.isdecimal() and len(value) <= 5 and 1 <= int(value) <= 65535):
+        raise InputError(f"{name} is {value!r}; give a port from 1 to 65535, or unset it")
+    return int(value)
+
+
+def _rendezvous(value: str) -> tuple[str, int]:
+    try:
+        host, port = split_host_port(value)
+    except ValueError:
+        raise InputError(f"{_DIST_INIT} is {value!r}; give HOST:PORT, or unset it") from None
+    return host, _port(_DIST_INIT, str(port))
+
+
+def _delay(value: str) -> float:
+    try:
+        seconds = float(value)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= _MAX_DELAY:
+        raise InputError(f"{_DELAY} is {value!r}; give seconds from 0 to {_MAX_DELAY}")
+    return seconds
+
+
+def _extra_args(value: str) -> tuple[str, ...]:
+    """Split on whitespace. Quotes group only around a whole word, so bare JSON keeps its own."""
+    try:
+        words = shlex.split(value, posix=False)
+    except ValueError as error:
+        raise InputError(f"{_EXTRA_ARGS} has a quote that is never closed") from error
+    args = tuple(word[1:-1] if word[0] in "'\"" else word for word in words)
+    for flag in (arg.partition("=")[0] for arg in args):
+        if flag in _OWNED:
+            raise InputError(f"remove {flag} from {_EXTRA_ARGS}: {_OWNED[flag]}")
+    return args
+
+
+@dataclass(frozen=True)
+class Step:
+    """One scale-up, and the joiner that brings the ranks from `old` up to `new`."""
+
+    old: int
+    new: int
+    joiner: ProcessPlan
+    log: Path | None  # where the user wants the joiner's log
+    delay: float  # between the joiner's start and the request to scale
+
+
+@dataclass(frozen=True)
+class ElasticPlan:
+    primary: ProcessPlan
+    steps: tuple[Step, ...]
+
+    @property
+    def processes(self) -> list[ProcessPlan]:
+        return [self.primary, *(step.joiner for step in self.steps)]
+
+
+def plan_elastic(
+    spec: FleetSpec,
+    host: Host,
+    settings: Settings,
+    shape: str,
+    *,
+    gpus: Sequence[Device],
+    rendezvous: int,
+    blocks: Sequence[int],
+) -> ElasticPlan:
+    """Rank N runs on ``gpus[N]``.
+
+    `rendezvous` is the base of leased ``RENDEZVOUS_PORTS``, and `blocks` has the base of leased
+    ``ENGINE_PORTS`` for each process.
+    """
+    sizes = SHAPES[shape]
+    groups = list(itertools.pairwise((0, *sizes)))
+    dist_host, dist_port = settings.rendezvous or ("127.0.0.1", rendezvous)
+    shared = [
+        *_ARGS,
+        *("--elastic-ep-initial-size", str(sizes[0])),
+        *("--dist-init-addr", join_host_port(dist_host, dist_port)),
+    ]
+    if any(new - old == 1 for old, new in groups):
+        shared += ["--moe-dense-tp-size", "1"]  # a joiner of one rank needs it, on every server
+
+    def plan(index: int) -> ProcessPlan:
+        old, new = groups[index]
+        own = gpus[old:new]
+        port = settings.ports[index] or blocks[index]
+        address = "127.0.0.1" if index else settings.host
+        argv = [
+            *engine_command(spec, host),
+            *("--model-path", str(spec.model), "--host", address, "--port", str(port)),
+            *("--nccl-port", str(blocks[index] + 1), "--tp-size", str(new - old)),
+            *host.install.release.attention_dp_args(new - old),
+            *shared,
+        ]
+        ports = [port + offset for offset in ENGINE_PORTS]
+        if index:
+            argv += ["--nnodes", "2", "--node-rank", "1", "--elastic-ep-join-mode", "scale"]
+            argv += ["--elastic-ep-join-rank-offset", str(old)]
+        else:
+            argv += ["--nnodes", "1", "--node-rank", "0"]
+            ports += [dist_port + offset for offset in RENDEZVOUS_PORTS]
+        if host.fabric and (devices := host.fabric.ib_device(bus_ids(own))):
+            argv += ["--mooncake-ib-device", devices]
+        return ProcessPlan(
+            name=f"{shape}-joiner-{index}" if index else f"{shape}-primary",
+            argv=(*argv, *settings.extra_args),
+            env={**engine_env(spec, host, own), _DISPATCH_TOKENS: settings.dispatch_tokens},
+            role="joiner" if index else "primary",
+            url=f"http://{join_host_port(address, port)}",
+            ports=tuple(ports),
+            gpus=tuple(own),
+            nics=host.fabric.nics(bus_ids(own)) if host.fabric else (),
+        )
+
+    def log(index: int) -> Path | None:
+        path = settings.joiner_log
+        return path.with_stem(f"{path.stem}_step{index}") if path and index > 1 else path
+
+    steps = (
+        Step(*groups[index], plan(index), log(index), settings.joiner_delay)
+        for index in range(1, len(sizes))
+    )
+    return ElasticPlan(plan(0), tuple(steps))

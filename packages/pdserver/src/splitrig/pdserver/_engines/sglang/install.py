@@ -1,0 +1,118 @@
+"""The SGLang that a fleet will run: its interpreter, release and transfer backends."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from splitrig.envhelpers import InputError
+from splitrig.pdserver._engines.sglang.releases import DEFAULT_RELEASE, Release, nearest_release
+
+_PROBE = Path(__file__).with_name("probe.py")
+_PROBE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Install:
+    python: str
+    source: str | None  # a tree that goes first on PYTHONPATH
+    version: str | None  # None: this interpreter has no SGLang
+    path: str | None
+    commit: str | None
+    has_router: bool
+    transfers: Mapping[str, str | None]  # backend -> why it does not load, or None
+
+    @property
+    def release(self) -> Release:
+        return nearest_release(self.version) if self.version else DEFAULT_RELEASE
+
+    @property
+    def foreign(self) -> bool:
+        """Whether it is another environment than ours, and so lacks our plugins."""
+        return self.python != sys.executable
+
+
+def find_install(
+    python: str | Path | None = None,
+    source: str | Path | None = None,
+    environ: Mapping[str, str] | None = None,
+) -> Install:
+    """Ask an interpreter (ours by default) what it has. This takes a fraction of a second."""
+    env = dict(os.environ if environ is None else environ)
+    interpreter = _interpreter(python, env)
+    tree = _source_tree(Path(source).expanduser()) if source else None
+    if tree:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [tree, env.get("PYTHONPATH")]))
+    try:
+        done = subprocess.run(
+            [interpreter, str(_PROBE)],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_PROBE_SECONDS,
+        )
+        facts = json.loads(done.stdout.rstrip().rpartition("\n")[2])
+        version, path = facts["version"], facts["path"]
+    except (OSError, ValueError, KeyError, TypeError, subprocess.TimeoutExpired) as error:
+        raise InputError(
+            f"{interpreter} did not answer as Python 3.10 or later does; "
+            "give the path of the python that has SGLang"
+        ) from error
+    if path and not version:
+        # A fresh checkout states no version, and the metadata describes the copy that it hides.
+        installed = facts["installed_version"]
+        version = (_tag(path) or f"{installed}+source") if tree else installed
+    return Install(
+        python=interpreter,
+        source=tree,
+        version=version,
+        path=path,
+        commit=_commit(path) if path else None,
+        has_router=facts["router"],
+        transfers=facts["transfers"],
+    )
+
+
+def _interpreter(python: str | Path | None, environ: Mapping[str, str]) -> str:
+    if python is None:
+        return sys.executable
+    found = shutil.which(Path(python).expanduser(), path=environ.get("PATH"))
+    if found is None:
+        raise InputError(f"{python} is not a program; give the path of the python that has SGLang")
+    return str(Path(found).absolute())  # not resolved: a venv's python is a link out of the venv
+
+
+def _source_tree(given: Path) -> str:
+    for folder in (given / "python", given, given.parent):
+        if (folder / "sglang" / "launch_server.py").is_file() and (
+            folder != given.parent or given.name == "sglang"
+        ):
+            return str(folder.absolute())
+    raise InputError(
+        f"{given} holds no SGLang source; give a checkout, with python/sglang/launch_server.py"
+    )
+
+
+def _git(path: str, *args: str) -> str:
+    if shutil.which("git") is None:
+        return ""
+    done = subprocess.run(["git", "-C", path, *args], capture_output=True, text=True)
+    return done.stdout.strip() if done.returncode == 0 else ""
+
+
+def _commit(path: str) -> str | None:
+    """The commit of the checkout that tracks this SGLang; a venv inside a checkout has none."""
+    if not _git(path, "ls-files", "launch_server.py"):
+        return None
+    dirty = "-dirty" if _git(path, "status", "--porcelain", "--untracked-files=no", ".") else ""
+    return _git(path, "rev-parse", "HEAD") + dirty
+
+
+def _tag(path: str) -> str:
+    tracked = _git(path, "ls-files", "launch_server.py")
+    return tracked and _git(path, "describe", "--tags", "--match", "v[0-9]*").removeprefix("v")

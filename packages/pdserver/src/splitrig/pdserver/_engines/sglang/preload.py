@@ -1,0 +1,52 @@
+"""Fast launch: interpreters that have imported SGLang, kept for every fleet of a rig."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from splitrig.envhelpers import Lease, Template
+from splitrig.pdserver._engines.sglang.argv import ProcessPlan
+from splitrig.pdserver._engines.sglang.overlay import write_overlay
+from splitrig.pdserver._fleet.spec import Plugin
+
+_MODULES = (
+    "sglang.srt.entrypoints.http_server",
+    "sglang.srt.managers.scheduler",
+    "sglang.srt.managers.tp_worker",
+    "sglang.srt.models.registry",
+    "sglang.srt.disaggregation.mooncake.conn",
+    "sglang.srt.disaggregation.nixl.conn",
+)
+
+
+class Templates:
+    """``lease`` must outlast the fleets that fork from it."""
+
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+        self._templates: dict[object, Template] = {}
+        self._overlays: dict[tuple[str, ...], Path] = {}
+
+    def overlay(self, plugins: Iterable[Plugin]) -> Path:
+        """It lives here, not with a fleet, because a template keeps it on its import path."""
+        plugins = tuple(plugins)
+        key = tuple(plugin.name for plugin in plugins)
+        if key not in self._overlays:
+            self._overlays[key] = self.lease.scratch() / f"plugins-{len(self._overlays)}"
+            write_overlay(self._overlays[key], plugins)
+        return self._overlays[key]
+
+    def for_plan(self, plan: ProcessPlan, log: Path) -> tuple[Template, bool]:
+        """A template that this engine can fork from, and whether it was started just now.
+
+        SGLang reads many variables as it is imported, so engines share a template only when
+        their environments agree in all but the scratch folder and our own variables.
+        """
+        env = {k: v for k, v in plan.env.items() if k != "TMPDIR" and not k.startswith("SPLITRIG_")}
+        key = (plan.argv[0], frozenset(env.items()))
+        known = self._templates.get(key)
+        if known is not None and known.process.poll() is None:
+            return known, False
+        env["OPENBLAS_NUM_THREADS"] = "1"  # or importing numpy starts threads, which no fork keeps
+        env["TMPDIR"] = str(self.lease.scratch())
+        self._templates[key] = self.lease.preload("preload", plan.argv[0], _MODULES, env, log)
+        return self._templates[key], True

@@ -1,0 +1,156 @@
+"""Elastic expert parallelism: the primary's scale routes and phases, and the joiner."""
+
+import argparse
+import asyncio
+import sys
+from dataclasses import dataclass
+
+import aiohttp
+from aiohttp import web
+
+from splitrig.pdserver._engines.sim.faults import Faults, crash
+from splitrig.pdserver._engines.sim.server import (
+    Handler,
+    RefusalError,
+    listen,
+    log,
+    new_session,
+    ok,
+    read_json,
+)
+
+_PHASES = ("pending", "joining", "configuring_data_plane", "syncing_new_world")
+_PHASE_SECONDS = 0.05
+
+
+@dataclass
+class _Cohort:
+    size: int
+    weights: str
+    admitted: asyncio.Event
+
+
+class Ranks:
+    """An engine's data-parallel ranks, and the scale-up that adds to them."""
+
+    def __init__(self, args: argparse.Namespace, faults: Faults) -> None:
+        self.size: int = args.attn_dp_size or args.dp_size
+        self.pending: int | None = None
+        self.joined: dict[int, str | None] = {}  # a joiner's rank: its weights, None once dead
+        self._args = args
+        self._faults = faults
+        self._phase = "idle"
+        self._error: str | None = None
+        self._cohorts: dict[int, _Cohort] = {}
+        self._arrival = asyncio.Condition()
+        self._scaling: asyncio.Task[None] | None = None
+
+    def routes(self) -> dict[str, Handler]:
+        return {"POST /scale_elastic_ep": self._scale, "GET /is_scaling_elastic_ep": self._state}
+
+    async def open_rendezvous(self) -> None:
+        if self._args.elastic_ep_backend and self._args.dist_init_addr:
+            host, _, port = self._args.dist_init_addr.rpartition(":")
+            await listen(host, int(port), {"POST /sim/join": self._join})
+
+    def _require_backend(self) -> None:
+        if not self._args.elastic_ep_backend:
+            message = "elastic EP is not enabled (set --elastic-ep-backend)"
+            raise RefusalError(404, {"error": message})
+
+    async def _state(self, request: web.Request) -> web.Response:
+        self._require_backend()
+        return web.json_response(
+            {
+                "is_scaling_elastic_ep": self.pending is not None,
+                "effective_ep_size": self.size,
+                "pending_ep_size": self.pending,
+                "scale_phase": self._phase,
+                "last_error": self._error,
+            }
+        )
+
+    async def _scale(self, request: web.Request) -> web.Response:
+        target = (await read_json(request)).get("new_ep_size")
+        if type(target) is not int or target <= 0:
+            raise RefusalError(400, {"error": "new_ep_size must be a positive integer"})
+        self._require_backend()
+        if self.pending is not None:
+            raise RefusalError(409, {"error": "A previous scale operation has not completed yet."})
+        limit = self._args.max_ep_size or self.size
+        if not self.size < target <= limit:
+            self._error = (
+                f"new_ep_size ({target}) must be greater than effective_ep_size ({self.size}) "
+                f"and at most --max-ep-size ({limit})."
+            )
+            raise RefusalError(400, {"error": self._error})
+        self.pending, self._phase, self._error = target, "waiting_for_cohort", None
+        self._scaling = asyncio.create_task(self._grow(target))
+        message = f"Scaling initiated from {self.size} to {target}"
+        return web.json_response(
+            {"message": message, "old_ep_size": self.size, "new_ep_size": target}
+        )
+
+    async def _grow(self, target: int) -> None:
+        try:
+            async with asyncio.timeout(self._args.elastic_ep_scale_timeout):
+                self._error = await self._admit_cohort(target)
+        except TimeoutError:
+            self._error = f"Timed out waiting for ranks to join target EP size {target}"
+        self.pending, self._phase = None, "failed" if self._error else "serving_expanded"
+        log(f"[Elastic EP] {self._phase}: {self._error or self.size}")
+
+    async def _admit_cohort(self, target: int) -> str | None:
+        async with self._arrival:
+            await self._arrival.wait_for(lambda: self.size in self._cohorts)
+        cohort = self._cohorts[self.size]
+        if self.size + cohort.size != target:
+            return f"Joining cohort target {self.size + cohort.size} does not match {target}"
+        for self._phase in _PHASES:
+            await asyncio.sleep(_PHASE_SECONDS)
+            if self._phase == "joining" and "scale-stalls" in self._faults:
+                await asyncio.Event().wait()
+        if "scale-fails" in self._faults:
+            return "simulated fault: the new ranks could not reach the data plane"
+        self.joined.update(dict.fromkeys(range(self.size, target), cohort.weights))
+        self.size = target
+        cohort.admitted.set()
+        return None
+
+    async def _join(self, request: web.Request) -> web.StreamResponse:
+        """A joiner holds this request open for life, so each side sees the other die."""
+        body = await read_json(request)
+        offset = body["offset"]
+        cohort = self._cohorts[offset] = _Cohort(body["size"], body["weights"], asyncio.Event())
+        response = web.StreamResponse()
+        try:
+            async with self._arrival:
+                self._arrival.notify_all()
+            await cohort.admitted.wait()
+            await response.prepare(request)
+            await asyncio.Event().wait()
+        finally:
+            self._cohorts.pop(offset, None)
+            if cohort.admitted.is_set():
+                self.joined.update(dict.fromkeys(range(offset, offset + cohort.size)))
+        return response
+
+
+async def join(args: argparse.Namespace, faults: Faults, weights: str) -> None:
+    """Be a joiner: no tokenizer, and no open port until the primary has admitted its ranks."""
+    if "joiner-crash" in faults:
+        crash("the joiner ran out of memory", int(faults.value("joiner-crash")))
+    if "joiner-other-weights" in faults:
+        weights = f"other than {weights}"
+    cohort = {"offset": args.elastic_ep_join_rank_offset, "size": args.tp_size, "weights": weights}
+    try:
+        async with (
+            new_session() as session,
+            session.post(f"http://{args.dist_init_addr}/sim/join", json=cohort) as response,
+        ):
+            stubs = dict.fromkeys(("GET /health", "GET /health_generate", "GET /ping"), ok)
+            await listen(args.host, args.port, stubs)
+            log("[Elastic EP] joined")
+            await response.read()
+    except aiohttp.ClientError as error:
+        sys.exit(f"lost the primary at {args.dist_init_addr}: {error}")

@@ -1,0 +1,71 @@
+"""The KV transfer: decode fetches a room's cache from prefill's bootstrap port."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import aiohttp
+from aiohttp import web
+
+from splitrig.pdserver._engines.sim.server import Handler, ok, server_error
+
+
+def _patience(variable: str) -> float:
+    return float(os.environ.get(variable) or 300)
+
+
+@dataclass
+class _Room:
+    kv: bytes = b""
+    offered: asyncio.Event = field(default_factory=asyncio.Event)
+    taken: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Rooms:
+    """Prefill's side. Whichever half of a request comes first waits for the other."""
+
+    def __init__(self) -> None:
+        self._rooms: dict[str, _Room] = {}
+
+    def routes(self) -> dict[str, Handler]:
+        return {"GET /health": ok, "GET /sim/kv/{room}": self._take}
+
+    async def offer(self, number: int, kv: bytes) -> None:
+        with self._enter(str(number)) as room:
+            room.kv = kv
+            room.offered.set()
+            try:
+                async with asyncio.timeout(_patience("SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT")):
+                    await room.taken.wait()
+            except TimeoutError:
+                raise server_error(f"Prefill bootstrap failed: room {number} timed out") from None
+
+    async def _take(self, request: web.Request) -> web.Response:
+        with self._enter(request.match_info["room"]) as room:
+            await room.offered.wait()
+            room.taken.set()
+            return web.Response(body=room.kv)
+
+    @contextlib.contextmanager
+    def _enter(self, key: str) -> Iterator[_Room]:
+        room = self._rooms.setdefault(key, _Room())
+        try:
+            yield room
+        finally:
+            if self._rooms.get(key) is room:
+                del self._rooms[key]
+
+
+async def fetch_kv(session: aiohttp.ClientSession, bootstrap: str, room: int) -> bytes:
+    """Decode's side."""
+    try:
+        async with (
+            asyncio.timeout(_patience("SGLANG_DISAGGREGATION_WAITING_TIMEOUT")),
+            session.get(f"{bootstrap}/sim/kv/{room}", raise_for_status=True) as response,
+        ):
+            return await response.read()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        cause = str(error) or "timed out"
+        raise server_error(f"Decode transfer failed for room {room}: {cause}") from error

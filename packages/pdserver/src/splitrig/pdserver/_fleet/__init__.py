@@ -1,0 +1,1 @@
+"""A fleet, apart from which engine it runs and where."""

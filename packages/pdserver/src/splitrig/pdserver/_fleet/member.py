@@ -1,0 +1,115 @@
+"""One server of a fleet, and the probes of its state."""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from splitrig.envhelpers import Process
+from splitrig.pdserver._engines.sglang.argv import ProcessPlan
+from splitrig.pdserver._fleet.client import Client, RequestError
+from splitrig.pdserver._fleet.watch import FleetError
+from splitrig.pdserver._placement.site import Place
+
+PROBE_SECONDS = 10.0
+_QUIET_SECONDS = 1.0
+
+
+class Member:
+    """One server of a fleet: ``router``, ``prefill-0``, ``decode-0`` and so on."""
+
+    def __init__(self, plan: ProcessPlan, site: Place, process: Process) -> None:
+        self._plan, self._site, self._process = plan, site, process
+        self._frozen = False
+        self._down_since: float | None = None
+        self.name, self.role, self.url = plan.name, plan.role, str(plan.url)
+        self.bootstrap_port = plan.bootstrap_port
+        self.client = Client(self.url)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        """Whether its main process exists, frozen or not."""
+        return not self._process.exited.done()
+
+    @property
+    def log(self) -> Path:
+        assert self._process.log is not None
+        return self._process.log
+
+    def __repr__(self) -> str:
+        return f"<Member {self.name} at {self.url}>"
+
+
+def awake(member: Member) -> bool:
+    return member.alive and not member._frozen
+
+
+def until_forgotten(prefill: Member, decode: Member) -> float:
+    """Seconds until a decode has missed enough heartbeats to drop a dead prefill's addresses.
+
+    If the prefill is back sooner, the decode keeps calling the old process's inner ports.
+    """
+    env = decode._plan.env
+    interval = float(env.get("SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL") or 5)
+    misses = int(env.get("SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE") or 2)
+    now = time.monotonic()
+    return max(0.0, (prefill._down_since or now) + max(interval, 2) * misses + 1 - now)
+
+
+def healthy(member: Member, path: str = "/health") -> bool:
+    """True, or a ``RequestError``. An answer from anyone but the member is a ``FleetError``."""
+    refusal = None
+    try:
+        member.client.get(path, timeout=PROBE_SECONDS)
+    except RequestError as error:
+        if error.status is None:
+            raise
+        refusal = error
+    port = member._plan.ports[0]
+    if stranger := member._site.stranger_on(port, member._process):
+        raise FleetError(
+            f"port {port} of {member.name} is answered by {stranger}, which this fleet did "
+            "not start and has left running"
+        )
+    if refusal:
+        raise refusal
+    return True
+
+
+def idle_probe(engine: Member) -> Callable[[], bool]:
+    """True once the engine has had no request for a while, as one may be on its way."""
+    since = time.monotonic()
+
+    def probe() -> bool:
+        nonlocal since
+        loads = engine.client.get("/v1/loads", timeout=PROBE_SECONDS)["loads"]
+        if any(_requests(load) for load in loads):
+            since = time.monotonic()
+        return time.monotonic() - since >= _QUIET_SECONDS
+
+    return probe
+
+
+def _requests(load: Mapping[str, Any]) -> int:
+    """Running, queued and in-transfer requests; SGLang counts those apart."""
+    counts = {**load, **(load.get("disaggregation") or {})}
+    return sum(
+        value or 0
+        for name, value in counts.items()
+        if name.endswith("_reqs") and not name.startswith("total")
+    )
+
+
+def listed_workers(router: Member) -> dict[str, dict[str, Any]]:
+    """The Rust router's workers, by URL."""
+    listed = router.client.get("/workers", timeout=PROBE_SECONDS)["workers"]
+    return {worker["url"]: worker for worker in listed}
+
+
+def routed_to(router: Member) -> set[str]:
+    """The URLs of the workers that the Rust router holds to be healthy."""
+    return {url for url, worker in listed_workers(router).items() if worker["is_healthy"]}

@@ -1,0 +1,113 @@
+"""The fixtures ``pd_fleet`` and ``pd_rig``.
+
+Every pytest run loads this module, so it imports little and leaves other tests alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from splitrig.pdserver import Fleet, FleetSpec, Rig
+
+_FLEET: pytest.StashKey[Fleet] = pytest.StashKey()
+_REPORTED = pytest.StashKey[bool]()
+_OPTIONS = {
+    "model": "a Hub name or a directory",
+    "engine": "sglang, or sim for the simulator",
+    "device": "cpu or cuda",
+    "engine_python": "the interpreter that has your SGLang",
+    "sglang_src": "an SGLang checkout, used in place of the installed one",
+    "ray_address": "run the engines on this Ray cluster, as HOST:PORT",
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("splitrig", "defaults for the marker pd_fleet")
+    for name, text in _OPTIONS.items():
+        group.addoption(f"--pd-{name.replace('_', '-')}", help=text)
+    group.addoption(
+        "--pd-spread", action="store_true", help="prefill and decode on different nodes of it"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "pd_fleet(**fields): the FleetSpec of the fixture pd_fleet, field by field"
+    )
+
+
+@pytest.fixture(scope="session")
+def pd_rig() -> Iterator[Rig]:
+    """One guardian for the session, so that later fleets fork from the first one's SGLang."""
+    from splitrig.pdserver import Rig
+
+    with Rig() as rig:
+        yield rig
+
+
+@pytest.fixture
+def pd_fleet(request: pytest.FixtureRequest, pd_rig: Rig) -> Iterator[Fleet]:
+    """A ready fleet for one test, as ``@pytest.mark.pd_fleet`` describes it."""
+    from splitrig.envhelpers import InputError, UnfitError
+    from splitrig.pdserver import FleetError
+
+    logs = request.getfixturevalue("tmp_path_factory").mktemp("pd_fleet")
+    stash = request.node.stash
+    stash[_REPORTED] = False
+    try:
+        with pd_rig.fleet(_spec(request), logs=logs) as fleet:
+            stash[_FLEET] = fleet
+            yield fleet
+    except (FleetError, InputError, UnfitError) as error:
+        if not stash[_REPORTED]:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+    finally:
+        with contextlib.suppress(KeyError):
+            del stash[_FLEET]
+
+
+def _spec(request: pytest.FixtureRequest) -> FleetSpec:
+    """The nearest marker wins, field by field; the options fill what no marker names."""
+    from splitrig.envhelpers import InputError
+    from splitrig.pdserver._fleet.rig import spec_from
+
+    given = {name: request.config.getoption(f"pd_{name}") for name in (*_OPTIONS, "spread")}
+    fields = {name: value for name, value in given.items() if value}
+    for marker in reversed(list(request.node.iter_markers("pd_fleet"))):
+        if marker.args:
+            raise InputError("write @pytest.mark.pd_fleet(model=..., decode=2), with keywords")
+        fields |= marker.kwargs
+    if fields.get("engine") == "sim":
+        fields.setdefault("model", "simulated")
+        request.node.user_properties.append(("pd_simulated", True))
+    if "model" not in fields:
+        raise InputError("name a model: @pytest.mark.pd_fleet(model=...), or --pd-model=...")
+    return spec_from(fields)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, Any, None]:
+    """A member's death fails the test, whether or not the test noticed, and is shown first."""
+    report = (yield).get_result()
+    if call.when != "call" or _FLEET not in item.stash:
+        return
+    from splitrig.pdserver._fleet.rig import death_in
+
+    fleet = item.stash[_FLEET]
+    raised = call.excinfo.value if call.excinfo else None
+    if death := death_in(fleet._watch, after_error=report.failed):
+        item.stash[_REPORTED] = True
+        if raised is not death:
+            if report.failed:
+                report.sections.append(("what the test raised", report.longreprtext))
+            report.outcome, report.longrepr = "failed", str(death)
+            vars(report).pop("wasxfail", None)
+    if report.failed:
+        report.sections.append(("fleet logs", str(fleet["router"].log.parent)))

@@ -1,0 +1,1 @@
+"""Where a plan runs, and what may be done to it there."""

@@ -1,0 +1,97 @@
+"""Cuts a fleet into the bundles of a placement group. Which node gets which is Ray's choice."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from splitrig.envhelpers import UnfitError
+from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, Role, engine_gpus, gpu_roles, role_count
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A live node, as Ray lists it."""
+
+    id: str
+    address: str
+    name: str
+    cpus: float
+    gpus: float
+    here: bool = False  # the driver runs on it
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one node does. ``driver_gpus`` are for the driver's own processes, so pin the share."""
+
+    engines: tuple[Role, ...] = ()
+    gpus: int = 0
+    driver_gpus: int = 0
+
+    def fits(self, machine: Machine) -> bool:
+        return (
+            machine.gpus >= self.gpus + self.driver_gpus
+            and (machine.cpus >= 1 or not self.engines)
+            and (machine.here or not self.driver_gpus)
+        )
+
+
+def lay_out(spec: FleetSpec, driver_gpus: int, machines: Sequence[Machine]) -> list[Share]:
+    """One share a node: on as many nodes as can be with ``spread``, and otherwise on as few."""
+    most = min(spec.prefill + spec.decode, len(machines))
+    for nodes in range(most, 1, -1) if spec.spread else range(1, most + 1):
+        for shares in _cuts(spec, nodes):
+            for whole in _with_driver(shares, driver_gpus):
+                if _fit(whole, machines):
+                    return whole
+    roles = {**({"train": driver_gpus} if driver_gpus else {}), **gpu_roles(spec)}
+    needs = ["2 nodes with a CPU each" if spec.spread else "a node with a CPU"]
+    if roles:
+        each = " + ".join(f"{role} {count}" for role, count in roles.items())
+        needs.append(f"{sum(roles.values())} GPUs ({each})")
+    if driver_gpus:
+        needs.append("those for training on this node")
+    has = "; ".join(f"{m.name}: {m.cpus:g} CPUs, {m.gpus:g} GPUs" for m in machines[:16])
+    raise UnfitError(
+        f"the Ray cluster at {spec.ray_address} is too small: the fleet needs "
+        f"{' and '.join(needs)}, and no engine spans nodes. It has {len(machines)} "
+        f"node{'s' * (len(machines) != 1)} ({has})"
+    )
+
+
+def _cuts(spec: FleetSpec, nodes: int) -> Iterator[list[Share]]:
+    """Each way to give the roles nodes of their own, the most even first."""
+    counts = [(prefill, nodes - prefill) for prefill in range(1, nodes)]
+    counts = [(p, d) for p, d in counts if p <= spec.prefill and d <= spec.decode]
+    counts.sort(key=lambda pair: max(spec.prefill / pair[0], spec.decode / pair[1]))
+    cuts = [
+        [
+            (role,) * len(range(index, role_count(spec, role), count))
+            for role, count in zip(ROLES, pair, strict=True)
+            for index in range(count)
+        ]
+        for pair in counts
+    ]
+    if nodes == 1:
+        cuts = [[tuple(role for role in ROLES for _ in range(role_count(spec, role)))]]
+    for cut in cuts:
+        *others, last = (Share(e, sum(engine_gpus(spec, role) for role in e)) for e in cut)
+        yield [*others, replace(last, gpus=last.gpus + gpu_roles(spec).get("spare", 0))]
+
+
+def _with_driver(shares: list[Share], gpus: int) -> Iterator[list[Share]]:
+    if not gpus:
+        yield shares
+        return
+    for index, share in enumerate(shares):
+        yield [*shares[:index], replace(share, driver_gpus=gpus), *shares[index + 1 :]]
+    yield [*shares, Share(driver_gpus=gpus)]
+
+
+def _fit(shares: Sequence[Share], machines: Sequence[Machine]) -> bool:
+    free = sorted(machines, key=lambda machine: machine.gpus)
+    for share in sorted(shares, key=lambda share: (share.driver_gpus, share.gpus), reverse=True):
+        machine = next(filter(share.fits, free), None)
+        if machine is None:
+            return False
+        free.remove(machine)
+    return True
