@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from splitrig.envhelpers._errors import InputError, UnfitError
 from splitrig.envhelpers._vendors import open_driver
-from splitrig.envhelpers._vendors.base import Device
-
-__all__ = ["Device", "device_environment", "split_devices", "visible_devices"]
+from splitrig.envhelpers._vendors.base import Device as Device
+from splitrig.envhelpers._vendors.masks import MASK_VARIABLES
 
 
 def visible_devices(environ: Mapping[str, str] | None = None) -> list[Device]:
@@ -30,6 +29,17 @@ def _warn_once(warning: str) -> None:
     import logging
 
     logging.getLogger("splitrig.envhelpers").warning("%s", warning)
+
+
+def device_masks(environ: Mapping[str, str]) -> dict[str, str]:
+    """The visibility variables that are set, of any vendor."""
+    return {name: environ[name] for name in MASK_VARIABLES if name in environ}
+
+
+def device_processes(device: Device, environ: Mapping[str, str]) -> dict[int, int | None]:
+    """The bytes that each process holds on a device, by the pid that the driver gives."""
+    with open_driver(environ) as driver:
+        return driver.processes(device.uuid)
 
 
 def device_environment(devices: Sequence[Device]) -> dict[str, str | None]:

@@ -1,8 +1,4 @@
-"""Takes memory on the first visible device, without torch: the load for checks of GPU hygiene.
-
-``python -m splitrig.envhelpers._holder BYTES`` takes that much and keeps it until it is killed.
-It prints ``holding BYTES above USED``, where USED includes its own CUDA context.
-"""
+"""Takes memory on the first visible device, without torch: the load for checks of GPU hygiene."""
 
 import contextlib
 import ctypes
@@ -15,6 +11,14 @@ from splitrig.envhelpers._devices import visible_devices
 from splitrig.envhelpers._errors import UnfitError
 from splitrig.envhelpers._memory import memory_used
 from splitrig.envhelpers._vendors.sim import take_memory
+
+
+def memory_holder_command(size: int) -> tuple[str, ...]:
+    """A command that takes ``size`` bytes on its first visible device, until it is killed.
+
+    It prints ``holding SIZE above USED``, where USED includes its own CUDA context.
+    """
+    return (sys.executable, "-P", "-m", __name__, str(size))
 
 
 def _call(function: str, *args: object) -> None:

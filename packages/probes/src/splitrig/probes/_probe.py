@@ -50,14 +50,14 @@ def probe_refusals(
     return {"ok": all(case["ok"] for case in cases), "cases": cases, "device": device}
 
 
-def case_command(name: str, logs: Path) -> tuple[str, ...]:
-    """The command that runs one case. Its last word is the file that it reports to."""
-    python = (sys.executable, "-P", "-X", "faulthandler")
-    return (*python, "-m", "splitrig.probes._cases", name, str(logs / f"{name}.json"))
+def refusal_commands(logs: Path) -> dict[str, tuple[str, ...]]:
+    """The command of each case, in order. Its last word is the file that it reports to."""
+    python = (sys.executable, "-P", "-X", "faulthandler", "-m", "splitrig.probes._cases")
+    return {name: (*python, name, str(logs / f"{name}.json")) for name in CASES}
 
 
 def run_case(lease: Lease, name: str, logs: Path) -> dict[str, Any]:
-    argv = case_command(name, logs)
+    argv = refusal_commands(logs)[name]
     log, report = logs / f"{name}.log", Path(argv[-1])
     report.unlink(missing_ok=True)
     process = lease.spawn(name, argv, env=lease.environment, log=log)

@@ -47,6 +47,11 @@ def plugin_environment(
     return variables
 
 
+def plugin_file() -> Path:
+    """This file, for an engine that lacks splitrig. It offers ``register`` and ``handle``."""
+    return Path(__file__)
+
+
 def _is_on(environ: Mapping[str, str]) -> bool:
     return all(environ.get(name) for name in (SOURCE, LOCAL, PYTHON))
 

@@ -11,8 +11,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from huggingface_hub.utils.tqdm import tqdm
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.weightsync._checkpoint import INDEX
-from splitrig.weightsync._io import read_object
+from splitrig.weightsync import INDEX, read_object
 
 _BESIDE_THE_WEIGHTS = (
     "config.json",

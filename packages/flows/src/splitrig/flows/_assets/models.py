@@ -17,9 +17,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.weightsync import DeltaError
-from splitrig.weightsync._checkpoint import read_checkpoint
-from splitrig.weightsync._io import read_object
+from splitrig.weightsync import DeltaError, read_checkpoint, read_object
 
 Progress = Callable[[str], None]
 

@@ -8,15 +8,15 @@ from splitrig.envhelpers import UnfitError, device_environment, visible_devices
 from splitrig.flows._core.flow import Finding, Flow, Job, Seen
 from splitrig.flows._core.run import Run
 from splitrig.pdserver._engines.sglang.argv import ProcessPlan
+from splitrig.probes import probe_refusals, refusal_commands
 from splitrig.probes._cases import CASES
-from splitrig.probes._probe import case_command, probe_refusals
 
 
 def plan(run: Run) -> list[ProcessPlan]:
     gpus = run.gpus["probe"]
     return [
-        ProcessPlan(name, case_command(name, run.logs), device_environment(gpus), gpus=gpus)
-        for name in CASES
+        ProcessPlan(name, argv, device_environment(gpus), gpus=gpus)
+        for name, argv in refusal_commands(run.logs).items()
     ]
 
 

@@ -4,34 +4,34 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from splitrig.envhelpers import holders, visible_devices
-from splitrig.envhelpers._memory import format_size
-from splitrig.envhelpers._vendors import open_driver
-from splitrig.envhelpers._vendors.masks import MASK_VARIABLES
+from splitrig.envhelpers import (
+    device_masks,
+    device_processes,
+    format_size,
+    holders,
+    visible_devices,
+)
 
 
 def read_devices(environ: Mapping[str, str]) -> list[dict[str, Any]]:
     devices = visible_devices(environ)
-    if not devices:
-        return []
-    leased = holders(environ)
-    with open_driver(environ) as driver:
-        return [
-            {
-                **dataclasses.asdict(device),
-                "simulated": device.vendor == "sim",
-                "holder": leased.get(device.uuid),
-                "processes": [
-                    {"pid": pid, "memory_used": size}
-                    for pid, size in driver.processes(device.uuid).items()
-                ],
-            }
-            for device in devices
-        ]
+    leased = holders(environ) if devices else {}
+    return [
+        {
+            **dataclasses.asdict(device),
+            "simulated": device.vendor == "sim",
+            "holder": leased.get(device.uuid),
+            "processes": [
+                {"pid": pid, "memory_used": size}
+                for pid, size in device_processes(device, environ).items()
+            ],
+        }
+        for device in devices
+    ]
 
 
 def masks_in_force(environ: Mapping[str, str]) -> str:
-    return " ".join(f"{name}={environ[name]!r}" for name in MASK_VARIABLES if name in environ)
+    return " ".join(f"{name}={value!r}" for name, value in device_masks(environ).items())
 
 
 def device_lines(devices: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -5,10 +5,10 @@ A delta holds bytes and no dtypes or shapes, so an export must differ from the b
 
 import mmap
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from splitrig.weightsync._checkpoint import Shard, read_checkpoint
+from splitrig.weightsync import read_checkpoint
 
 # Given a tensor's name and its bytes in the base: its new bytes, or None to keep those.
 NewBytes = Callable[[str, memoryview], memoryview | None]
@@ -25,7 +25,7 @@ def export_checkpoint(base: Path, target: Path, new_bytes: NewBytes) -> None:
         checkpoint = read_checkpoint(base)
         for name, path in checkpoint.files.items():
             if name in checkpoint.shards:
-                _write_shard(checkpoint.shards[name], draft / name, new_bytes)
+                _write_shard(path, checkpoint.shards[name].tensors, draft / name, new_bytes)
             elif path.suffix not in _OTHER_WEIGHTS:
                 shutil.copyfile(path, draft / name)
         draft.rename(target)
@@ -33,15 +33,17 @@ def export_checkpoint(base: Path, target: Path, new_bytes: NewBytes) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_shard(shard: Shard, target: Path, new_bytes: NewBytes) -> None:
-    with shard.header.path.open("rb") as source:
+def _write_shard(
+    shard: Path, tensors: Mapping[str, tuple[Path, int, int]], target: Path, new_bytes: NewBytes
+) -> None:
+    with shard.open("rb") as source:
         # Mapped, so that the base's bytes are read only for the tensors that need them.
         base = memoryview(mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_READ))
     with target.open("wb") as file:
-        file.write(base[: shard.header.size])
-        for name, span in sorted(shard.tensors.items(), key=lambda item: item[1]):
-            original = base[span.offset : span.offset + span.size]
+        file.write(base[: min((offset for _, offset, _ in tensors.values()), default=len(base))])
+        for name, (_, offset, size) in sorted(tensors.items(), key=lambda item: item[1]):
+            original = base[offset : offset + size]
             new = new_bytes(name, original)
-            if new is not None and new.nbytes != span.size:
-                raise ValueError(f"{name} has {new.nbytes} bytes, but {span.size} in the base")
+            if new is not None and new.nbytes != size:
+                raise ValueError(f"{name} has {new.nbytes} bytes, but {size} in the base")
             file.write(original if new is None else new)

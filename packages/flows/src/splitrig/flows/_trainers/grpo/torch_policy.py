@@ -14,7 +14,7 @@ from splitrig.flows._trainers.grpo import grpo
 from splitrig.flows._trainers.grpo.export import export_checkpoint
 from splitrig.flows._trainers.grpo.policy import TEMPERATURE, Group, Metrics
 from splitrig.flows._trainers.grpo.reward import advantages
-from splitrig.weightsync._checkpoint import read_checkpoint
+from splitrig.weightsync import read_checkpoint
 
 MAX_GRAD_NORM = 1.0
 PACK_TOKENS = 512  # of responses in one pass; each costs several vectors of the vocabulary's size

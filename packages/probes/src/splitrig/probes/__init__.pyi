@@ -1,0 +1,12 @@
+from ._handoff import Handoff, HandoffError
+from ._leaks import LeakError, leak_check
+from ._probe import probe_refusals, refusal_commands
+
+__all__ = [
+    "Handoff",
+    "HandoffError",
+    "LeakError",
+    "leak_check",
+    "probe_refusals",
+    "refusal_commands",
+]
