@@ -14,8 +14,8 @@ import statistics
 import time
 
 from splitrig.envhelpers import Guardian, MemoryMonitor, visible_devices, wait_for_memory
-from splitrig.envhelpers._holder import cuda_memory, open_context
-from splitrig.envhelpers._memory import memory_used
+from splitrig.envhelpers._gpu.holder import cuda_memory, open_context
+from splitrig.envhelpers._gpu.memory import memory_used
 from splitrig.envhelpers._vendors import open_driver
 
 SIZE = 4 << 30

@@ -22,7 +22,7 @@ import psutil
 from splitrig.envhelpers import holders
 from splitrig.envhelpers._guard import procs
 from splitrig.envhelpers._guard.locks import byte_is_locked
-from splitrig.envhelpers._ports import LOCK_FILE
+from splitrig.envhelpers._leases.free_ports import LOCK_FILE
 from splitrig.pdserver import FleetSpec, MemberDied, Rig
 
 SPEC = FleetSpec(model="simulated", engine="sim", device="cuda", start_timeout=120)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from splitrig.envhelpers import _devices
+from splitrig.envhelpers._gpu import devices
 from splitrig.envhelpers._vendors import amd, nvidia
 from splitrig.envhelpers._vendors.masks import MASK_VARIABLES
 
@@ -70,7 +70,7 @@ def forget_host(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: fail(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     monkeypatch.setattr(nvidia, "CONTROL_NODE", Path("/nonexistent"))
     monkeypatch.setattr(amd, "CONTROL_NODE", Path("/nonexistent"))
-    _devices._warn_once.cache_clear()
+    devices._warn_once.cache_clear()
 
 
 def no_driver(monkeypatch, tools):

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from splitrig.envhelpers import InputError, _address, host_address, pinned_address
+from splitrig.envhelpers import InputError, host_address, pinned_address
+from splitrig.envhelpers._network import address
 
 PIN = "SLIME_TEST_EXTERNAL_PD_HOST"
 
@@ -36,7 +37,7 @@ def host(monkeypatch, tmp_path):
             rows += [f"{start} 00000400 1 0 00000003 {name}" for name in routes6]
             (tmp_path / "ipv6_route").write_text("\n".join(rows))
 
-    monkeypatch.setattr(_address, "ROUTE_TABLES", tmp_path)
+    monkeypatch.setattr(address, "ROUTE_TABLES", tmp_path)
     monkeypatch.setattr(socket, "socket", lambda *args: pytest.fail("a socket was opened"))
     return build
 

@@ -14,10 +14,10 @@ from splitrig.envhelpers import (
     GuardianLost,
     InputError,
     UnfitError,
-    _gpus,
     holders,
     visible_devices,
 )
+from splitrig.envhelpers._leases import gpu_queue
 from splitrig.envhelpers._vendors import sim
 from splitrig.envhelpers._vendors.base import GIB, Device
 
@@ -90,7 +90,7 @@ def test_a_large_job_is_not_overtaken(guardian, enqueue):
 
 
 def test_an_event_wakes_a_waiter(guardian, enqueue, monkeypatch):
-    monkeypatch.setattr(_gpus, "_SLOWEST_LOOK", 40)
+    monkeypatch.setattr(gpu_queue, "_SLOWEST_LOOK", 40)
     with guardian.lease(4):
         waiter = enqueue(guardian, 1)
     assert indices(waiter.result(20)) == [0]
@@ -239,10 +239,10 @@ def test_a_job_that_slimes_locker_runs_may_use_the_lockers_card(guardian, tmp_pa
 
 
 def test_real_cards_use_slimes_files_and_slices_share_their_cards(guardian, monkeypatch, tmp_path):
-    assert _gpus._SLIME_LOCK.format(3) == "/dev/shm/custom_gpu_lock_3.lock"
+    assert gpu_queue._SLIME_LOCK.format(3) == "/dev/shm/custom_gpu_lock_3.lock"
     slices = [Device(3, f"MIG-{n}", "slice", "nvidia") for n in range(2)]
-    monkeypatch.setattr(_gpus, "visible_devices", lambda _: slices)
-    monkeypatch.setattr(_gpus, "_SLIME_LOCK", str(tmp_path / "slime_{}"))
+    monkeypatch.setattr(gpu_queue, "visible_devices", lambda _: slices)
+    monkeypatch.setattr(gpu_queue, "_SLIME_LOCK", str(tmp_path / "slime_{}"))
     assert [guardian.lease(1, timeout=0).gpus[0] for _ in slices] == slices
     with (tmp_path / "slime_3").open("a+") as file, pytest.raises(BlockingIOError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -29,7 +29,7 @@ from splitrig.envhelpers import (
     sweep,
 )
 from splitrig.envhelpers._guard import procs
-from splitrig.envhelpers._lockdir import LockDir
+from splitrig.envhelpers._leases.lockdir import LockDir
 
 OWNER = f"""
 import json, pathlib, sys, time

@@ -15,7 +15,7 @@ from splitrig.envhelpers import (
     visible_devices,
     wait_for_memory,
 )
-from splitrig.envhelpers._memory import describe_memory, memory_used
+from splitrig.envhelpers._gpu.memory import describe_memory, memory_used
 from splitrig.envhelpers._vendors.sim import take_memory
 
 
@@ -89,7 +89,7 @@ def test_the_monitor_does_not_swallow_a_lost_gpu(monkeypatch):
 def test_simulated_memory_shows_to_other_processes_of_the_same_lock_directory(tmp_path):
     environ = bare_environ(SPLITRIG_SIM_GPUS="2", SPLITRIG_LOCK_DIR=str(tmp_path))
     first, second = (device.uuid for device in visible_devices(environ))
-    helper = [sys.executable, "-c", "from splitrig.envhelpers._memory import main; main()"]
+    helper = [sys.executable, "-c", "from splitrig.envhelpers._gpu.memory import main; main()"]
     with take_memory(first, 3 * GIB, environ):
         printed = subprocess.check_output([*helper, "0", f"{first}=0", f"{second}=0"], env=environ)
         assert memory_used([first], environ | {"SPLITRIG_LOCK_DIR": "elsewhere"}) == {first: 0}

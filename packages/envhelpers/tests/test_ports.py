@@ -7,10 +7,10 @@ from splitrig.envhelpers import (
     Guardian,
     InputError,
     UnfitError,
-    _ports,
     join_host_port,
     split_host_port,
 )
+from splitrig.envhelpers._leases import free_ports
 
 HIDDEN = (0, 13, *range(233, 240))
 
@@ -26,7 +26,7 @@ def kernel(tmp_path, monkeypatch):
     def configure(ephemeral, reserved=""):
         (tmp_path / "ip_local_port_range").write_text(ephemeral)
         (tmp_path / "ip_local_reserved_ports").write_text(reserved + "\n")
-        monkeypatch.setattr(_ports, "_SETTINGS", tmp_path)
+        monkeypatch.setattr(free_ports, "_SETTINGS", tmp_path)
 
     return configure
 

@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from splitrig.envhelpers import Guardian, _test_lease, visible_devices
+from splitrig.envhelpers import Guardian, visible_devices
+from splitrig.envhelpers._testing import per_test
 from splitrig.envhelpers._vendors.masks import MASK_VARIABLES
 
 PRELUDE = """
@@ -34,7 +35,7 @@ def environ(tmp_path):
 def run_pytest(folder, environ, source, *settings):
     """Returns the output, and each test's JUnit element."""
     (folder / "test_it.py").write_text(PRELUDE + textwrap.dedent(source))
-    command = [sys.executable, "-m", "pytest", "-p", "splitrig.envhelpers._pytest_plugin"]
+    command = [sys.executable, "-m", "pytest", "-p", "splitrig.envhelpers._testing.pytest_plugin"]
     command += ["--strict-markers", "-Werror", "--junitxml=out.xml", "-ogpus_leak_timeout=0.05"]
     command += [f"-o{setting}" for setting in settings]
     done = subprocess.run(command, cwd=folder, env=environ, capture_output=True, text=True)
@@ -180,6 +181,6 @@ def test_a_broken_driver_is_an_error_for_marked_tests_only(tmp_path, environ):
 
 def test_once_cuda_has_started_in_the_process_its_cards_are_the_ones_leased(monkeypatch):
     visible = visible_devices({"SPLITRIG_SIM_GPUS": "4"})
-    monkeypatch.setattr(_test_lease, "cuda_devices", lambda: {visible[2].uuid[4:]: True})
-    assert _test_lease._pool(visible, 1, {}) == [visible[2]]
-    assert _test_lease._pool(visible, 2, {}) == [visible[2], visible[0]]
+    monkeypatch.setattr(per_test, "cuda_devices", lambda: {visible[2].uuid[4:]: True})
+    assert per_test._pool(visible, 1, {}) == [visible[2]]
+    assert per_test._pool(visible, 2, {}) == [visible[2], visible[0]]

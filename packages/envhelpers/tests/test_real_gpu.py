@@ -16,14 +16,14 @@ pytestmark = pytest.mark.device
 
 ASK_CUDA = """
 import ctypes, json
-from splitrig.envhelpers._inprocess import cuda_devices
+from splitrig.envhelpers._gpu.inprocess import cuda_devices
 ctypes.CDLL("libcuda.so.1").cuInit(0)
 print(json.dumps(list(cuda_devices())))
 """
 
 HOLD_FOR_100_MS = """
 import time
-from splitrig.envhelpers._holder import cuda_memory, open_context
+from splitrig.envhelpers._gpu.holder import cuda_memory, open_context
 open_context()
 print(flush=True)
 input()
@@ -78,12 +78,13 @@ def test_figures_equal_nvidia_smis(lease):
 
 def test_no_query_starts_cuda():
     code = """
-from splitrig.envhelpers import _inprocess, compat
+from splitrig.envhelpers import compat
+from splitrig.envhelpers._gpu import inprocess
 monitor = compat.DeviceMemoryMonitor(0)
 monitor.start()
 compat.run_post_test_cleanup()
 monitor.stop()
-print(_inprocess.cuda_devices())
+print(inprocess.cuda_devices())
 """
     assert python(code).splitlines()[-1] == "{}"
 
@@ -107,7 +108,7 @@ def test_the_test_whose_child_keeps_memory_is_the_one_that_fails(tmp_path):
 
         def holder():
             size = visible_devices()[0].memory_total // 2
-            command = [sys.executable, "-m", "splitrig.envhelpers._holder", str(size)]
+            command = [sys.executable, "-m", "splitrig.envhelpers._gpu.holder", str(size)]
             child = subprocess.Popen(command, stdout=subprocess.PIPE)
             assert child.stdout.readline()
             return child

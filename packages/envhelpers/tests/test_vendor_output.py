@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitrig.envhelpers import device_environment, visible_devices
-from splitrig.envhelpers._memory import describe_memory, memory_used
+from splitrig.envhelpers._gpu.memory import describe_memory, memory_used
 from splitrig.envhelpers._vendors.ascend import read_chips
 
 TABLE = """\

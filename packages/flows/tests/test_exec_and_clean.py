@@ -8,7 +8,7 @@ import pytest
 from guardian_support import eventually, identities, living, own_environ, state
 
 from splitrig.envhelpers import Guardian
-from splitrig.envhelpers._lockdir import LockDir
+from splitrig.envhelpers._leases.lockdir import LockDir
 
 SPLITRIG = [sys.executable, "-m", "splitrig.flows"]
 

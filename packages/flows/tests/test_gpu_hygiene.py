@@ -5,7 +5,8 @@ import signal
 import pytest
 from fake_drivers import GIB, cards, fake_nvml
 
-from splitrig.envhelpers import Lease, MemoryMonitor, Process, _gpus, holders, visible_devices
+from splitrig.envhelpers import Lease, MemoryMonitor, Process, holders, visible_devices
+from splitrig.envhelpers._leases import gpu_queue
 from splitrig.envhelpers._vendors.masks import MASK_VARIABLES
 from splitrig.envhelpers._vendors.sim import take_memory
 from splitrig.flows._builtin.gpu_hygiene import FLOW
@@ -55,9 +56,9 @@ def test_memory_that_outlives_the_holder_fails_it(tmp_path, environ, monkeypatch
 
 def test_a_lease_that_excludes_nobody_fails_it(tmp_path, environ, monkeypatch):
     def grant_at_once(request, *_):
-        return _gpus.Grant(devices=request.devices[:1])
+        return gpu_queue.Grant(devices=request.devices[:1])
 
-    monkeypatch.setattr(_gpus.Request, "wait", grant_at_once)
+    monkeypatch.setattr(gpu_queue.Request, "wait", grant_at_once)
     assert failed(run(tmp_path, environ)) == {
         "memory_back_first": "the next job got the card while it was held"
     }

@@ -11,7 +11,8 @@ pytestmark = pytest.mark.pd_fleet(router="mini", decode=5)
 
 
 def test_bystander():
-    assert not {"httpx", "aiohttp", "psutil", "splitrig.envhelpers._guardian"} & set(sys.modules)
+    heavy = {"httpx", "aiohttp", "psutil", "splitrig.envhelpers._leases.guardian"}
+    assert not heavy & set(sys.modules)
 
 
 @pytest.mark.pd_fleet(decode=1)

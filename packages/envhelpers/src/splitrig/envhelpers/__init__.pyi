@@ -1,5 +1,5 @@
-from ._address import host_address, pinned_address
-from ._devices import (
+from ._errors import InputError, UnfitError
+from ._gpu.devices import (
     Device,
     device_environment,
     device_masks,
@@ -7,16 +7,16 @@ from ._devices import (
     split_devices,
     visible_devices,
 )
-from ._errors import InputError, UnfitError
-from ._gpus import holders
-from ._guardian import Guardian
-from ._holder import memory_holder_command
-from ._lease import Lease, Released
-from ._link import GuardianLost
-from ._memory import MemoryMonitor, format_size, memory_used, wait_for_memory
-from ._net import join_host_port, split_host_port
-from ._process import Process, Template, describe_exit
-from ._sweep import sweep
+from ._gpu.holder import memory_holder_command
+from ._gpu.memory import MemoryMonitor, format_size, memory_used, wait_for_memory
+from ._leases.gpu_queue import holders
+from ._leases.guardian import Guardian
+from ._leases.lease import Lease, Released
+from ._leases.link import GuardianLost
+from ._leases.process import Process, Template, describe_exit
+from ._leases.sweep import sweep
+from ._network.address import host_address, pinned_address
+from ._network.hosts import join_host_port, split_host_port
 
 __all__ = [
     "Device",

@@ -9,10 +9,10 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
-from splitrig.envhelpers._devices import Device, visible_devices
 from splitrig.envhelpers._errors import InputError, UnfitError
-from splitrig.envhelpers._inprocess import drop_caches, torch_device_module
-from splitrig.envhelpers._memory import (
+from splitrig.envhelpers._gpu.devices import Device, visible_devices
+from splitrig.envhelpers._gpu.inprocess import drop_caches, torch_device_module
+from splitrig.envhelpers._gpu.memory import (
     MemoryMonitor,
     describe_memory,
     memory_used,

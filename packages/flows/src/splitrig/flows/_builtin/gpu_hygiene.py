@@ -17,7 +17,7 @@ from splitrig.envhelpers import (
     device_environment,
     visible_devices,
 )
-from splitrig.envhelpers._memory import format_size, memory_used
+from splitrig.envhelpers._gpu.memory import format_size, memory_used
 from splitrig.flows._core.flow import Finding, Flow, Job, Seen
 from splitrig.flows._core.run import Run
 from splitrig.pdserver._engines.sglang.argv import ProcessPlan
@@ -43,7 +43,7 @@ def _size(device: Device) -> int:
 
 def plan(run: Run) -> list[ProcessPlan]:
     gpus = run.gpus["holder"]
-    argv = (sys.executable, "-P", "-m", "splitrig.envhelpers._holder", str(_size(_card(run))))
+    argv = (sys.executable, "-P", "-m", "splitrig.envhelpers._gpu.holder", str(_size(_card(run))))
     return [ProcessPlan("holder", argv, device_environment(gpus), gpus=gpus)]
 
 

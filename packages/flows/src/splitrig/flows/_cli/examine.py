@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from splitrig.envhelpers import InputError, UnfitError, host_address, sweep, visible_devices
-from splitrig.envhelpers._memory import format_size
+from splitrig.envhelpers._gpu.memory import format_size
 from splitrig.flows._assets.models import locate_model
 from splitrig.flows._cli.gpu_table import device_lines, read_devices
 from splitrig.flows._core.flow import Job, all_flows

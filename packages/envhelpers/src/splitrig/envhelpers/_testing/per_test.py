@@ -5,11 +5,16 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
-from splitrig.envhelpers._devices import Device, device_environment
-from splitrig.envhelpers._gpus import busy_share
-from splitrig.envhelpers._guardian import Guardian
-from splitrig.envhelpers._inprocess import cuda_devices, drop_caches, torch_device_module
-from splitrig.envhelpers._memory import MemoryMonitor, describe_memory, format_size, wait_for_memory
+from splitrig.envhelpers._gpu.devices import Device, device_environment
+from splitrig.envhelpers._gpu.inprocess import cuda_devices, drop_caches, torch_device_module
+from splitrig.envhelpers._gpu.memory import (
+    MemoryMonitor,
+    describe_memory,
+    format_size,
+    wait_for_memory,
+)
+from splitrig.envhelpers._leases.gpu_queue import busy_share
+from splitrig.envhelpers._leases.guardian import Guardian
 from splitrig.envhelpers._vendors.base import GIB, MIB
 
 # A context, with the kernels loaded into it, stays for the life of the process.

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import Self
 
 from splitrig.envhelpers._errors import InputError
-from splitrig.envhelpers._gpus import Request
 from splitrig.envhelpers._guard import procs
-from splitrig.envhelpers._lease import Lease
-from splitrig.envhelpers._link import PATIENCE, Link
-from splitrig.envhelpers._lockdir import LockDir
-from splitrig.envhelpers._process import seconds
-from splitrig.envhelpers._sweep import sweep_folder
+from splitrig.envhelpers._leases.gpu_queue import Request
+from splitrig.envhelpers._leases.lease import Lease
+from splitrig.envhelpers._leases.link import PATIENCE, Link
+from splitrig.envhelpers._leases.lockdir import LockDir
+from splitrig.envhelpers._leases.process import seconds
+from splitrig.envhelpers._leases.sweep import sweep_folder
 
 _MOST_PORTS = 4096
 

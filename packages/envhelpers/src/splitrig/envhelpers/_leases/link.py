@@ -16,7 +16,7 @@ from splitrig.envhelpers._errors import UnfitError
 from splitrig.envhelpers._guard import wire
 from splitrig.envhelpers._guard.wire import Message
 
-BOOT = str(Path(__file__).with_name("_guard") / "boot.py")
+BOOT = str(Path(wire.__file__).with_name("boot.py"))
 #: Seconds allowed for anything that should be immediate, SIGKILL taking effect included.
 PATIENCE = 60.0
 

@@ -15,7 +15,7 @@ from _pytest.runner import runtestprotocol
 from splitrig.envhelpers._errors import InputError, UnfitError
 
 if TYPE_CHECKING:
-    from splitrig.envhelpers._devices import Device
+    from splitrig.envhelpers._gpu.devices import Device
 
 _LEAK = pytest.StashKey[str]()
 _DIRTY = pytest.StashKey[dict[str, int]]()
@@ -47,8 +47,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 @pytest.fixture
 def gpu_split(request: pytest.FixtureRequest) -> Iterator[dict[str, tuple[Device, ...]]]:
     """The leased devices by role. ``gpus(2)`` is short for ``gpus(all=2)``."""
-    from splitrig.envhelpers import _test_lease
-    from splitrig.envhelpers._devices import split_devices, visible_devices
+    from splitrig.envhelpers._gpu.devices import split_devices, visible_devices
+    from splitrig.envhelpers._testing import per_test
 
     item, config = request.node, request.config
     try:
@@ -64,7 +64,7 @@ def gpu_split(request: pytest.FixtureRequest) -> Iterator[dict[str, tuple[Device
             if config.getini("gpus_required"):
                 raise
             pytest.skip(str(error))
-        held = _test_lease.LeaseForTest(
+        held = per_test.LeaseForTest(
             visible,
             sum(roles.values()),
             dirty=config.stash.setdefault(_DIRTY, {}),

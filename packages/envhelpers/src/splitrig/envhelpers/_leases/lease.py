@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from splitrig.envhelpers import _ports
-from splitrig.envhelpers._devices import Device, device_environment
 from splitrig.envhelpers._errors import InputError, UnfitError
-from splitrig.envhelpers._gpus import ENCLOSING_LEASE, Grant, memory_leaks
+from splitrig.envhelpers._gpu.devices import Device, device_environment
 from splitrig.envhelpers._guard import locks, procs, shm, wire
-from splitrig.envhelpers._link import BOOT, PATIENCE, GuardianLost, Link
-from splitrig.envhelpers._lockdir import SCRATCH_PREFIX, LockDir, Record, open_lock
-from splitrig.envhelpers._process import Process, Template
+from splitrig.envhelpers._leases import free_ports
+from splitrig.envhelpers._leases.gpu_queue import ENCLOSING_LEASE, Grant, memory_leaks
+from splitrig.envhelpers._leases.link import BOOT, PATIENCE, GuardianLost, Link
+from splitrig.envhelpers._leases.lockdir import SCRATCH_PREFIX, LockDir, Record, open_lock
+from splitrig.envhelpers._leases.process import Process, Template
 
 StrPath = str | os.PathLike[str]
 
@@ -42,8 +42,8 @@ class Released:
         with LockDir({"SPLITRIG_LOCK_DIR": str(self._record.parent)}) as folder:
             with folder.record(self._record.name) as record:
                 held = bool(record and record.live)
-            busy = _ports.listening().intersection(self.ports)
-            table = open_lock(_ports.LOCK_FILE, os.O_RDWR, folder.fd)
+            busy = free_ports.listening().intersection(self.ports)
+            table = open_lock(free_ports.LOCK_FILE, os.O_RDWR, folder.fd)
             # A port that is locked again, after our lease has gone, is a later lease's.
             ports = [port for port in sorted(busy) if held or not locks.byte_is_locked(table, port)]
             os.close(table)
@@ -81,7 +81,7 @@ class Lease:
             try:
                 self._record = os.open(f"/proc/self/fd/{locked}", os.O_RDONLY)
                 undo.callback(os.close, self._record)
-                self._port_locks = open_lock(_ports.LOCK_FILE, os.O_RDWR, folder.fd)
+                self._port_locks = open_lock(free_ports.LOCK_FILE, os.O_RDWR, folder.fd)
                 undo.callback(os.close, self._port_locks)
                 link.call("open", [locked, self._port_locks], lease=self._name)
             finally:
@@ -139,7 +139,7 @@ class Lease:
 
     def _add_blocks(self, blocks: list[list[int]], host: str, highest: int) -> list[int]:
         with self._open():
-            bases = _ports.take(self._port_locks, self.ports, blocks, host, highest)
+            bases = free_ports.take(self._port_locks, self.ports, blocks, host, highest)
             for base, offsets in zip(bases, blocks, strict=True):
                 self.ports += tuple(base + offset for offset in offsets)
         return bases

@@ -7,9 +7,9 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from splitrig.envhelpers._devices import visible_devices
 from splitrig.envhelpers._errors import UnfitError
-from splitrig.envhelpers._memory import memory_used
+from splitrig.envhelpers._gpu.devices import visible_devices
+from splitrig.envhelpers._gpu.memory import memory_used
 from splitrig.envhelpers._vendors.sim import take_memory
 
 

@@ -19,12 +19,12 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from splitrig.envhelpers._devices import Device, visible_devices
 from splitrig.envhelpers._errors import InputError, UnfitError
+from splitrig.envhelpers._gpu.devices import Device, visible_devices
+from splitrig.envhelpers._gpu.memory import describe_memory, format_size, wait_for_memory
 from splitrig.envhelpers._guard import locks
-from splitrig.envhelpers._lockdir import LockDir, Record, open_lock
-from splitrig.envhelpers._memory import describe_memory, format_size, wait_for_memory
-from splitrig.envhelpers._sweep import ancestors, sweep_folder
+from splitrig.envhelpers._leases.lockdir import LockDir, Record, open_lock
+from splitrig.envhelpers._leases.sweep import ancestors, sweep_folder
 from splitrig.envhelpers._vendors import open_driver
 from splitrig.envhelpers._vendors.base import MIB, Driver
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from splitrig.envhelpers._errors import InputError, UnfitError
 from splitrig.envhelpers._guard import locks
-from splitrig.envhelpers._net import bare_host
+from splitrig.envhelpers._network.hosts import bare_host
 
 LOCK_FILE = "ports.lock"
 

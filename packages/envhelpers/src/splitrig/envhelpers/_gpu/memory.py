@@ -2,7 +2,7 @@
 
 As a program, for the guardian, which loads no driver itself::
 
-    python -m splitrig.envhelpers._memory TIMEOUT UUID=BYTES...
+    python -m splitrig.envhelpers._gpu.memory TIMEOUT UUID=BYTES...
 
 waits until each device uses at most its BYTES, and prints
 ``{"used": {uuid: bytes or null}, "over": {uuid: description}}``.

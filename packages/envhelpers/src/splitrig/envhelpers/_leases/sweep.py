@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from splitrig.envhelpers._guard import procs, shm
-from splitrig.envhelpers._lockdir import SCRATCH_PREFIX, LockDir, Record, pid_space
+from splitrig.envhelpers._leases.lockdir import SCRATCH_PREFIX, LockDir, Record, pid_space
 
 _KILL_TIMEOUT = 10.0
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from splitrig.envhelpers._errors import InputError
-from splitrig.envhelpers._link import GuardianLost, Link
+from splitrig.envhelpers._leases.link import GuardianLost, Link
 
 _LONGEST_WAIT = 365 * 86400
 

@@ -1,0 +1,1 @@
+"""Which devices are visible, and what is in their memory."""

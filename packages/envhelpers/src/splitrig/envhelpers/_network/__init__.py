@@ -1,0 +1,1 @@
+"""This host's address, and how hosts and ports are written."""
