@@ -1,7 +1,7 @@
 """A Ray cluster on this machine, under a guardian, which also ends its namespaces.
 
 Two linked nodes get a network namespace each, joined by a veth pair, with no route out. Otherwise
-the nodes take loopback addresses, in one private namespace where the machine allows that.
+the nodes take loopback addresses, in one private namespace. Ray never gets the host's network.
 """
 
 import contextlib
@@ -47,13 +47,17 @@ AS_ROOT = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
 
 
 @functools.cache
-def has_namespaces():
-    if not all(map(shutil.which, ("ip", "mount", "nsenter", "unshare"))):
-        return False
+def require_namespaces():
+    missing = [name for name in ("ip", "mount", "nsenter", "unshare") if not shutil.which(name)]
+    assert not missing, f"{', '.join(missing)} not on PATH: install iproute2, mount and util-linux"
     veth = ["ip", "link", "add", "name", "one", "type", "veth", "peer", "name", "two"]
-    inside = ["unshare", *AS_ROOT, "--net", "--mount"]
-    tried = (subprocess.run([*inside, *argv], capture_output=True) for argv in (veth, OWN_SYSFS))
-    return all(done.returncode == 0 for done in tried)
+    for argv in (veth, OWN_SYSFS):
+        inside = ["unshare", *AS_ROOT, "--net", "--mount", *argv]
+        done = subprocess.run(inside, capture_output=True, text=True)
+        assert done.returncode == 0, (
+            f"`{' '.join(inside)}` failed: {done.stderr.strip()}. "
+            "Run as root, or on a host that allows user namespaces"
+        )
 
 
 class Node:
@@ -61,13 +65,10 @@ class Node:
         self.name, self.address, self.locks, self.holder = name, address, locks, holder
         self.device = f"sr{secrets.token_hex(4)}"
         self.env = {**environ, "SPLITRIG_LOCK_DIR": str(locks)}
-        self.prefix = []
-        if holder:
-            user = ["--user", "--preserve-credentials"] if AS_ROOT else []
-            self.prefix = ["nsenter", "-t", str(holder.pid), *user, "--net", "--mount"]
+        user = ["--user", "--preserve-credentials"] if AS_ROOT else []
+        self.prefix = ["nsenter", "-t", str(holder.pid), *user, "--net", "--mount"]
 
     def do(self, *argv):
-        assert self.holder, "this would change the machine's own network or mounts"
         subprocess.run([*self.prefix, *map(str, argv)], check=True)
 
     def link_bytes(self):
@@ -104,7 +105,7 @@ class RayCluster:
 
     def __init__(self, lease, logs, count, linked, gpus):
         self._lease, self._logs = lease, logs
-        self.linked = linked and count == 2 and has_namespaces()
+        self.linked = linked and count == 2
         root = lease.scratch()
         # Without this file Ray asks the clouds' metadata services, even with usage stats off.
         (root / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -123,13 +124,12 @@ class RayCluster:
         }
         self.nodes, holder = [], None
         for index in range(count):
-            if has_namespaces() and (self.linked or holder is None):
+            if self.linked or holder is None:
                 holder = self._namespace()
             address = f"192.0.2.{index + 1}" if self.linked else f"127.0.0.{index + 2}"
             self.nodes.append(Node(f"node{index}", address, root / str(index), environ, holder))
         self.head = self.nodes[0]
-        if holder:
-            self._wire()
+        self._wire()
         self._start_ray(root, gpus)
 
     def _namespace(self):
@@ -216,6 +216,7 @@ def _started(ray):
 @contextlib.contextmanager
 def ray_cluster(logs, count=2, linked=True, gpus=0):
     """``gpus`` are simulated ones, on each node."""
+    require_namespaces()
     environ = {**os.environ, "TMPDIR": "/tmp"}  # Ray's sockets need a short path
     with Guardian(grace=1, environ=environ) as guardian, guardian.lease(label="Ray") as lease:
         yield RayCluster(lease, Path(logs), count, linked, gpus)

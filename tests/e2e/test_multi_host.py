@@ -1,4 +1,4 @@
-"""Real Ray on two nodes. Where the machine allows no namespaces, what needs a link is skipped."""
+"""Real Ray on two nodes, each in a network namespace."""
 
 import signal
 import sys
@@ -7,13 +7,12 @@ from pathlib import Path
 
 import pytest
 from driving import alive, eventually
-from ray_cluster import has_namespaces, ray_cluster
+from ray_cluster import ray_cluster
 
 from splitrig.pdserver._engines.sim.model import write_model
 from splitrig.pdserver._placement.ray.wire import GRACE_SECONDS, SILENCE_SECONDS
 
 pytestmark = pytest.mark.multi_host
-needs_link = pytest.mark.skipif(not has_namespaces(), reason="not run: no network namespaces")
 
 ENGINES = ["sim", "sglang"]
 SLACK = 20  # for a busy machine, beyond the stated times
@@ -74,20 +73,19 @@ def wait_until_clean(cluster, run, seconds):
 class TestOnOneCluster:
     @pytest.mark.parametrize(("flow", "transfer"), [("pd_smoke", "nixl"), ("external_pd", "auto")])
     def test_real_sglang_passes_across_the_link(self, cluster, tmp_path, flow, transfer):
-        before = cluster.nodes[1].link_bytes() if cluster.linked else None
+        before = cluster.nodes[1].link_bytes()
         run = run_flow(cluster, tmp_path, flow, f"--transfer={transfer}")
         assert (run.result["verdict"], run.result["simulated"]) == ("pass", False), run.stderr
-        assert run.checks["kv_crossed_link"] is (True if cluster.linked else None)
+        assert run.checks["kv_crossed_link"] is True
         roles = {host["roles"][0]: host["host"] for host in run.result["hosts"]}
         assert sorted(roles.values()) == ["node0", "node1"]
         if flow == "external_pd":
             assert set(run.seen("checkpoints")["hosts"]) == {"node0", "node1"}
-        if cluster.linked:
-            way = 0 if roles["decode"] == "node1" else 1
-            moved = cluster.nodes[1].link_bytes()[way] - before[way]
-            link, probes = run.seen("link"), run.seen("probes")
-            tokens = link["tokens"] + sum(len(probe["input_ids"]) for probe in probes)
-            assert moved >= tokens * link["token_bytes"] > 5e6
+        way = 0 if roles["decode"] == "node1" else 1
+        moved = cluster.nodes[1].link_bytes()[way] - before[way]
+        link, probes = run.seen("link"), run.seen("probes")
+        tokens = link["tokens"] + sum(len(probe["input_ids"]) for probe in probes)
+        assert moved >= tokens * link["token_bytes"] > 5e6
         wait_until_clean(cluster, run, 0)
 
     def test_another_job_keeps_its_gpu_and_its_life(self, cluster, tmp_path):
@@ -113,7 +111,6 @@ class TestOnOneCluster:
         finally:
             job.stop()
 
-    @needs_link
     def test_a_node_that_lacks_something_is_named_before_anything_starts(self, cluster, tmp_path):
         private, model = tmp_path / "private", tmp_path / "model"
         write_model(model)
@@ -152,7 +149,6 @@ class TestOnOneCluster:
         eventually(lambda: cluster.state() == FREE, "Ray to free the nodes", 60)
 
 
-@needs_link
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_cut_link(doomed, tmp_path, engine):
     """Requests fail at once, long before the silence is noticed. The node is still the cause."""

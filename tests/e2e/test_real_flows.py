@@ -23,8 +23,6 @@ def failed(run):
 
 def test_external_pd_over_mooncake(tmp_path):
     run = run_flow(tmp_path, "external_pd", "--transfer=mooncake")
-    if run.result["verdict"] == "unfit":
-        pytest.skip(run.result["error"]["message"])
     assert failed(run) == []
 
 
