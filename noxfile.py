@@ -1,3 +1,7 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["nox>=2026.10.20", "uv>=0.13"]
+# ///
 """Sessions. Run them with ``ci/nox``, or with a nox of your own; ``-l`` lists them."""
 
 import json
@@ -10,102 +14,126 @@ import nox.command
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from ci import benchmarks, bootstrap, releases, venvs
+from ci import benchmarks, pins, releases, venvs
 
-nox.options.default_venv_backend = "none"  # ci/venvs.py makes them: a flow's depends on the host
+nox.needs_version = ">=2025.2.9"  # the first to read the header above, and so to fetch uv
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_venv = "yes"
+nox.options.error_on_missing_interpreters = True
 nox.options.sessions = ["lint", "types", "tests"]
+
+PYTHON = None if sys.version_info < (3, 14) else "3.13"  # the newest that SGLang has wheels for
+release_pythons: dict[str, str] = {}
 
 
 def run(session: nox.Session, *argv: str | Path, **env: str) -> None:
     # Should nox be killed, splitrig's guardian sees it. On Ctrl-C, give it time to write a record.
-    env["SPLITRIG_OWNER_PID"] = str(os.getpid())
-    env["PYTHONDONTWRITEBYTECODE"] = ""  # or each run would compile SGLang anew
-    session.run(*map(str, argv), env=env, interrupt_timeout=60, terminate_timeout=10)
+    env |= {"SPLITRIG_OWNER_PID": str(os.getpid()), **venvs.KEEP_BYTECODE}
+    session.run(*argv, env=env, stderr=None, interrupt_timeout=60, terminate_timeout=10)
 
 
-def flow_session(name: str, summary: str) -> None:
+def flow_session(name: str) -> None:
     def flow(session: nox.Session) -> None:
+        venvs.for_flow(session, name)
         session.chdir(session.invoked_from)
-        splitrig = venvs.for_flow(name, session.posargs) / "splitrig"
-        run(session, splitrig, "run", name, *session.posargs)
+        run(session, "splitrig", "run", name, *session.posargs)
 
-    flow.__doc__ = summary
-    nox.session(name=name)(flow)
-
-
-for name, summary in venvs.flows().items():
-    flow_session(name, summary)
+    flow.__doc__ = f"The flow {name}. `-- --help` describes it."
+    nox.session(name=name, python=PYTHON)(flow)
 
 
-@nox.session
+for name in venvs.FLOWS:
+    flow_session(name)
+
+
+@nox.session(python=PYTHON)
+def splitrig(session: nox.Session) -> None:
+    """Any splitrig command, without torch or SGLang: `-- devices`."""
+    venvs.checkout(session)
+    session.chdir(session.invoked_from)
+    run(session, "splitrig", *(session.posargs or ["--help"]))
+
+
+@nox.session(python=PYTHON)
 def tests(session: nox.Session) -> None:
     """The quick tests: no torch, no model, no GPU."""
-    pytest = venvs.project("tests", groups=["test"]) / "pytest"
-    run(session, pytest, "-q", "--numprocesses=auto", "--maxprocesses=8", *session.posargs)
+    venvs.checkout(session, groups=["test"])
+    run(session, "pytest", "-q", "--numprocesses=auto", "--maxprocesses=8", *session.posargs)
 
 
-@nox.session
+@nox.session(python=PYTHON)
 def lint(session: nox.Session) -> None:
     """ruff on all code, and the direction of imports."""
-    tools = venvs.project("lint", groups=["lint"])
-    run(session, tools / "ruff", "check")
-    run(session, tools / "ruff", "format", "--check")
-    run(session, tools / "lint-imports")
+    venvs.checkout(session, groups=["lint"])
+    run(session, "ruff", "check")
+    run(session, "ruff", "format", "--check")
+    run(session, "lint-imports")
 
 
-@nox.session
+@nox.session(python=PYTHON)
 def types(session: nox.Session) -> None:
     """Strict mypy on the source."""
-    run(session, venvs.project("types", groups=["types"]) / "mypy")
+    venvs.checkout(session, groups=["types"])
+    run(session, "mypy")
 
 
-@nox.session
+@nox.session(python=PYTHON)
 def e2e(session: nox.Session) -> None:
     """Real SGLang on a CPU, with planted faults."""
-    pytest = venvs.project("e2e", ["engine", "ray"], ["browser", "test"]) / "pytest"
-    run(session, pytest, "-m", "e2e", "--timeout=1500", *session.posargs)
+    venvs.checkout(session, ["engine", "ray"], ["browser", "test"])
+    run(session, "pytest", "-m", "e2e", "--timeout=1500", *session.posargs)
 
 
-@nox.session
+@nox.session(python=PYTHON)
 def multi_host(session: nox.Session) -> None:
     """Real SGLang across two Ray nodes, each in a network namespace."""
-    pytest = venvs.project("multi_host", ["engine", "ray"], ["test"]) / "pytest"
-    run(session, pytest, "-m", "multi_host", "--timeout=1500", *session.posargs)
+    venvs.checkout(session, ["engine", "ray"], ["test"])
+    run(session, "pytest", "-m", "multi_host", "--timeout=1500", *session.posargs)
 
 
-@nox.session
+@nox.session(python=PYTHON)
 def device(session: nox.Session) -> None:
     """The tests that need a real NVIDIA GPU."""
-    pytest = venvs.project("device", ["cuda", "engine-cuda"], ["test"]) / "pytest"
-    run(session, pytest, "-m", "device", "--timeout=900", *session.posargs)
+    venvs.checkout(session, ["cuda", "engine-cuda"], ["test"])
+    run(session, "pytest", "-m", "device", "--timeout=900", *session.posargs)
 
 
-@nox.session
+@nox.session(python=PYTHON)
+@nox.parametrize("version", list(releases.INSTALLS), ids=list(releases.INSTALLS))
+def sglang(session: nox.Session, version: str) -> None:
+    """Install one SGLang release, for `contracts`."""
+    for step in releases.INSTALLS[version]:
+        venvs.install(session, *step)
+    release_pythons[version] = str(Path(session.bin, "python"))
+
+
+@nox.session(python=PYTHON, requires=["sglang"])
 def contracts(session: nox.Session) -> None:
     """Give every plan to the real argument parser of each known SGLang release."""
-    pythons = json.dumps({version: str(path) for version, path in releases.interpreters().items()})
-    pytest = venvs.project("tests", groups=["test"]) / "pytest"
-    run(session, pytest, "-m", "contracts", *session.posargs, SPLITRIG_TEST_RELEASES=pythons)
+    venvs.checkout(session, groups=["test"])
+    pythons = json.dumps(release_pythons)
+    run(session, "pytest", "-m", "contracts", *session.posargs, SPLITRIG_TEST_RELEASES=pythons)
 
 
-@nox.session
+@nox.session(python=PYTHON)
 def install(session: nox.Session) -> None:
     """Install splitrig outside the checkout, as users do, and run it there."""
-    pytest = venvs.project("tests", groups=["test"]) / "pytest"
-    uv = str(bootstrap.tools() / "uv")
-    run(session, pytest, "-m", "install", "--timeout=3600", *session.posargs, SPLITRIG_TEST_UV=uv)
+    venvs.checkout(session, groups=["test"])
+    venvs.install(session, *pins.pinned(pins.BOOTSTRAP_PINS), "uv")
+    tests = ["-m", "install", "--timeout=3600", *session.posargs]
+    run(session, "pytest", *tests, **pins.index(os.environ))
 
 
-@nox.session
+@nox.session(python=PYTHON)
 def bench(session: nox.Session) -> None:
     """Ratios to peers and floors. `-- NAME [ARGS]` runs one script of tests/benchmarks."""
-    python = (
-        venvs.project("bench", ["engine", "ray"], ["bench", "test"], compile_all=True) / "python"
-    )
+    scripts = benchmarks.chosen(session.posargs)
+    session.env["UV_COMPILE_BYTECODE"] = "1"  # or whichever side runs first would pay for it
+    venvs.checkout(session, ["engine", "ray"], ["bench", "test"])
     missed = []
-    for script in benchmarks.chosen(session.posargs):
+    for script in scripts:
         try:
-            run(session, python, *script)
+            run(session, "python", *script)
         except nox.command.CommandFailed:
             missed.append(Path(script[0]).name)
     if missed:

@@ -1,22 +1,12 @@
-"""An interpreter for each SGLang release that splitrig knows."""
+"""How to install each SGLang release that splitrig knows: the arguments of each step."""
 
-from pathlib import Path
+from ci.pins import PINS, SLIME_PINS, pinned
 
-from ci import venvs
-
-
-def interpreters() -> dict[str, Path]:
-    engine = [*venvs.pinned(), "sglang==0.5.23", "sglang-router"]
-    installs = {
-        "0.5.15.post1": [
-            [*venvs.pinned(venvs.CONSTRAINTS / "slime-sglang.txt"), "--group=slime-sglang"]
-        ],
-        "0.5.23": [engine],
-        # 1.0.1 does not resolve whole, for want of a kernel wheel, so it is laid over 0.5.23's
-        # requirements. That is enough for its parser.
-        "1.0.1": [[*engine, "blake3", "meteorjson"], ["--no-deps", "sglang==1.0.1"]],
-    }
-    return {
-        version: venvs.build(f"contracts-{version}", *steps) / "python"
-        for version, steps in installs.items()
-    }
+_ENGINE = [*pinned(PINS), "sglang==0.5.23", "sglang-router"]
+INSTALLS = {
+    "0.5.15.post1": [[*pinned(SLIME_PINS), "--group=slime-sglang"]],
+    "0.5.23": [_ENGINE],
+    # 1.0.1 does not resolve whole, for want of a kernel wheel, so it is laid over 0.5.23's
+    # requirements. That is enough for its parser.
+    "1.0.1": [[*_ENGINE, "blake3", "meteorjson"], ["--no-deps", "sglang==1.0.1"]],
+}
