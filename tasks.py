@@ -21,24 +21,29 @@ def call(*argv: str | Path) -> None:
         raise Exit(code=status)
 
 
-def splitrig(command: str, **options: str | bool) -> None:
-    """nox installs the command. It runs outside nox, which would turn its status into 1."""
+def light() -> Path:
+    """The venv of the ``splitrig`` session, which has no torch or SGLang."""
     call(sys.executable, ROOT / "ci" / "nox", "-s", "splitrig", "--install-only", "--envdir=.nox")
+    return VENVS / "splitrig"
+
+
+def fullest() -> Path:
+    """The newest venv with an engine, unless pyproject.toml has changed since its session ran."""
+    installs = VENVS.glob("*/lib/python*/site-packages/splitrig-*.dist-info")
+    for install in sorted(installs, key=os.path.getmtime, reverse=True):
+        current = install.stat().st_mtime >= (ROOT / "pyproject.toml").stat().st_mtime
+        if current and (install.parent / "sglang").exists():
+            return install.parents[3]
+    return light()
+
+
+def splitrig(venv: Path, command: str, **options: str | bool) -> None:
+    """Outside nox, which would turn each failing status into 1."""
     flags = []
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
         flags += [flag] if value is True else [f"{flag}={value}"] if value else []
-    call(VENVS / "splitrig" / "bin" / "splitrig", command, *flags)
-
-
-def newest_engine_python() -> str:
-    """Of the session that installed SGLang last for a flow or a test, if any has."""
-    found = [
-        sglang
-        for sglang in VENVS.glob("*/lib/python*/site-packages/sglang-*.dist-info")
-        if (sglang.parents[3] / "bin" / "splitrig").exists()
-    ]
-    return str(max(found, key=os.path.getmtime).parents[3] / "bin" / "python") if found else ""
+    call(venv / "bin" / "splitrig", command, *flags)
 
 
 @task
@@ -53,6 +58,7 @@ def prepare_models(
 ) -> None:
     """Fetch and verify what a flow needs, so that it runs without the network."""
     splitrig(
+        light(),
         "prepare-models",
         profile=profile,
         flow=flow,
@@ -66,7 +72,7 @@ def prepare_models(
 @task
 def doctor(c: Context, json: bool = False, engine_python: str = "") -> None:
     """Say what this host has, and which flows it can run."""
-    splitrig("doctor", json=json, engine_python=engine_python or newest_engine_python())
+    splitrig(fullest(), "doctor", json=json, engine_python=engine_python)
 
 
 @task
@@ -74,13 +80,13 @@ def matrix(
     c: Context, flow: str = "", profile: str = "", min_gpus: str = "", max_gpus: str = ""
 ) -> None:
     """Print a GitHub Actions matrix of the flows and profiles."""
-    splitrig("matrix", flow=flow, profile=profile, min_gpus=min_gpus, max_gpus=max_gpus)
+    splitrig(light(), "matrix", flow=flow, profile=profile, min_gpus=min_gpus, max_gpus=max_gpus)
 
 
 @task
 def clean(c: Context, dry_run: bool = False) -> None:
     """Remove what killed runs left behind, and nothing else."""
-    splitrig("clean", dry_run=dry_run)
+    splitrig(light(), "clean", dry_run=dry_run)
 
 
 @task
