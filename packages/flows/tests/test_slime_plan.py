@@ -42,11 +42,13 @@ UPSTREAM = """
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
+    for name in ("HF_HUB_CACHE", "HF_ASSETS_CACHE"):
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", str(tmp_path / "hf"))
     for option, (name, _, entry) in installation._CHECKOUTS.items():
         monkeypatch.setitem(installation._CHECKOUTS, option, (name, tmp_path / option, entry))
 
     def make(env=None, **options):
-        environ = own_environ(tmp_path, SPLITRIG_SIM_GPUS="8", HF_HOME=str(tmp_path / "hf"))
+        environ = own_environ(tmp_path, SPLITRIG_SIM_GPUS="8")
         environ |= {"WANDB_API_KEY": "", **(env or {})}
         options = Options(**{"profile": "slime", "runs_dir": tmp_path / "runs", **options})
         found = dry_run(find_flow("external_pd"), options, environ)

@@ -13,7 +13,7 @@ import pytest
 import slime_standin
 from driving import Running, alive, eventually, finished
 from guardian_support import own_environ
-from trainer_stubs import serving
+from hub_stub import stub_hub
 
 from splitrig.envhelpers import UnfitError
 from splitrig.flows._core.flow import Job, find_flow
@@ -105,8 +105,9 @@ def test_the_flag_check_tells_bad_arguments_from_a_bad_installation(
 
 
 @pytest.fixture
-def job(tmp_path):
+def job(tmp_path, monkeypatch):
     _, env = slime_standin.write(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", env["HF_ASSETS_CACHE"])
 
     def make(variables=None, **changes):
         options = {
@@ -166,27 +167,15 @@ def test_a_killed_conversion_is_not_taken_as_done(tmp_path):
     assert (only / "release").is_dir()
 
 
-def test_the_dataset_is_fetched_once_and_again_when_damaged(job, tmp_path, monkeypatch):
-    from huggingface_hub import constants
-
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    file, fetched = tmp_path / "served.parquet", []
+def test_the_dataset_is_fetched_once_and_again_when_damaged(job, tmp_path):
+    file = tmp_path / "served.parquet"
     pyarrow.parquet.write_table(pyarrow.table({"messages": ["m"], "label": ["4"]}), file)
-
-    def reply(path, body):
-        if not path.startswith("/datasets/zhuzilin/gsm8k/resolve/"):
-            return 404, b"{}", {}
-        fetched.extend([] if body is None else [path])
-        return 200, file.read_bytes(), {"X-Repo-Commit": "ab" * 20, "ETag": '"1"'}
-
-    with serving(reply) as url:
-        variables = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "hub")}
-        wanted = job(variables, prompts=None, train_arg=["--ref-load=/mine"])
+    files = {assets.DATA_FILE: file.read_bytes(), "test.parquet": b"x"}
+    wanted = job(prompts=None, train_arg=["--ref-load=/mine"])
+    with stub_hub(tmp_path, f"datasets/{assets.DATASET}", files) as hub:
         assets.prepare(wanted, print)
         assets.prepare(wanted, print)
-        assert len(fetched) == 1
-        assets.dataset_path(wanted).write_bytes(b"PAR1")
+        assert hub.fetched == [assets.DATA_FILE]
+        assets.dataset_path().write_bytes(b"PAR1")
         assets.prepare(wanted, print)
-    assert assets.dataset_path(wanted).read_bytes() == file.read_bytes()
+        assert assets.dataset_path().read_bytes() == file.read_bytes()

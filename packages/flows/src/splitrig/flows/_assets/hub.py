@@ -1,107 +1,116 @@
-"""Download the files that serving and training a model need, and no others."""
+"""Files from the Hugging Face Hub, in the Hub's own cache, where other tools share them."""
 
-import io
-from collections.abc import Callable, Mapping
-from fnmatch import fnmatch
+import contextlib
+import sys
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, hf_hub_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.weightsync import INDEX, read_object
-
-_BESIDE_THE_WEIGHTS = (
-    "config.json",
-    "*_config.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.*",
-    "vocab.*",
-    "*.model",
-    "*.py",
-    "*.tiktoken",
-)
 
 
-def fetch(
-    name: str,
-    cache: Path,
-    environ: Mapping[str, str],
-    report: Callable[[str], None],
-    is_sound: Callable[[Path], bool],
-) -> str:
-    """Bring the newest revision into the cache, replacing damaged files, and return its id."""
-    endpoint = environ.get("HF_ENDPOINT", "").rstrip("/") or None
-    token = environ.get("HF_TOKEN") or None
-
-    def download(file: str) -> Path:
-        options: dict[str, Any] = {
-            "revision": revision,
-            "cache_dir": cache,
-            "endpoint": endpoint,
-            "token": token,
-            "tqdm_class": _reporting_bar(f"fetching {name}: {file}", report),
-        }
-        path = Path(hf_hub_download(name, file, **options))
-        if sizes[file] not in (None, path.stat().st_size) or not is_sound(path):
-            report(f"{file} is damaged; fetching it again")
-            hf_hub_download(name, file, force_download=True, **options)
-        return path
-
+def locate(name: str, kind: str = "model") -> Path:
+    """The cached snapshot, without the network. Its revision reads ``main`` until there is one."""
     try:
-        info = HfApi(endpoint, token).model_info(name, files_metadata=True, timeout=30)
-        revision = str(info.sha)
-        sizes = {f.rfilename: f.size for f in info.siblings or () if "/" not in f.rfilename}
-        if INDEX not in sizes and "model.safetensors" not in sizes:
-            raise InputError(f"{name} has no safetensors weights; other formats are not read")
-        for file in sorted(sizes):
-            if any(fnmatch(file, pattern) for pattern in _BESIDE_THE_WEIGHTS):
-                download(file)
-        # Weights come last: a snapshot that has them all then has everything else too.
-        index = read_object(download(INDEX)) if INDEX in sizes else {}
-        for file in sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]:
-            if file not in sizes:
-                raise InputError(f"{name} is incomplete on the Hub: {file} is missing")
-            download(file)
-    except InputError:
-        raise
-    except GatedRepoError:
-        raise InputError(f"{name} is gated: accept its terms on the Hub and set HF_TOKEN") from None
-    except (RepositoryNotFoundError, HFValidationError):
-        raise InputError(
-            f"there is no directory and no model on the Hub named {name}. "
-            "Check the spelling; a private model needs HF_TOKEN."
-        ) from None
-    except Exception as error:  # which HTTP library's errors arrive depends on the Hub's release
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-        raise UnfitError(
-            f"cannot fetch {name} into {cache}: {cause}. Check the network and the disk, and run "
-            "it again (finished files are kept), or name a directory that holds the model."
-        ) from error
-    return revision
+        found = snapshot_download(name, repo_type=kind, local_files_only=True, ignore_patterns="*")
+    except (OSError, ValueError):
+        folder = repo_folder_name(repo_id=name, repo_type=kind)
+        return Path(constants.HF_HUB_CACHE, folder, "snapshots", "main").absolute()
+    return Path(found)
 
 
-def _reporting_bar(title: str, report: Callable[[str], None]) -> type[tqdm]:
-    """A progress bar that draws nothing, and reports a line for each tenth of a file."""
+class Repository:
+    """The newest revision of a model or a data set. ``sizes`` is 0 where a mirror is silent."""
 
-    class Bar(tqdm):
-        tenths = -1
+    def __init__(self, name: str, kind: str, way_out: str) -> None:
+        self._name, self._kind, self._way_out = name, kind, way_out
+        with self._explained():
+            info: Any = HfApi().repo_info(name, repo_type=kind, files_metadata=True, timeout=30)
+        self.sizes = {
+            f.rfilename: f.size or 0 for f in info.siblings or () if "/" not in f.rfilename
+        }
 
+    def fetch(
+        self,
+        files: Collection[str],
+        is_sound: Callable[[Path], bool],
+        report: Callable[[str], None] | None = None,
+    ) -> Path:
+        """Return the snapshot, with these files in it and sound. ``report`` shows the download.
+
+        One by one: ``snapshot_download`` needs a listing that some mirrors lack, and finishes its
+        files even when it is interrupted.
+        """
+        if absent := sorted(set(files) - self.sizes.keys()):
+            raise InputError(f"{self._name} is incomplete on the Hub: {absent[0]} is missing")
+        snapshot = locate(self._name, self._kind)
+        held = {file: path for file in files if (path := snapshot / file).exists()}
+        damaged = [
+            file
+            for file, path in held.items()
+            if self.sizes[file] not in (0, path.stat().st_size) or not is_sound(path)
+        ]
+        total = sum(self.sizes[file] for file in files if file in damaged or file not in held)
+        title = f"fetching {self._name}" + (f" again ({damaged[0]} is damaged)" if damaged else "")
+        with self._explained(), _meter(title, total, report) as counter:
+            for file in files:
+                options: dict[str, Any] = {"force_download": file in damaged, "tqdm_class": counter}
+                hf_hub_download(self._name, file, repo_type=self._kind, **options)
+        return locate(self._name, self._kind)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        name = self._name
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise InputError(
+                f"{name} is gated: accept its terms on the Hub and set HF_TOKEN"
+            ) from None
+        except Exception as error:  # which HTTP library's errors arrive depends on the release
+            unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+            if unknown and self._kind == "model":
+                raise InputError(
+                    f"there is no directory and no model on the Hub named {name}. "
+                    "Check the spelling; a private model needs HF_TOKEN."
+                ) from None
+            cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+            raise UnfitError(
+                f"cannot fetch {name} into {constants.HF_HUB_CACHE}: {cause}. Check the network "
+                f"and the disk, and run it again (finished files are kept), or {self._way_out}."
+            ) from error
+
+
+@contextlib.contextmanager
+def _meter(title: str, total: int, report: Callable[[str], None] | None) -> Iterator[type[tqdm]]:
+    """Sums the library's bars, one a file, into one bar on a terminal, else a line a quarter."""
+    count = quarters = 0
+
+    class Counter(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
-            options |= {"disable": False, "file": io.StringIO(), "name": None}
-            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+            bar.total = max(bar.total, count + (options.get("total") or 0))
+            self.counts = not str(options.get("name")).endswith(".transfer")  # Xet has two a file
+            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
-        def display(self, *args: Any, **options: Any) -> None:
-            total = self.total or 0
-            tenths = 10 * self.n // total if total >= 10**7 else 0
-            if tenths > self.tenths:
-                self.tenths = tenths
-                share = f", {self.n / 1e6:,.0f} of {total / 1e6:,.0f} MB" if tenths else ""
-                report(title + share)
+        def update(self, n: int = 1) -> None:
+            nonlocal count, quarters
+            count += n * self.counts
+            bar.update(n * self.counts)
+            if report and bar.disable and quarters < (reached := 4 * count // (bar.total or 1)) < 4:
+                quarters = reached
+                report(f"{title}: {count / 1e6:,.0f} of {bar.total / 1e6:,.0f} MB")
 
-    return Bar
+    if report:
+        report(title)
+    hidden = not (report and sys.stderr.isatty())
+    # A line below the cursor, since a run keeps its ticking line there.
+    with tqdm(  # type: ignore[no-untyped-call]
+        total=total, unit="B", unit_scale=True, disable=hidden, leave=False, position=1
+    ) as bar:
+        yield Counter
+    if not hidden:
+        print(end="\r", file=sys.stderr)

@@ -1,27 +1,24 @@
 """Find, fetch and verify a model: a local directory, or a name on the Hugging Face Hub.
 
-Downloads go to the Hub's own cache, so other tools share them. We keep no marker there: a cached
-model counts as done when it verifies, and ``refs/main`` points at a download only once it has.
+We keep no marker in the Hub's cache: a cached model counts as done when it verifies.
 """
 
 import hashlib
 import json
 import os
 import re
-import shutil
-import uuid
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from fnmatch import fnmatch
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from huggingface_hub import constants
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.weightsync import DeltaError, read_checkpoint, read_object
+from splitrig.flows._assets.drafts import drafted
+from splitrig.weightsync import INDEX, DeltaError, read_checkpoint, read_object
 
 Progress = Callable[[str], None]
 
-LOCK_TIMEOUT = 3600.0
 MAX_SETTINGS_BYTES = 64 << 20
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SETTINGS = (
@@ -29,45 +26,45 @@ _SETTINGS = (
     "chat_template.json",
     "config.json",
     "generation_config.json",
-    "model.safetensors.index.json",
+    INDEX,
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "vocab.json",
 )
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
+_BESIDE_THE_WEIGHTS = (
+    *_SETTINGS,
+    *_VOCABULARIES,
+    "*_config.json",
+    "chat_template.*",
+    "merges.txt",
+    "tokenizer.*",
+    "*.py",
+)
 
 
-def locate_model(name_or_dir: str | Path, environ: Mapping[str, str] | None = None) -> Path:
+def locate_model(name_or_dir: str | Path) -> Path:
     """Where the model lies, without the network or any check.
 
     The revision of a model that is not cached yet is unknown, and reads ``main``.
     """
     if (directory := _local(name_or_dir)) is not None:
         return directory
-    repo = _repo_folder(str(name_or_dir), os.environ if environ is None else environ)
-    try:
-        revision = (repo / "refs" / "main").read_text(errors="replace").strip()
-    except OSError:
-        revision = ""
-    return repo / "snapshots" / (revision if revision.isalnum() else "main")
+    from splitrig.flows._assets import hub
+
+    return hub.locate(str(name_or_dir))
 
 
-def prepare_model(
-    name_or_dir: str | Path,
-    progress: Progress | None = None,
-    environ: Mapping[str, str] | None = None,
-) -> Path:
+def prepare_model(name_or_dir: str | Path, progress: Progress | None = None) -> Path:
     """Return a verified checkpoint directory, fetching only what is missing or damaged."""
-    environ = os.environ if environ is None else environ
-    report = progress or (lambda line: None)
     directory = _local(name_or_dir)
     try:
         if directory is None:
-            return _prepare_cached(str(name_or_dir), report, environ)
+            return _prepare_cached(str(name_or_dir), progress or (lambda line: None))
         if fault := _fault(directory):
             raise InputError(f"the model in {directory} is incomplete: {fault}")
-        return _with_plain_json(directory, environ)
+        return _with_plain_json(directory)
     except OSError as error:
         kind = UnfitError if directory is None else InputError
         raise kind(
@@ -75,52 +72,45 @@ def prepare_model(
         ) from error
 
 
-def _prepare_cached(name: str, report: Progress, environ: Mapping[str, str]) -> Path:
-    snapshot = locate_model(name, environ)
+def derived_folder(kind: str) -> Path:
+    """Where copies of a model in another form are kept."""
+    return Path(constants.HF_ASSETS_CACHE, "splitrig", kind).absolute()
+
+
+def _prepare_cached(name: str, report: Progress) -> Path:
+    from splitrig.flows._assets import hub
+
+    snapshot = hub.locate(name)
     report(f"verifying {name}" if snapshot.is_dir() else f"looking for {name}")
     fault = _snapshot_fault(snapshot)
     if fault is None:
         return snapshot
-    for variable in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
-        if environ.get(variable, "").upper() in {"1", "ON", "YES", "TRUE"}:
-            state = f"incomplete ({fault})" if snapshot.is_dir() else "not cached"
-            raise UnfitError(
-                f"{name} is {state} in {snapshot.parents[2]}, and {variable} forbids a download. "
-                f"Run `splitrig prepare-models` once without {variable}, or name a directory."
-            )
-
-    from splitrig.flows._assets.hub import fetch
-
-    repo = _repo_folder(name, environ)
-    with _lock(repo, name, report):
-        snapshot = locate_model(name, environ)
-        if _snapshot_fault(snapshot) is None:
-            return snapshot
-        revision = fetch(name, repo.parent, environ, report, is_sound=_is_sound)
-        snapshot = repo / "snapshots" / revision
-        report(f"verifying {name}")
-        if fault := _snapshot_fault(snapshot):
-            raise UnfitError(f"the download of {name} in {snapshot} is incomplete: {fault}")
-        (repo / "refs").mkdir(exist_ok=True)
-        draft = repo / f".main.{uuid.uuid4().hex}"
-        draft.write_text(revision)
-        draft.replace(repo / "refs" / "main")
+    if constants.HF_HUB_OFFLINE:
+        state = f"incomplete ({fault})" if snapshot.is_dir() else "not cached"
+        raise UnfitError(
+            f"{name} is {state} in {snapshot.parents[2]}, and HF_HUB_OFFLINE or "
+            "TRANSFORMERS_OFFLINE forbids a download. Run `splitrig prepare-models` once with "
+            "neither set, or name a directory."
+        )
+    repo = hub.Repository(name, "model", "name a directory that holds the model")
+    if INDEX not in repo.sizes and "model.safetensors" not in repo.sizes:
+        raise InputError(f"{name} has no safetensors weights; other formats are not read")
+    small = [file for file in repo.sizes if any(fnmatch(file, it) for it in _BESIDE_THE_WEIGHTS)]
+    snapshot = repo.fetch(small, _is_sound)
+    # Weights come last: a snapshot that has them all then has everything else too.
+    shards = _shards_in(snapshot / INDEX) if INDEX in repo.sizes else ["model.safetensors"]
+    snapshot = repo.fetch(shards, _is_sound, report)
+    report(f"verifying {name}")
+    if fault := _snapshot_fault(snapshot):
+        raise UnfitError(f"the download of {name} in {snapshot} is incomplete: {fault}")
     return snapshot
 
 
-def _lock(repo: Path, name: str, report: Progress) -> AbstractContextManager[object]:
-    """Lock beside the cache, where every container that shares the cache sees it."""
-    path = repo.parent / ".locks" / repo.name / "splitrig.lock"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path)
+def _shards_in(index: Path) -> list[str]:
     try:
-        return lock.acquire(timeout=0)
-    except Timeout:
-        report(f"waiting for another process that is fetching {name}")
-    try:
-        return lock.acquire(timeout=LOCK_TIMEOUT, poll_interval=0.2)
-    except Timeout:
-        raise UnfitError(f"another process has held {path} for {LOCK_TIMEOUT:.0f} s") from None
+        return sorted(set(read_object(index)["weight_map"].values()))
+    except (DeltaError, KeyError, AttributeError, TypeError) as error:
+        raise UnfitError(f"the download of {index} names no shards: {error}") from None
 
 
 def _local(name_or_dir: str | Path) -> Path | None:
@@ -136,19 +126,6 @@ def _local(name_or_dir: str | Path) -> Path | None:
     raise InputError(
         f"the model {text!r} is neither a directory nor a Hub name such as Qwen/Qwen3-0.6B"
     )
-
-
-def _hf_folder(environ: Mapping[str, str], below_home: str, *variables: str) -> Path:
-    """The Hub library's rule for its folders, which it applies only to os.environ at import."""
-    caches = environ.get("XDG_CACHE_HOME") or Path(environ.get("HOME") or "~", ".cache")
-    home = environ.get("HF_HOME") or Path(caches, "huggingface")
-    folder = next(filter(None, map(environ.get, variables)), None) or Path(home, below_home)
-    return Path(folder).expanduser().absolute()
-
-
-def _repo_folder(name: str, environ: Mapping[str, str]) -> Path:
-    cache = _hf_folder(environ, "hub", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
-    return cache / f"models--{name.replace('/', '--')}"
 
 
 def _fault(directory: Path) -> str | None:
@@ -187,7 +164,7 @@ def _is_sound(path: Path) -> bool:
         return hashlib.file_digest(file, "sha256").hexdigest() == expected
 
 
-def _with_plain_json(directory: Path, environ: Mapping[str, str]) -> Path:
+def _with_plain_json(directory: Path) -> Path:
     """The directory itself, or a view of it with its JSON in plain UTF-8.
 
     Transformers and SGLang refuse the byte order marks and UTF-16 that Windows tools save.
@@ -202,20 +179,18 @@ def _with_plain_json(directory: Path, environ: Mapping[str, str]) -> Path:
     if not recoded:
         return directory
     key = hashlib.sha256(repr((files, recoded)).encode()).hexdigest()[:16]
-    view = _hf_folder(environ, "assets", "HF_ASSETS_CACHE") / "splitrig" / "utf8-v1" / key
+    view = derived_folder("utf8-v1") / key
     if view.is_dir():
         return view
-    draft = view.with_name(f".{uuid.uuid4().hex}")
-    draft.mkdir(parents=True)
     try:
-        for path in files:
-            if path.name in recoded:
-                (draft / path.name).write_bytes(recoded[path.name])
-            else:
-                (draft / path.name).symlink_to(path)
-        draft.rename(view)
+        with drafted(view) as draft:
+            draft.mkdir()
+            for path in files:
+                if path.name in recoded:
+                    (draft / path.name).write_bytes(recoded[path.name])
+                else:
+                    (draft / path.name).symlink_to(path)
     except OSError:
-        shutil.rmtree(draft)
         if not view.is_dir():  # else another process published the same view first
             raise
     return view

@@ -67,7 +67,7 @@ def _memory() -> dict[str, int | None]:
 def _disks(environ: Mapping[str, str]) -> list[dict[str, Any]]:
     places = {
         "runs": Path.cwd(),
-        "models": locate_model(PROFILES["cpu"].model, environ).parents[2],
+        "models": locate_model(PROFILES["cpu"].model).parents[2],
         "temp": Path(environ.get("TMPDIR") or tempfile.gettempdir()),
         "shm": Path("/dev/shm"),
     }

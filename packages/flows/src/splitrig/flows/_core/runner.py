@@ -61,7 +61,7 @@ def dry_run(flow: Flow, options: Options, environ: Mapping[str, str]) -> dict[st
             f"it could not start here, and may be planned otherwise where it can: {error}"
         )
     name = _model_name(job)
-    model = locate_model(name, environ) if name else _simulated_model(job, record)
+    model = locate_model(name) if name else _simulated_model(job, record)
     with (
         _reserved(job, record) as cluster,
         Guardian(environ=environ) as guardian,
@@ -118,7 +118,7 @@ def execute(
 def prepare(job: Job, progress: Progress) -> Path | None:
     """Fetch what the job needs and lacks; returns its model."""
     name = _model_name(job)
-    model = prepare_model(name, progress, job.environ) if name else None
+    model = prepare_model(name, progress) if name else None
     job.flow.prepare(job, progress)
     return model
 

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from splitrig.flows._assets.drafts import drafted
 from splitrig.weightsync import read_checkpoint
 
 # Given a tensor's name and its bytes in the base: its new bytes, or None to keep those.
@@ -18,19 +19,14 @@ _OTHER_WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpa
 
 def export_checkpoint(base: Path, target: Path, new_bytes: NewBytes) -> None:
     """Create ``target``, which appears whole or not at all."""
-    draft = target.with_name(f".{target.name}.tmp")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        checkpoint = read_checkpoint(base)
+    checkpoint = read_checkpoint(base)
+    with drafted(target) as draft:
+        draft.mkdir()
         for name, path in checkpoint.files.items():
             if name in checkpoint.shards:
                 _write_shard(path, checkpoint.shards[name].tensors, draft / name, new_bytes)
             elif path.suffix not in _OTHER_WEIGHTS:
                 shutil.copyfile(path, draft / name)
-        draft.rename(target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _write_shard(

@@ -2,16 +2,17 @@
 
 import hashlib
 import shutil
-import uuid
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from splitrig.envhelpers import Guardian, UnfitError, describe_exit
-from splitrig.flows._assets.models import _hf_folder, _lock, locate_model, prepare_model
+from splitrig.flows._assets.drafts import drafted
+from splitrig.flows._assets.models import derived_folder, locate_model, prepare_model
 from splitrig.flows._core.flow import Job, Progress
 from splitrig.flows._core.runner import OWNER_VARIABLE
 from splitrig.flows._trainers.slime import arguments, installation
 from splitrig.flows._trainers.training import as_argv
-from splitrig.pdserver._fleet.watch import log_tail
 
 DATASET, DATA_FILE = "zhuzilin/gsm8k", "train.parquet"
 _COLUMNS = {"messages", "label"}
@@ -23,24 +24,21 @@ def prepare(job: Job, progress: Progress) -> None:
     """Downloads come first, so that a host without GPUs or slime still fills the cache."""
     given = arguments.overrides(job)
     if uses_dataset(job):
-        _fetch_dataset(job, progress)
+        _fetch_dataset(progress)
     if "--ref-load" not in given:
-        located = locate_model(job.options.model or job.profile.model, job.environ)
-        _convert(job, prepare_model(located, environ=job.environ), progress)
+        located = locate_model(job.options.model or job.profile.model)
+        _convert(job, prepare_model(located), progress)
 
 
 def uses_dataset(job: Job) -> bool:
     return not job.options.prompts and "--prompt-data" not in arguments.overrides(job)
 
 
-def dataset_path(job: Job) -> Path:
+def dataset_path() -> Path:
     """Where the dataset lies. Its revision reads ``main`` until it is cached."""
-    from huggingface_hub import try_to_load_from_cache
+    from splitrig.flows._assets import hub
 
-    cache = _hub_cache(job)
-    found = try_to_load_from_cache(DATASET, DATA_FILE, cache, repo_type="dataset")
-    folder = cache / f"datasets--{DATASET.replace('/', '--')}"
-    return Path(found) if isinstance(found, str) else folder / "snapshots/main" / DATA_FILE
+    return hub.locate(DATASET, "dataset") / DATA_FILE
 
 
 def converted_path(job: Job, model: Path) -> Path:
@@ -49,11 +47,7 @@ def converted_path(job: Job, model: Path) -> Path:
     weights = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files]
     source = repr((model.resolve(), weights, arguments.model_flags(job)))
     key = hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
-    return _hf_folder(job.environ, "assets", "HF_ASSETS_CACHE") / "splitrig/torch-dist-v1" / key
-
-
-def _hub_cache(job: Job) -> Path:
-    return _hf_folder(job.environ, "hub", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
+    return derived_folder("torch-dist-v1") / key
 
 
 def _dataset_fault(path: Path) -> str | None:
@@ -67,28 +61,15 @@ def _dataset_fault(path: Path) -> str | None:
     return f"it has no column {min(missing)}" if missing else None
 
 
-def _fetch_dataset(job: Job, progress: Progress) -> None:
-    from huggingface_hub import hf_hub_download
+def _fetch_dataset(progress: Progress) -> None:
+    from splitrig.flows._assets import hub
 
-    cached = dataset_path(job)
-    if _dataset_fault(cached) is None:
+    if _dataset_fault(dataset_path()) is None:
         return
-    progress(f"fetching {DATASET}")
-    way_out = "Run `splitrig prepare-models --profile slime` with the network, or give --prompts"
-    try:
-        hf_hub_download(
-            DATASET,
-            DATA_FILE,
-            repo_type="dataset",
-            cache_dir=_hub_cache(job),
-            endpoint=job.environ.get("HF_ENDPOINT", "").rstrip("/") or None,
-            token=job.environ.get("HF_TOKEN") or None,
-            force_download=cached.exists(),
-        )
-    except Exception as error:  # which HTTP library's errors arrive depends on the Hub's release
-        cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise UnfitError(f"cannot fetch {DATASET}: {cause}. {way_out}") from error
-    if fault := _dataset_fault(dataset_path(job)):
+    way_out = "run `splitrig prepare-models --profile slime` with the network, or give --prompts"
+    repo = hub.Repository(DATASET, "dataset", way_out)
+    repo.fetch([DATA_FILE], lambda path: _dataset_fault(path) is None, progress)
+    if fault := _dataset_fault(dataset_path()):
         raise UnfitError(f"slime cannot read {DATA_FILE} of {DATASET}: {fault}. Give --prompts")
 
 
@@ -97,17 +78,24 @@ def _convert(job: Job, model: Path, progress: Progress) -> None:
     if _is_whole(done):
         return
     found = installation.require(job, "torch")
-    with _lock(done, "the model in Megatron's format", progress):
+    lock = FileLock(done.with_suffix(".lock"), timeout=_CONVERSION_SECONDS)
+    try:
+        held = lock.acquire(timeout=0)
+    except Timeout:
+        progress("waiting for another process that is converting the model")
+        try:
+            held = lock.acquire()
+        except Timeout:
+            raise UnfitError(
+                f"another process has held {lock.lock_file} for {_CONVERSION_SECONDS} s"
+            ) from None
+    with held:
         if _is_whole(done):
             return
         for stale in (done, *done.parent.glob(f".{done.name}.*")):
             shutil.rmtree(stale, ignore_errors=True)
-        draft = done.with_name(f".{done.name}.{uuid.uuid4().hex}")
-        try:
+        with drafted(done) as draft:
             _run_converter(job, found, model, draft, done.with_suffix(".log"), progress)
-            draft.rename(done)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     progress(f"converted the model: {done}")
 
 
@@ -145,4 +133,5 @@ def _run_converter(
             raise UnfitError(f"{error}; see {log}") from None
     if status or not _is_whole(save):
         how = describe_exit(status) if status else "left no whole checkpoint"
-        raise UnfitError(f"slime's converter {how}. The end of {log}:\n{log_tail(log)}")
+        ending = log.read_text(errors="replace").strip()[-2000:]
+        raise UnfitError(f"slime's converter {how}. The end of {log}:\n{ending}")

@@ -82,9 +82,7 @@ class SlimeTrainer:
         flags: Flags = {
             "--hf-checkpoint": [run.model],
             "--ref-load": [assets.converted_path(run.job, run.model)],
-            "--prompt-data": [
-                self._prompts if run.options.prompts else assets.dataset_path(run.job)
-            ],
+            "--prompt-data": [self._prompts if run.options.prompts else assets.dataset_path()],
             "--num-rollout": [ROLLOUTS],
             "--rollout-external-engine-addrs": [
                 str(engine.url).removeprefix("http://") for engine in planned.engines
