@@ -92,7 +92,7 @@ def test_the_example_flow_runs(tmp_path):
     exec(code, module)
     options = Options(profile="cpu", engine="sim", runs_dir=tmp_path)
     result, _ = execute(module["FLOW"], options, os.environ, lambda event: None)
-    assert [(c["name"], c["ok"]) for c in result["checks"]] == [
+    assert [(c.name, c.ok) for c in result.checks] == [
         ("same_tokens", True),
         ("nothing_left", True),
     ]

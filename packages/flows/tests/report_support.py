@@ -6,7 +6,8 @@ from pathlib import Path
 
 from rdma_machines import hgx
 
-from splitrig.flows._record.rebuild import rebuild
+from splitrig.flows._builtin._released import judge_released
+from splitrig.flows._record import rebuild as _rebuild
 
 # A simulated external_pd. Every release must open it: never edit it, add another beside it.
 FORMAT_1 = Path(__file__).parent / "records" / "format-1"
@@ -14,6 +15,10 @@ HOSTILE = (
     "</pre></title></svg></script><script>window.hit=1</script><img src=x onerror='window.hit=1'>"
     "\"'><iframe src=x></iframe><style>*{display:none}</style><!-- {{ 7*7 }} ]]> &lt;"
 )
+
+
+def rebuild(directory):
+    return _rebuild.rebuild(directory, judge_released)
 
 
 class Kept:

@@ -7,6 +7,8 @@ import pytest
 
 from splitrig.flows._core.flow import Finding, find_flow
 from splitrig.flows._core.judge import judge
+from splitrig.flows._record.events import decode
+from splitrig.flows._record.result import to_json
 
 LOGPROBS = [-0.5, -1.25, -2.0]
 
@@ -73,7 +75,7 @@ def result_of(*changes, last="end"):
         *({"event": "seen", "key": key, "value": value} for key, value in seen.items()),
         {"event": last},
     ]
-    return judge([{**event, "t": 0.0} for event in events], find_flow("external_pd").checks)
+    return to_json(judge([*map(decode, events)], find_flow("external_pd").checks))
 
 
 def failures(*changes):
@@ -136,7 +138,7 @@ def test_a_fault_fails_its_own_check_and_no_other(check, changes):
 
 
 def test_a_record_that_stops_short_is_never_green():
-    result = result_of(last="memory")
+    result = result_of(last="other")
     assert (result["verdict"], result["error"]["kind"]) == ("fail", "killed")
 
 
@@ -154,5 +156,5 @@ def asserts(seen):
 )
 def test_a_check_fails_closed(check):
     events = [{"event": "start", "id": "x", "flow": "f", "profile": "cpu"}, {"event": "end"}]
-    result = judge([{**event, "t": 0.0} for event in events], {"own": check})
+    result = to_json(judge([*map(decode, events)], {"own": check}))
     assert result["checks"][0]["ok"] is False

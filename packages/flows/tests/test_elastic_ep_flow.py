@@ -10,6 +10,7 @@ from splitrig.envhelpers import InputError
 from splitrig.flows._builtin.elastic_ep import FLOW
 from splitrig.flows._core.parameters import Options
 from splitrig.flows._core.runner import dry_run, execute
+from splitrig.flows._record.result import to_json
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def run(tmp_path, environ):
             environ | {"SGLANG_ELASTIC_EXTRA_SERVER_ARGS": args},
             lambda event: None,
         )
-        return result
+        return to_json(result)
 
     return run
 

@@ -12,6 +12,7 @@ from splitrig.envhelpers._vendors.sim import take_memory
 from splitrig.flows._builtin.gpu_hygiene import FLOW
 from splitrig.flows._core.parameters import Options
 from splitrig.flows._core.runner import execute
+from splitrig.flows._record.result import to_json
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def environ(tmp_path):
 
 
 def run(tmp_path, environ, listener=lambda event: None):
-    return execute(FLOW, Options(runs_dir=tmp_path / "runs"), environ, listener)[0]
+    return to_json(execute(FLOW, Options(runs_dir=tmp_path / "runs"), environ, listener)[0])
 
 
 def failed(result):
@@ -46,7 +47,7 @@ def test_memory_that_outlives_the_holder_fails_it(tmp_path, environ, monkeypatch
     with contextlib.ExitStack() as stuck:
 
         def leak(event):
-            if event.get("text") == "killing the holder":
+            if getattr(event, "text", "") == "killing the holder":
                 stuck.enter_context(take_memory(visible_devices(environ)[0].uuid, GIB, environ))
 
         result = run(tmp_path, environ, leak)

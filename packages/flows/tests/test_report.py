@@ -8,15 +8,16 @@ from html.parser import HTMLParser
 import pytest
 from driving import Running, finished
 from junitparser import JUnitXml
-from report_support import FORMAT_1, HOSTILE, Kept
+from report_support import FORMAT_1, HOSTILE, Kept, rebuild
 
 from splitrig.envhelpers import InputError
-from splitrig.flows._record import html as _report
 from splitrig.flows._record import store as _record
 from splitrig.flows._record import views as _views
+from splitrig.flows._record.events import End, decode
 from splitrig.flows._record.html import logs, plots
+from splitrig.flows._record.html import page as _report
 from splitrig.flows._record.html.timeline import timeline
-from splitrig.flows._record.rebuild import rebuild
+from splitrig.flows._record.result import to_json
 
 
 @pytest.fixture
@@ -72,13 +73,13 @@ def test_a_live_run_gets_no_verdict_until_it_is_killed_and_may_then_move(tmp_pat
     with Running(tmp_path, "up", "--engine", "sim", "--profile", "cpu", env=host) as up:
         up.wait_for_step("serving")
         result, wrote = rebuild(up.dir)
-        assert (result["verdict"], wrote) == ("running", [up.dir / "report.html"])
+        assert (result.verdict, wrote) == ("running", [up.dir / "report.html"])
         assert header(wrote[0].read_text()).startswith("RUNNING up")
         assert not (up.dir / "result.json").exists()
     moved = up.dir.resolve().rename(tmp_path / "artifact")
     result, _ = rebuild(moved)
-    assert (result["verdict"], result["error"]["kind"]) == ("fail", "killed")
-    assert json.loads((moved / "result.json").read_text()) == result
+    assert (result.verdict, result.error.kind) == ("fail", "killed")
+    assert json.loads((moved / "result.json").read_text()) == to_json(result)
     page = (moved / "report.html").read_text()
     assert re.match("FAIL up .* in the step “serving at .* the run was killed", header(page))
     assert "decode-0.log" in sections(page)["logs"]
@@ -100,7 +101,7 @@ def test_a_death_is_the_first_cause_and_shows_on_the_timeline(run):
     page = run.build()
     assert "in the step “rollout 3/3” decode-0 died RuntimeError: out of memory" in header(page)
     assert "not reached checkpoint_exact" in words(sections(page)["checks"])
-    drawn = timeline(run.events, broke_off=True)
+    drawn = timeline(_record.read_events(run.dir), broke_off=True)
     marked = [lane.name for lane in (*drawn.steps, *drawn.processes) if lane.bad]
     assert marked == ["rollout \u00d73", "decode-0"]
 
@@ -109,7 +110,7 @@ def test_a_restarted_process_keeps_its_lane():
     events = [{"event": "step", "text": "all", "t": 0}]
     for kind, t in [("process", 0), ("healthy", 1), ("exit", 4), ("process", 6), ("healthy", 8)]:
         events.append({"event": kind, "name": "a", "status": -9, "expected": True, "t": t})
-    (lane,) = timeline([*events, {"event": "end", "t": 10}], broke_off=False).processes
+    (lane,) = timeline([*map(decode, events), End(t=10)], broke_off=False).processes
     assert [(bar.kind, bar.left, bar.width) for bar in lane.bars] == [
         ("starting", 0, 10),
         ("running", 10, 30),
@@ -136,7 +137,7 @@ def test_plots_put_values_where_their_axes_say():
         {"event": "seen", "key": "requests", "value": requests, "t": 5000},
     ]
     values = {}
-    for plot in plots.plots(events):
+    for plot in plots.plots([*map(decode, events)]):
         bottom, top = float(plot.y_ticks[0][1]), float(plot.y_ticks[-1][1])
         (series,) = plot.series
         values[plot.title] = [round(top - y / 100 * (top - bottom), 6) for _, y, _ in series.points]
@@ -157,7 +158,7 @@ def test_each_host_shows_its_own_processes_gpus_and_nics(run, tmp_path):
     assert ("decode-0" in here, "prefill-0" in there) == (False, False)
     assert "decode-0 mlx5_2" in there
     assert shown["layout"].count('class="chosen"') == 8
-    assert re.search("node-b .* processes decode-0 node-a", words(shown["hosts"]))
+    assert re.search("node-a .* node-b .* processes decode-0$", words(shown["hosts"]))
 
 
 def test_hostile_text_stays_text(run):
@@ -230,7 +231,7 @@ def test_a_section_that_fails_costs_only_itself(run):
 
 def test_a_view_that_fails_costs_neither_the_run_nor_the_other_view(run, monkeypatch, capsys):
     monkeypatch.setattr(_report, "render", lambda *_: 1 / 0)
-    _views.write_views(run.dir, run.events, json.loads((run.dir / "result.json").read_text()))
+    _views.write_views(run.dir, _record.read_events(run.dir), _record.read_result(run.dir))
     assert "report.html was not written: ZeroDivisionError" in capsys.readouterr().err
     assert (run.dir / "junit.xml").exists()
 
@@ -238,7 +239,7 @@ def test_a_view_that_fails_costs_neither_the_run_nor_the_other_view(run, monkeyp
 def test_a_record_saved_on_windows_reads_the_same(run):
     path = run.dir / "events.jsonl"
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
-    assert _record.read_events(run.dir) == run.events
+    assert _record.read_events(run.dir) == [*map(decode, run.events)]
 
 
 @pytest.mark.parametrize(
@@ -264,7 +265,7 @@ def test_a_record_cut_at_any_byte_is_a_killed_run(run, seed):
     whole = path.read_bytes()
     os.truncate(path, random.Random(seed).randrange(whole.index(b"\n"), len(whole) - 1))
     result, _ = rebuild(run.dir)
-    assert (result["verdict"], result["error"]["kind"]) == ("fail", "killed")
+    assert (result.verdict, result.error.kind) == ("fail", "killed")
     assert "checks" in sections(run.html)
 
 

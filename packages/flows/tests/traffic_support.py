@@ -5,13 +5,16 @@ from fleet_support import fleet_environ
 from splitrig.flows._core.flow import find_flow
 from splitrig.flows._core.parameters import Options
 from splitrig.flows._core.runner import execute
+from splitrig.flows._record.result import to_json
+from splitrig.flows._record.store import plain
 from splitrig.pdserver import Client
 from splitrig.pdserver._fleet import fleet as _fleet
 
 
 def run_flow(name, folder, listener=lambda event: None, **options):
     options = Options(profile="cpu", runs_dir=folder / "runs", **options)
-    return execute(find_flow(name), options, fleet_environ(folder), listener)[0]
+    flow, environ = find_flow(name), fleet_environ(folder)
+    return to_json(execute(flow, options, environ, lambda event: listener(plain(event)))[0])
 
 
 def failures(result):

@@ -1,13 +1,13 @@
 """Turns a record into a result. Nothing here looks at the host."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from splitrig.flows._core.flow import Check, Finding, Seen
-from splitrig.flows._record.store import FORMAT, Event, plain
-
-Result = dict[str, Any]
+from splitrig.flows._record import events as ev
+from splitrig.flows._record.events import Event, Judged, of_kind
+from splitrig.flows._record.result import Result, not_reached, summarise
+from splitrig.flows._record.store import plain
 
 
 class _NotSeenError(KeyError):
@@ -74,68 +74,25 @@ def rdma_used(seen: Seen) -> Finding:
 SHARED_CHECKS: dict[str, Check] = {"rdma_used": rdma_used, "kv_crossed_link": kv_crossed_link}
 
 
-def of_kind(events: Sequence[Event], kind: str) -> list[Event]:
-    return [event for event in events if event["event"] == kind]
-
-
 def judge(events: Sequence[Event], checks: Mapping[str, Check]) -> Result:
-    start, last = events[0], events[-1]
-    seen = _Seen({event["key"]: event["value"] for event in of_kind(events, "seen")})
-    shared = {e["check"]: SHARED_CHECKS[e["check"]] for e in of_kind(events, "expect")}
-    errors = [_without_clock(event) for event in of_kind(events, "error")]
-    if last["event"] != "end":
-        errors.append({"kind": "killed", "message": "the record stops short: the run was killed"})
-    unfit = bool(errors) and errors[0]["kind"] == "unfit"
-    wanted = {} if unfit else {**checks, **shared, "nothing_left": nothing_left}
-    judged = [_judge_one(name, check, seen) for name, check in wanted.items()]
-    failed = bool(errors) or any(check["ok"] is False for check in judged)
-    simulated = sorted({event["part"] for event in of_kind(events, "simulated")})
-    return {
-        "format": FORMAT,
-        "id": start["id"],
-        "flow": start["flow"],
-        "profile": start["profile"],
-        "verdict": "unfit" if unfit else "fail" if failed else "pass",
-        "simulated": bool(simulated),
-        "simulated_parts": simulated,
-        "checks": judged,
-        "error": errors[0] if errors else None,
-        "timings": _timings(events),
-        "notes": {event["topic"]: event["text"] for event in of_kind(events, "note")},
-        "hosts": [_without_clock(event) for event in of_kind(events, "host")],
-    }
+    return summarise(events, findings(events, checks))
 
 
-def _without_clock(event: Event) -> dict[str, Any]:
-    return {key: value for key, value in event.items() if key not in ("event", "time", "t")}
+def findings(events: Sequence[Event], checks: Mapping[str, Check]) -> list[Judged]:
+    seen = _Seen({event.key: event.value for event in of_kind(events, ev.Seen)})
+    shared = {event.check: SHARED_CHECKS[event.check] for event in of_kind(events, ev.Expect)}
+    wanted = {**checks, **shared, "nothing_left": nothing_left}
+    return [_judge_one(name, check, seen) for name, check in wanted.items()]
 
 
-def _judge_one(name: str, check: Check, seen: Seen) -> dict[str, Any]:
+def _judge_one(name: str, check: Check, seen: Seen) -> Judged:
     try:
         finding = check(seen)
         if not isinstance(finding, Finding):
             raise TypeError(f"it returned {finding!r}, not a Finding")
     except _NotSeenError:
-        finding = Finding(
-            False, "not reached: the run ended before this was seen", {"reached": False}
-        )
+        return not_reached(name)
     except Exception as error:
         finding = Finding(False, f"what was recorded cannot be judged: {error!r}")
     evidence = plain({"summary": finding.summary, **finding.details})
-    return {"name": name, "ok": finding.ok if finding.ran else None, "evidence": evidence}
-
-
-def _timings(events: Sequence[Event]) -> dict[str, float]:
-    timings: dict[str, float] = {}
-    for step, following in itertools.pairwise([*of_kind(events, "step"), events[-1]]):
-        spent = timings.get(step["text"], 0.0) + following["t"] - step["t"]
-        timings[step["text"]] = round(spent, 3)
-    return {**timings, "total": events[-1]["t"]}
-
-
-def first_cause(result: Result) -> str | None:
-    """One line on why a run is not green."""
-    if error := result["error"]:
-        return str(error["message"])
-    failed = [check for check in result["checks"] if check["ok"] is False]
-    return f"{failed[0]['name']}: {failed[0]['evidence']['summary']}" if failed else None
+    return Judged(name=name, ok=finding.ok if finding.ran else None, evidence=evidence)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from splitrig.envhelpers import Device, Guardian, Lease, Process
 from splitrig.flows._core.flow import Job
-from splitrig.flows._record.store import Event, Record
+from splitrig.flows._record.store import Record
 from splitrig.pdserver._engines.sglang.argv import ProcessPlan
 from splitrig.pdserver._engines.sglang.preload import Templates
 from splitrig.pdserver._fleet.watch import Watch
@@ -45,7 +45,7 @@ class Run:
         assert self._model is not None, "this flow names no model"
         return self._model
 
-    def add(self, event: Event) -> None:
+    def add(self, event: dict[str, Any]) -> None:
         """Record an event. One about a process on another host is labelled with that host."""
         name = event.get("name") or event.get("process")
         if self.cluster and name in self.cluster.homes:

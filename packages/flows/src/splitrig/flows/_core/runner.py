@@ -20,13 +20,15 @@ from splitrig.envhelpers import (
 )
 from splitrig.flows._assets.models import locate_model, prepare_model
 from splitrig.flows._core.flow import Flow, Job, Progress
-from splitrig.flows._core.judge import Result, judge
+from splitrig.flows._core.judge import judge
 from splitrig.flows._core.parameters import Options, passed_on
 from splitrig.flows._core.run import Run, work_dir
 from splitrig.flows._core.sampler import sampling_memory
 from splitrig.flows._core.serving import fleet_spec
 from splitrig.flows._core.settle import own_gpus, settle
-from splitrig.flows._record.store import FORMAT, Event, Record, write_result
+from splitrig.flows._record.events import FORMAT, Event
+from splitrig.flows._record.result import Result
+from splitrig.flows._record.store import Record, write_result
 from splitrig.flows._record.views import write_views
 from splitrig.pdserver import FleetError, MemberDied, RequestError
 from splitrig.pdserver._engines.sim.model import write_model
@@ -109,7 +111,7 @@ def execute(
             write_result(record.dir, result)
         except OSError as error:
             raise UnfitError(f"cannot write the result in {record.dir}: {error}") from error
-        if result["verdict"] != "fail":
+        if result.verdict != "fail":
             shutil.rmtree(work_dir(record), ignore_errors=True)
         write_views(record.dir, record.events, result)
     return result, record.dir
@@ -202,7 +204,7 @@ def _simulated_parts(job: Job) -> list[str]:
 
 def _start_event(
     record: Record, flow: Flow, options: Options, job: Job | None, reason: str
-) -> Event:
+) -> dict[str, Any]:
     given = {
         name: mask_argv(passed_on(value)) if isinstance(value, list) else value
         for name, value in options.given().items()
@@ -222,8 +224,8 @@ def _start_event(
     }
 
 
-def _error_event(error: BaseException) -> Event:
-    event: Event = {"event": "error", "kind": "error", "message": str(error)}
+def _error_event(error: BaseException) -> dict[str, Any]:
+    event: dict[str, Any] = {"event": "error", "kind": "error", "message": str(error)}
     if isinstance(error, MemberDied):
         event |= {"kind": "died", "message": error.cause, "process": error.name}
         event |= {"status": error.status, "log": error.log, "tail": error.tail}

@@ -12,24 +12,28 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from splitrig.envhelpers import InputError
+import msgspec
 
-FORMAT = 1
+from splitrig.envhelpers import InputError
+from splitrig.flows._record.events import FORMAT, End, Error, Event, Start, decode
+from splitrig.flows._record.result import Result, to_json
+
 EVENTS = "events.jsonl"
 RESULT = "result.json"
 LARGEST_BYTES = 32 * 2**20  # of either file, when read back
-Event = dict[str, Any]
+_MALFORMED = (msgspec.ValidationError, ValueError, LookupError, TypeError, RecursionError)
 
 
 def plain(value: Any) -> Any:
     """As strict JSON can hold it: NaN and infinity become null, and paths text."""
+    text = json.dumps(msgspec.to_builtins(value, enc_hook=_builtin))
+    return json.loads(text, parse_constant=lambda name: None)
+
+
+def _builtin(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return str(value) if isinstance(value, Path) else value
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)  # numpy's and torch's
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -41,8 +45,8 @@ def write_whole(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def write_result(directory: Path, result: Mapping[str, Any]) -> None:
-    write_whole(directory / RESULT, json.dumps(result, indent=1) + "\n")
+def write_result(directory: Path, result: Result) -> None:
+    write_whole(directory / RESULT, json.dumps(to_json(result), indent=1) + "\n")
 
 
 class Record:
@@ -84,30 +88,24 @@ class Record:
             raise InputError(f"cannot keep runs in {runs}: {error}; give --runs-dir") from error
         self._open = True
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event | Mapping[str, Any]) -> None:
+        """A mapping is written whole, with any fields that its class does not name."""
         with self._lock:
             if not self._open:
                 return
-            elapsed = round(time.monotonic() - self._began, 3)
-            event = plain({**event, "time": time.time(), "t": elapsed})
+            now, elapsed = time.time(), round(time.monotonic() - self._began, 3)
+            line = plain(event) | {"time": now, "t": elapsed}
+            event = decode(line)
             try:
                 with (self.dir / EVENTS).open("a", encoding="utf-8") as file:
-                    file.write(json.dumps(event) + "\n")
+                    file.write(json.dumps(line) + "\n")
             except OSError as error:  # a full disk fails the run, and must not stop its supervision
                 if self._whole and self.events:
                     self._whole = False
                     message = f"cannot write {self.dir / EVENTS}: {error}"
-                    self.events.append(
-                        {
-                            "time": event["time"],
-                            "t": elapsed,
-                            "event": "error",
-                            "kind": "error",
-                            "message": message,
-                        }
-                    )
+                    self.events.append(Error(kind="error", message=message, time=now, t=elapsed))
             self.events.append(event)
-            if event["event"] == "end":
+            if isinstance(event, End):
                 self._open = False
                 os.close(self._held)
             self._listener(event)
@@ -122,7 +120,7 @@ def is_running(directory: Path) -> bool:
     return False
 
 
-def read_bounded(path: Path) -> bytes:
+def _read_bounded(path: Path) -> bytes:
     try:
         if path.stat().st_size > LARGEST_BYTES:
             raise InputError(f"{path} is larger than the limit of {LARGEST_BYTES >> 20} MiB")
@@ -138,24 +136,32 @@ def read_events(directory: Path) -> list[Event]:
     path = directory / EVENTS
     if not os.path.lexists(path):
         raise InputError(f"{directory} has no {EVENTS}; name a run's directory, as in runs/latest")
-    lines = read_bounded(path).rstrip().splitlines()
+    lines = _read_bounded(path).rstrip().splitlines()
     events: list[Event] = []
     for number, line in enumerate(lines, 1):
         try:
-            event = json.loads(line)
-            if not events and event.get("format", FORMAT) != FORMAT:
+            data = {**json.loads(line)}
+            if not events and data.get("format", FORMAT) != FORMAT:
                 raise InputError(
-                    f"{directory} has record format {event['format']} and this splitrig reads "
+                    f"{directory} has record format {data['format']} and this splitrig reads "
                     f"{FORMAT}; upgrade splitrig"
                 )
-            if not isinstance(event["event"], str) or not 0 <= event["t"] < math.inf:
-                raise TypeError
-            events.append(event)
+            if not 0 <= data["t"] < math.inf:
+                raise ValueError
+            events.append(decode(data))
         except InputError:
             raise
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except _MALFORMED as error:
             if number < len(lines):
                 raise InputError(f"line {number} of {path} is no event") from error
-    if not events or events[0]["event"] != "start" or "format" not in events[0]:
+    if not events or not isinstance(events[0], Start) or "format" not in json.loads(lines[0]):
         raise InputError(f"{path} does not begin with a run's start")
     return events
+
+
+def read_result(directory: Path) -> Result:
+    data = _read_bounded(path := directory / RESULT)
+    with contextlib.suppress(*_MALFORMED):
+        if (result := msgspec.convert(json.loads(data), Result)).verdict != "running":
+            return result
+    raise InputError(f"{path} holds no verdict; move it away, and the record is judged again")

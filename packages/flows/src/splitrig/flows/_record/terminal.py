@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from splitrig.flows._core.judge import Result
-from splitrig.flows._record.store import Event
+from splitrig.flows._record import events as ev
+from splitrig.flows._record.result import Result
 
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MARKS = {True: ("pass", "green"), False: ("FAIL", "bold red"), None: ("n/a ", "yellow")}
@@ -57,62 +57,59 @@ class Progress:
         except (OSError, SystemExit):  # the terminal is gone; the record goes on
             self._console.quiet = True
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: ev.Event) -> None:
         terminal = self._console.is_terminal
-        match event["event"]:
-            case "start" if event["profile_reason"]:
-                reason = event["profile_reason"]
-                self._say(f"{event['flow']}, profile {event['profile']} ({reason})", "bold")
-            case "step" | "end":
+        match event:
+            case ev.Start() if event.profile_reason:
+                self._say(f"{event.flow}, profile {event.profile} ({event.profile_reason})", "bold")
+            case ev.Step() | ev.End():
                 if terminal and self._step:
                     self._say(f"{time.monotonic() - self._since:6.1f} s  {self._step}")
-                self._step, self._detail = event.get("text", ""), ""
+                self._step, self._detail = event.text if isinstance(event, ev.Step) else "", ""
                 self._since = time.monotonic()
                 if self._step and not terminal:
-                    self._say(f"[{event['t']:6.1f} s] {self._step}")
-            case "progress" if terminal:
-                self._detail = event["text"]
-            case "progress":
-                self._say(f"{'':10} {event['text']}")
-            case "note":
-                self._say(
-                    f"{'':10}{'' if terminal else ' '}{event['topic']}: {event['text']}", "dim"
-                )
-            case "warning":
-                self._say(f"warning: {event['text']}", "yellow")
+                    self._say(f"[{event.t:6.1f} s] {self._step}")
+            case ev.Progress() if terminal:
+                self._detail = event.text
+            case ev.Progress():
+                self._say(f"{'':10} {event.text}")
+            case ev.Note():
+                self._say(f"{'':10}{'' if terminal else ' '}{event.topic}: {event.text}", "dim")
+            case ev.Warned():
+                self._say(f"warning: {event.text}", "yellow")
 
 
 def _refused(result: Result) -> bool:
     """Whether the error is all that there is to say."""
-    return bool(result["error"]) and result["error"]["kind"] in ("unfit", "input")
+    return result.error is not None and result.error.kind in ("unfit", "input")
 
 
 def print_error(result: Result, directory: Path) -> None:
-    if not (error := result["error"]):
+    if not (error := result.error):
         return
     console = Console(stderr=True, soft_wrap=True)
-    console.print(_text(f"\nsplitrig: {error['message']}", "bold red"))
-    for line in error.get("tail", "").splitlines():
+    console.print(_text(f"\nsplitrig: {error.message}", "bold red"))
+    for line in error.tail.splitlines():
         console.print(_text(f"  | {line}", "dim"))
-    for hint in error.get("hints", ()):
+    for hint in error.hints:
         console.print(_text(f"hint: {hint}"))
     if not _refused(result):
-        console.print(_text(f"the rest is in {error.get('log') or directory / 'logs'}"))
+        console.print(_text(f"the rest is in {error.log or directory / 'logs'}"))
 
 
 def print_result(result: Result, directory: Path) -> None:
     console = Console(soft_wrap=True)
-    width = max((len(check["name"]) for check in result["checks"]), default=0)
+    width = max((len(check.name) for check in result.checks), default=0)
     console.print()
-    for check in () if _refused(result) else result["checks"]:
-        line = _text(f"  {check['name']:{width}}  {check['evidence']['summary']}")
-        console.print(Text.assemble(_MARKS[check["ok"]], line))
-    verdict = result["verdict"]
-    about = [f"profile {result['profile']}"] if result["profile"] else []
-    if result["simulated"]:
-        about.append(f"simulated {' and '.join(result['simulated_parts'])}")
-    about.append(f"{result['timings']['total']:.0f} s")
+    for check in () if _refused(result) else result.checks:
+        line = _text(f"  {check.name:{width}}  {check.evidence['summary']}")
+        console.print(Text.assemble(_MARKS[check.ok], line))
+    verdict = result.verdict
+    about = [f"profile {result.profile}"] if result.profile else []
+    if result.simulated:
+        about.append(f"simulated {' and '.join(result.simulated_parts)}")
+    about.append(f"{result.timings['total']:.0f} s")
     report = directory / "report.html"
     shown = report if report.exists() else directory
-    line = _text(f"  {result['flow']} ({', '.join(about)})  {shown}")
+    line = _text(f"  {result.flow} ({', '.join(about)})  {shown}")
     console.print(Text.assemble((verdict.upper(), _VERDICTS[verdict]), line))

@@ -20,13 +20,14 @@ def report(
 
     An existing result.json is kept as it is. Exits 0 whatever the run's verdict.
     """
+    from splitrig.flows._builtin._released import judge_released
     from splitrig.flows._record.rebuild import rebuild
 
-    result, written = rebuild(run_dir.expanduser().absolute())
+    result, written = rebuild(run_dir.expanduser().absolute(), judge_released)
     if as_json:
         files = [str(path) for path in written]
-        print_json({"verdict": result["verdict"], "simulated": result["simulated"], "wrote": files})
+        print_json({"verdict": result.verdict, "simulated": result.simulated, "wrote": files})
         return
-    print(result["verdict"].upper() + (" (simulated)" if result["simulated"] else ""))
+    print(result.verdict.upper() + (" (simulated)" if result.simulated else ""))
     for path in written:
         print("wrote", path)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from splitrig.flows._cli.output import BAD_INPUT, FAILED, UNFIT, JsonFlag, print_json
+from splitrig.flows._cli.output import JsonFlag, print_json
 from splitrig.flows._core.parameters import ALL, COMMON, FLEET, Options, with_options
 
 
@@ -31,7 +31,8 @@ def run(
     from splitrig.flows._core import runner as _runner
     from splitrig.flows._core.flow import find_flow
     from splitrig.flows._record import terminal as _terminal
-    from splitrig.flows._record import views as _views
+    from splitrig.flows._record.result import exit_status, to_json
+    from splitrig.flows._record.step_summary import step_summary
 
     if dry_run:
         plan = _runner.dry_run(find_flow(flow), Options(**options), os.environ)
@@ -43,13 +44,13 @@ def run(
         )
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with contextlib.suppress(OSError), Path(summary).open("a", encoding="utf-8") as file:
-            file.write(_views.step_summary(result))
+            file.write(step_summary(result))
     _terminal.print_error(result, directory)
     if as_json:
-        print_json(result)
+        print_json(to_json(result))
     else:
         _terminal.print_result(result, directory)
-    sys.exit(_status(result))
+    sys.exit(exit_status(result))
 
 
 @with_options(COMMON | FLEET | {"prefill", "decode"})
@@ -57,21 +58,15 @@ def up(as_json: JsonFlag = False, **options: Any) -> None:
     """Keep a fleet up until interrupted. Prints one line of JSON when it is ready."""
     from splitrig.flows._cli.up import UP
     from splitrig.flows._core import runner as _runner
-    from splitrig.flows._core.judge import first_cause
     from splitrig.flows._record import terminal as _terminal
+    from splitrig.flows._record.result import exit_status, first_cause
 
     with _terminal.Progress() as progress:
         result, directory = _runner.execute(UP, Options(**options), os.environ, progress)
     _terminal.print_error(result, directory)
-    if result["error"] is None and (cause := first_cause(result)):
+    if result.error is None and (cause := first_cause(result)):
         print(f"splitrig: {cause}", file=sys.stderr)
-    sys.exit(_status(result))
-
-
-def _status(result: dict[str, Any]) -> int:
-    if result["error"] and result["error"]["kind"] == "input":
-        return BAD_INPUT
-    return {"pass": 0, "fail": FAILED, "unfit": UNFIT}[result["verdict"]]
+    sys.exit(exit_status(result))
 
 
 def _print_plan(plan: dict[str, Any]) -> None:

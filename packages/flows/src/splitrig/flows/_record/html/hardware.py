@@ -3,52 +3,51 @@
 from collections.abc import Sequence
 from typing import Any
 
-from splitrig.flows._core.judge import of_kind
-from splitrig.flows._record.store import Event
+from splitrig.flows._record.events import Event, Host, Process, Simulated, Start, of_kind
 
-_NOT_FACTS = ("event", "time", "t", "host", "gpus", "rdma", "notes", "warnings")
-
-
-def _hosts(events: Sequence[Event]) -> dict[str, Event]:
-    """By name. A host that does not name itself is the one that the run began on."""
-    return {e.get("host") or events[0]["host"]: e for e in of_kind(events, "host")}
+_FACTS = ("engine", "address", "backend", "folder", "roles")
+_UNDESCRIBED = Host()
 
 
-def _placed(events: Sequence[Event], host: str) -> list[Event]:
-    return [e for e in of_kind(events, "process") if (e.get("host") or events[0]["host"]) == host]
+def _hosts(events: Sequence[Event]) -> dict[str, tuple[Host, list[Process]]]:
+    """By name, each with its processes. What names no host is on the one that the run began on."""
+    home = of_kind(events, Start)[0].host
+    described = {host.host or home: host for host in of_kind(events, Host)}
+    return {
+        name: (host, [p for p in of_kind(events, Process) if (p.host or home) == name])
+        for name, host in ({home: _UNDESCRIBED} | described).items()
+    }
 
 
 def hosts(events: Sequence[Event]) -> list[dict[str, Any]]:
+    # Older records name the release that simulated engines imitate as if it were installed.
+    real = all(event.part != "engines" for event in of_kind(events, Simulated))
     found = []
-    for name, event in _hosts(events).items():
-        facts = {key: value for key, value in event.items() if key not in _NOT_FACTS}
-        sglang = facts.pop("sglang", None)
-        if sglang and facts["engine"] != "sim":  # the simulator only imitates a release
+    for name, (host, processes) in _hosts(events).items():
+        facts = {key: getattr(host, key) for key in _FACTS} | host.notes
+        if (sglang := host.sglang) and real:
             commit = f" at {sglang['commit'][:12]}" if sglang["commit"] else ""
             facts["engine"] = f"SGLang {sglang['version']}{commit} in {sglang['path']}"
             facts["python"] = sglang["python"]
-        facts |= event.get("notes", {})
-        if facts.get("transfer") == facts.get("backend"):
-            facts.pop("backend", None)
-        facts["processes"] = list(dict.fromkeys(e["name"] for e in _placed(events, name)))
-        found.append({"name": name, "facts": facts})
+        if facts.get("transfer") == host.backend:
+            del facts["backend"]
+        facts["processes"] = list(dict.fromkeys(process.name for process in processes))
+        if host is not _UNDESCRIBED:
+            found.append({"name": name, "facts": {k: v for k, v in facts.items() if v}})
     return found
 
 
 def layout(events: Sequence[Event]) -> list[dict[str, Any]]:
     """For each host that used a GPU or has RDMA NICs: its GPUs, and its fabric."""
-    described = _hosts(events)
     found = []
-    for name in dict.fromkeys([events[0]["host"], *described]):
-        leased = described.get(name, {}).get("gpus", ())
-        gpus = {gpu["uuid"]: {**gpu, "users": {}, "nics": {}} for gpu in leased}
-        for process in _placed(events, name):
-            for gpu in process.get("gpus", ()):
+    for name, (host, processes) in _hosts(events).items():
+        gpus = {gpu["uuid"]: {**gpu, "users": {}, "nics": {}} for gpu in host.gpus or ()}
+        for process in processes:
+            for gpu in process.gpus:
                 row = gpus.setdefault(gpu["uuid"], {**gpu, "users": {}, "nics": {}})
-                row["users"][process["name"]] = None
-                row["nics"] |= dict.fromkeys(process.get("nics", ()))
-        fabric = described.get(name, {}).get("rdma")
-        if gpus or fabric:
+                row["users"][process.name] = None
+                row["nics"] |= dict.fromkeys(process.nics)
+        if gpus or host.rdma:
             rows = sorted(gpus.values(), key=lambda gpu: gpu["index"])
-            found.append({"name": name, "gpus": rows, "fabric": fabric})
+            found.append({"name": name, "gpus": rows, "fabric": host.rdma})
     return found

@@ -12,27 +12,29 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from splitrig.flows._core.judge import Result, first_cause, of_kind
-from splitrig.flows._record.html import hardware, logs, text
-from splitrig.flows._record.html.plots import from_trainer, last_seen, plots
+from splitrig.flows._record import events as ev
+from splitrig.flows._record.events import Event, of_kind
+from splitrig.flows._record.html import evidence, hardware, logs, text
+from splitrig.flows._record.html.plots import from_trainer, plots
 from splitrig.flows._record.html.timeline import lives, stopping_point, timeline
-from splitrig.flows._record.store import Event
+from splitrig.flows._record.result import Result, first_cause
 
 
 def render(directory: Path, events: Sequence[Event], result: Result) -> str:
     """A section that cannot be drawn says so, and costs the page nothing else."""
     environment = _environment()
     macros = environment.from_string(_asset("sections.html")).module
-    error = result["error"] or {}
+    start, error = of_kind(events, ev.Start)[0], result.error
     contents: dict[str, tuple[str, Callable[[], object]]] = {
-        "checks": ("Checks", lambda: result["checks"]),
+        "checks": ("Checks", lambda: result.checks),
+        "evidence": ("Evidence", lambda: evidence.users_own(events)),
         "timeline": ("Timeline", lambda: timeline(events, broke_off=bool(error))),
         "plots": ("Plots", lambda: plots(events)),
         "output": ("Model output", lambda: _output(events)),
         "layout": ("GPUs and NICs", lambda: hardware.layout(events)),
         "hosts": ("Hosts", lambda: hardware.hosts(events)),
         "processes": ("Processes", lambda: lives(events)),
-        "settings": ("Settings", lambda: _settings(events)),
+        "settings": ("Settings", lambda: _settings(start, events)),
         "logs": ("Logs", lambda: logs.read_logs(directory / "logs")),
     }
     sections = []
@@ -46,14 +48,14 @@ def render(directory: Path, events: Sequence[Event], result: Result) -> str:
     style, script = _asset("report.css"), _asset("report.js")
     return environment.from_string(_asset("page.html")).render(
         result=result,
-        start=events[0],
-        began=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(events[0]["time"])),
+        start=start,
+        began=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(start.time)),
         error=error,
         cause=first_cause(result),
         stop=stop,
         step=step,
-        warnings=dict.fromkeys(event["text"] for event in of_kind(events, "warning")),
-        later_errors=of_kind(events, "error")[1:],
+        warnings=dict.fromkeys(event.text for event in of_kind(events, ev.Warned)),
+        later_errors=of_kind(events, ev.Error)[1:],
         sections=sections,
         style=Markup(style),
         script=Markup(script),
@@ -99,10 +101,10 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _command(process: Event) -> str:
+def _command(process: ev.Process) -> str:
     """As a shell takes it, with a variable or a flag on each line."""
-    lines = [f"{name}={shlex.quote(value)}" for name, value in process["env"].items()]
-    for number, word in enumerate(process["argv"]):
+    lines = [f"{name}={shlex.quote(value)}" for name, value in process.env.items()]
+    for number, word in enumerate(process.argv):
         if number == 0 or word.startswith("--"):
             lines.append(("  " if number else "") + shlex.quote(word))
         else:
@@ -114,7 +116,7 @@ def _output(events: Sequence[Event]) -> dict[str, Any] | None:
     """The trainer's samples, and every list of answers that the flow recorded."""
     answers = {
         key.replace("_", " "): value
-        for key, value in last_seen(events).items()
+        for key, value in evidence.last_seen(events).items()
         if isinstance(value, list)
         and value
         and all(isinstance(item, dict) and item.keys() >= {"text", "output_ids"} for item in value)
@@ -123,15 +125,16 @@ def _output(events: Sequence[Event]) -> dict[str, Any] | None:
     return {"answers": answers, "rollouts": rollouts} if answers or rollouts else None
 
 
-def _settings(events: Sequence[Event]) -> dict[str, Any]:
-    """The options that were given, and the choices that no host's entry shows already."""
-    start = events[0]
+def _settings(start: ev.Start, events: Sequence[Event]) -> dict[str, Any]:
+    """The options given, the resolved profile, and the choices that no host's entry shows."""
     settings = {
-        f"--{name.replace('_', '-')}": shlex.join(value) if isinstance(value, list) else value
-        for name, value in start["options"].items()
+        f"--{name.replace('_', '-')}": shlex.join(map(str, it)) if isinstance(it, list) else it
+        for name, it in start.options.items()
     }
-    if start["profile_reason"] and "--profile" not in settings:
-        settings["profile"] = f"{start['profile']}: {start['profile_reason']}"
-    of_hosts = [note for host in of_kind(events, "host") for note in host.get("notes", {}).items()]
-    notes = [(event["topic"], event["text"]) for event in of_kind(events, "note")]
+    if start.profile_reason and "--profile" not in settings:
+        settings["profile"] = f"{start.profile}: {start.profile_reason}"
+    if start.settings:
+        settings["resolved profile"] = start.settings
+    of_hosts = [note for host in of_kind(events, ev.Host) for note in host.notes.items()]
+    notes = [(note.topic, note.text) for note in of_kind(events, ev.Note)]
     return settings | dict(note for note in notes if note not in of_hosts and note[0] != "sglang")

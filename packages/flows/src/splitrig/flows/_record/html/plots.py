@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from splitrig.flows._core.judge import of_kind
-from splitrig.flows._record.store import Event
+from splitrig.flows._record.events import Event, Memory, Trainer, of_kind
+from splitrig.flows._record.html.evidence import built_in, last_seen
 
 Point = tuple[float, float]
 Tick = tuple[float, str]
@@ -48,12 +48,8 @@ def time_ticks(total: float, count: int) -> list[Tick]:
     ]
 
 
-def last_seen(events: Sequence[Event]) -> dict[str, Any]:
-    return {event["key"]: event["value"] for event in of_kind(events, "seen")}
-
-
 def from_trainer(events: Sequence[Event], kind: str) -> list[dict[str, Any]]:
-    return [event["data"] for event in of_kind(events, "trainer") if event["kind"] == kind]
+    return [event.data for event in of_kind(events, Trainer) if event.kind == kind]
 
 
 def plots(events: Sequence[Event]) -> list[Plot]:
@@ -75,22 +71,26 @@ def plots(events: Sequence[Event]) -> list[Plot]:
 
 
 def _memory(events: Sequence[Event]) -> Plot | None:
-    samples = of_kind(events, "memory")
+    samples = of_kind(events, Memory)
     if len(samples) < 2:
         return None
-    peak = max(used for sample in samples for used in sample["bytes"].values())
+    peak = max(used for sample in samples for used in sample.bytes.values())
     unit, factor = ("GiB", 2**30) if peak >= 2**30 else ("MiB", 2**20)
     series: dict[str, list[Point]] = {}
     for sample in samples:
-        for name, used in sample["bytes"].items():
-            series.setdefault(name, []).append((sample["t"], used / factor))
+        for name, used in sample.bytes.items():
+            series.setdefault(name, []).append((sample.t, used / factor))
     named = {f"{name} ({max(y for _, y in own):.3g})": own for name, own in series.items()}
-    return _plot("Host memory", f"{unit}, PSS (peak)", "", "lines", named, events[-1]["t"])
+    return _plot("Host memory", f"{unit}, PSS (peak)", "", "lines", named, events[-1].t)
 
 
 def _deltas(events: Sequence[Event]) -> Plot | None:
     deltas = [*from_trainer(events, "published"), *last_seen(events).get("deltas", {}).values()]
-    sizes = {delta["version"]: delta["wire_bytes"] for delta in deltas if "wire_bytes" in delta}
+    sizes = {
+        delta["version"]: delta["wire_bytes"]
+        for delta in deltas
+        if delta.get("wire_bytes") is not None
+    }
     peak = max(sizes.values(), default=0)
     unit, factor = ("GB", 1e9) if peak >= 1e9 else ("MB", 1e6) if peak >= 1e6 else ("kB", 1e3)
     points: list[Point] = [(version, size / factor) for version, size in sizes.items()]
@@ -99,13 +99,13 @@ def _deltas(events: Sequence[Event]) -> Plot | None:
 
 def _requests(events: Sequence[Event]) -> Plot | None:
     """The traffic's clock starts when its baseline is recorded."""
-    zero = next((e["t"] for e in of_kind(events, "seen") if e["key"] == "baseline"), 0)
+    zero = next((seen.t for seen in built_in(events) if seen.key == "baseline"), 0)
     series: dict[str, list[Point]] = {"answered": [], "failed": []}
     for request in last_seen(events).get("requests", ()):
-        if "seconds" in request:
-            outcome = "failed" if "error" in request else "answered"
+        if isinstance(request.get("seconds"), int | float):
+            outcome = "answered" if request.get("error") is None else "failed"
             series[outcome].append((zero + request["began"], request["seconds"]))
-    return _plot("Request time", "s, by when it was sent", "", "dots", series, events[-1]["t"])
+    return _plot("Request time", "s, by when it was sent", "", "dots", series, events[-1].t)
 
 
 def _peaks(points: list[Point]) -> list[Point]:

@@ -5,8 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from splitrig.pdserver._fleet.secrets import MASK
-
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 # Control codes, halves of surrogate pairs, and the marks that reorder the text around them.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
@@ -24,7 +22,7 @@ def visible(text: str) -> str:
 
 
 def without_keys(log: str) -> str:
-    return _QUOTED_SECRET.sub(rf"\1\2{MASK}", log)
+    return _QUOTED_SECRET.sub(r"\1\2***", log)
 
 
 def duration(seconds: float) -> str:

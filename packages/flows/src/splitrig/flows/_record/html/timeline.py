@@ -1,15 +1,14 @@
 """Steps and processes as lanes of bars, in percent of the run's length."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitrig.envhelpers import describe_exit
-from splitrig.flows._core.judge import of_kind
+from splitrig.flows._record.events import Error, Event, Exit, Healthy, Process, Step, of_kind
 from splitrig.flows._record.html.plots import Tick, time_ticks
 from splitrig.flows._record.html.text import duration
-from splitrig.flows._record.store import Event
+from splitrig.flows._record.result import spans
 
 _COUNTER = re.compile(r" \d+/\d+$")  # "rollout 2/3" shares a lane with the other rollouts
 
@@ -18,19 +17,19 @@ _COUNTER = re.compile(r" \d+/\d+$")  # "rollout 2/3" shares a lane with the othe
 class Life:
     """One process, from its start. A name that is started again has several."""
 
-    start: Event
+    start: Process
     healthy: float | None = None
-    exit: Event | None = None
+    exit: Exit | None = None
 
     @property
     def died(self) -> bool:
-        return self.exit is not None and not self.exit["expected"]
+        return self.exit is not None and not self.exit.expected
 
     @property
     def ending(self) -> str:
         if self.exit is None:
             return ""
-        status = self.exit["status"]
+        status = self.exit.status
         return "stopped" if status and not self.died else describe_exit(status)
 
 
@@ -63,30 +62,30 @@ def lives(events: Sequence[Event]) -> list[Life]:
     found: list[Life] = []
     latest: dict[tuple[str | None, str], Life] = {}
     for event in events:
-        if event["event"] not in ("process", "healthy", "exit"):
+        if not isinstance(event, Process | Healthy | Exit):
             continue
-        keys = [(event.get("host"), event["name"]), (None, event["name"])]
-        if event["event"] == "process":
+        keys = [(event.host, event.name), (None, event.name)]
+        if isinstance(event, Process):
             found.append(Life(event))
             latest |= dict.fromkeys(keys, found[-1])
         elif life := latest.get(keys[0]) or latest.get(keys[1]):
-            if event["event"] == "exit":
+            if isinstance(event, Exit):
                 life.exit = event
             elif life.healthy is None:
-                life.healthy = event["t"]
+                life.healthy = event.t
     return found
 
 
-def stopping_point(events: Sequence[Event]) -> tuple[Event, Event | None]:
+def stopping_point(events: Sequence[Event]) -> tuple[Event, Step | None]:
     """The first error or else the last event, and the step that it fell in."""
-    index = next((n for n, e in enumerate(events) if e["event"] == "error"), len(events) - 1)
-    steps = of_kind(events[: index + 1], "step")
+    index = next((n for n, e in enumerate(events) if isinstance(e, Error)), len(events) - 1)
+    steps = of_kind(events[: index + 1], Step)
     return events[index], steps[-1] if steps else None
 
 
 def timeline(events: Sequence[Event], broke_off: bool) -> Timeline | None:
-    total = events[-1]["t"]
-    if total <= 0 or not of_kind(events, "step"):
+    total = events[-1].t
+    if total <= 0 or not of_kind(events, Step):
         return None
 
     def bar(begin: float, end: float, kind: str, what: str) -> Bar:
@@ -95,10 +94,10 @@ def timeline(events: Sequence[Event], broke_off: bool) -> Timeline | None:
 
     stop, last_step = stopping_point(events)
     steps: dict[str, list[Bar]] = {}
-    for step, following in itertools.pairwise([*of_kind(events, "step"), events[-1]]):
+    for step, end in spans(events):
         kind = "bad" if broke_off and step is last_step else "step"
-        bars = steps.setdefault(_COUNTER.sub("", step["text"]), [])
-        bars.append(bar(step["t"], following["t"], kind, step["text"]))
+        bars = steps.setdefault(_COUNTER.sub("", step.text), [])
+        bars.append(bar(step.t, end, kind, step.text))
     step_lanes = [
         Lane(
             name + (f" \u00d7{len(bars)}" if len(bars) > 1 else ""),
@@ -112,14 +111,14 @@ def timeline(events: Sequence[Event], broke_off: bool) -> Timeline | None:
 
     by_name: dict[tuple[str, str], list[Life]] = {}
     for life in lives(events):
-        by_name.setdefault((life.start["name"], life.start.get("host") or ""), []).append(life)
+        by_name.setdefault((life.start.name, life.start.host or ""), []).append(life)
     process_lanes = []
     for (name, host), own in by_name.items():
         bars = []
         for life in own:
-            begin, end = life.start["t"], life.exit["t"] if life.exit else total
+            begin, end = life.start.t, life.exit.t if life.exit else total
             # Not every server is asked for its health; in a run that went well, it was up.
-            if life.healthy is not None or (broke_off and life.start.get("url")):
+            if life.healthy is not None or (broke_off and life.start.url):
                 ready = end if life.healthy is None else life.healthy
                 bars.append(bar(begin, ready, "starting", f"{name} starting"))
                 begin = ready
@@ -128,8 +127,8 @@ def timeline(events: Sequence[Event], broke_off: bool) -> Timeline | None:
             if life.died:
                 bars.append(Bar(100 * end / total, 0, "death", f"{name} {life.ending}"))
         fault = "died" if any(life.died for life in own) else ""
-        fault = fault or ("failed" if name == stop.get("process") else "")
+        fault = fault or ("failed" if isinstance(stop, Error) and name == stop.process else "")
         note = fault or (f"{len(own)} starts" if len(own) > 1 else "")
         process_lanes.append(Lane(name, host, bars, note, bool(fault)))
-    failure = 100 * stop["t"] / total if broke_off else None
+    failure = 100 * stop.t / total if broke_off else None
     return Timeline(step_lanes, process_lanes, time_ticks(total, 8), failure)

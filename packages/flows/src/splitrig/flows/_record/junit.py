@@ -1,0 +1,39 @@
+"""``junit.xml``: a result for a CI server's test report."""
+
+import io
+import re
+
+from splitrig.flows._record.result import Result
+
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def xml_text(text: object) -> str:
+    return _NOT_XML.sub("\ufffd", str(text))
+
+
+def junit(result: Result) -> str:
+    """One case a check, and one for the run itself, which an unfit host turns red."""
+    from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
+
+    parts = (result.flow, result.profile, "simulated" if result.simulated else "")
+    name = xml_text(".".join(filter(None, parts)))
+    suite = TestSuite(name)
+    whole = TestCase("run", name, result.timings["total"])
+    if error := result.error:
+        problem = Error(xml_text(error.message), xml_text(error.kind))
+        problem.text = xml_text(error.tail)
+        whole.result = [problem]
+    suite.add_testcase(whole)
+    for check in result.checks:
+        case = TestCase(xml_text(check.name), name, 0)
+        summary = xml_text(check.evidence["summary"])
+        case.system_out = summary
+        if not check.ok:
+            case.result = [Skipped(summary) if check.ok is None else Failure(summary)]
+        suite.add_testcase(case)
+    report = JUnitXml()
+    report.add_testsuite(suite)
+    report.update_statistics()
+    report.write(buffer := io.BytesIO())
+    return buffer.getvalue().decode()

@@ -1,0 +1,88 @@
+"""A run's verdict, from its events and findings. Nothing here looks at the host."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from splitrig.flows._record import events as ev
+from splitrig.flows._record.events import Event, Judged, of_kind
+
+
+class Result(msgspec.Struct, kw_only=True):
+    format: int
+    id: str
+    flow: str
+    profile: str | None
+    verdict: Literal["pass", "fail", "unfit", "running"]
+    simulated: bool
+    simulated_parts: list[str]
+    checks: list[Judged]
+    error: ev.Error | None
+    timings: dict[str, float]
+    notes: dict[str, str]
+    hosts: list[ev.Host]
+
+
+def not_reached(name: str) -> Judged:
+    summary = "not reached: the run ended before this was seen"
+    return Judged(name=name, ok=False, evidence={"summary": summary, "reached": False})
+
+
+def summarise(events: Sequence[Event], findings: Sequence[Judged] | None = None) -> Result:
+    """A check that the run announced fails if it has no finding. An unfit run has no checks."""
+    start, errors = of_kind(events, ev.Start)[0], of_kind(events, ev.Error)
+    if not isinstance(events[-1], ev.End):
+        errors.append(ev.Error(kind="killed", message="the record stops short: the run was killed"))
+    checks = list(of_kind(events, Judged) if findings is None else findings)
+    for name in [*(start.checks or ()), *(event.check for event in of_kind(events, ev.Expect))]:
+        if all(check.name != name for check in checks):
+            checks.append(not_reached(name))
+    unfit = bool(errors) and errors[0].kind == "unfit"
+    failed = bool(errors) or any(check.ok is False for check in checks)
+    simulated = sorted({event.part for event in of_kind(events, ev.Simulated)})
+    timings: dict[str, float] = {}
+    for step, end in spans(events):
+        timings[step.text] = round(timings.get(step.text, 0.0) + end - step.t, 3)
+    return Result(
+        format=start.format,
+        id=start.id,
+        flow=start.flow,
+        profile=start.profile,
+        verdict="unfit" if unfit else "fail" if failed else "pass",
+        simulated=bool(simulated),
+        simulated_parts=simulated,
+        checks=[] if unfit else checks,
+        error=errors[0] if errors else None,
+        timings={**timings, "total": events[-1].t},
+        notes={note.topic: note.text for note in of_kind(events, ev.Note)},
+        hosts=of_kind(events, ev.Host),
+    )
+
+
+def spans(events: Sequence[Event]) -> list[tuple[ev.Step, float]]:
+    """Each step, and when it ended."""
+    steps = of_kind(events, ev.Step)
+    return list(zip(steps, [event.t for event in (*steps[1:], events[-1])], strict=False))
+
+
+def first_cause(result: Result) -> str | None:
+    """One line on why a run is not green."""
+    failed = (f"{c.name}: {c.evidence['summary']}" for c in result.checks if c.ok is False)
+    return result.error.message if result.error else next(failed, None)
+
+
+def exit_status(result: Result) -> int:
+    if result.error and result.error.kind == "input":
+        return 2
+    return {"pass": 0, "unfit": 3}.get(result.verdict, 1)
+
+
+def to_json(result: Result) -> dict[str, Any]:
+    """As ``result.json`` has it, where the events in it have neither a tag nor a clock."""
+    data: dict[str, Any] = msgspec.to_builtins(result)
+    events = [*data["checks"], *data["hosts"], data["error"] or {}]
+    for event, key in itertools.product(events, ("event", "time", "t")):
+        event.pop(key, None)
+    return data
