@@ -16,10 +16,10 @@ import time
 from unittest import mock
 
 from splitrig.envhelpers import Guardian, UnfitError
-from splitrig.probes._channel import wait_until
-from splitrig.probes._driver import CudaError, Driver
-from splitrig.probes._region import Region
-from splitrig.probes._worker import Client
+from splitrig.probes._cuda.driver import CudaError, Driver
+from splitrig.probes._cuda.region import Region
+from splitrig.probes._handoff.channel import wait_until
+from splitrig.probes._refusals.worker import Client
 
 TARGET = 2.0
 ECHO = """

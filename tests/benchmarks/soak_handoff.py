@@ -10,9 +10,10 @@ import threading
 import time
 
 from splitrig.envhelpers import Guardian, UnfitError
-from splitrig.probes import _held, _leaks
-from splitrig.probes._driver import Driver
-from splitrig.probes._worker import Client, Worker
+from splitrig.probes import _leaks
+from splitrig.probes._cuda import holdings
+from splitrig.probes._cuda.driver import Driver
+from splitrig.probes._refusals.worker import Client, Worker
 
 WARM_UP = 10
 # The allocator and the cache of thread stacks move the count of private mappings a little.
@@ -35,10 +36,10 @@ def repeat_probe(times):
     )
 
 
-def holdings(driver):
-    shared = [mapping.permissions.endswith("s") for mapping in _held.mappings()]
+def census(driver):
+    shared = [mapping.permissions.endswith("s") for mapping in holdings.mappings()]
     return {
-        "descriptors": len(_held.descriptors()),
+        "descriptors": len(holdings.descriptors()),
         "shared mappings": shared.count(True),
         "private mappings": shared.count(False),
         "registrations": len(_leaks._registrations()),
@@ -61,13 +62,13 @@ def repeat_cycles(count):
     gc.disable()  # nothing may wait for the collector to release it
     for _ in range(WARM_UP):
         cycle(client)
-    holdings(driver)
-    first, start, flat = holdings(driver), time.monotonic(), True
+    census(driver)
+    first, start, flat = census(driver), time.monotonic(), True
     print(f"{0:5}", first)
     for done in range(1, count + 1):
         cycle(client)
         if done % 100 == 0 or done == count:
-            now = holdings(driver)
+            now = census(driver)
             print(f"{done:5}", now)
             flat &= all(
                 abs(now[name] - first[name]) <= PRIVATE_MAPPINGS_SLACK * name.startswith("private")

@@ -10,9 +10,9 @@ import pytest
 from standin_cuda import StandIn
 
 from splitrig.envhelpers import Guardian, visible_devices
-from splitrig.probes._driver import Driver
-from splitrig.probes._region import address_of
-from splitrig.probes._worker import Client, Worker
+from splitrig.probes._cuda.driver import Driver
+from splitrig.probes._cuda.region import address_of
+from splitrig.probes._refusals.worker import Client, Worker
 
 BOTH = ["stand-in", pytest.param("gpu", marks=pytest.mark.device)]
 PAGE = mmap.PAGESIZE
@@ -70,7 +70,7 @@ def shared_pages(count=1):
 
 def in_each_case(monkeypatch, folder, code, *, standin):
     """Have each of the probe's case processes run `code` first."""
-    lines = ["import sys", "if 'splitrig.probes._cases' in sys.orig_argv:"]
+    lines = ["import sys", "if 'splitrig.probes._refusals.cases' in sys.orig_argv:"]
     if standin:
         code = (
             "import standin_cuda\n"

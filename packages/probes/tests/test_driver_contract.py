@@ -6,10 +6,10 @@ import threading
 import pytest
 from probes_fixtures import PAGE, shared_pages
 
-from splitrig.probes import _driver
-from splitrig.probes._channel import wait_until
-from splitrig.probes._driver import CudaError
-from splitrig.probes._region import Region, address_of
+from splitrig.probes._cuda import driver as _driver
+from splitrig.probes._cuda.driver import CudaError
+from splitrig.probes._cuda.region import Region, address_of
+from splitrig.probes._handoff.channel import wait_until
 
 
 def result_of(function, *arguments):

@@ -8,16 +8,19 @@ import types
 import pytest
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.probes import Handoff, HandoffError, _channel, _held, _region
-from splitrig.probes._channel import wait_until
-from splitrig.probes._driver import CudaError, Driver
-from splitrig.probes._proxy import ASLEEP
-from splitrig.probes._region import Region
-from splitrig.probes._worker import Client
+from splitrig.probes import Handoff, HandoffError
+from splitrig.probes._cuda import holdings
+from splitrig.probes._cuda import region as _region
+from splitrig.probes._cuda.driver import CudaError, Driver
+from splitrig.probes._cuda.region import Region
+from splitrig.probes._handoff import channel as _channel
+from splitrig.probes._handoff.channel import wait_until
+from splitrig.probes._handoff.proxy import ASLEEP
+from splitrig.probes._refusals.worker import Client
 
 
 def held():
-    things = [*_held.descriptors(), *_held.mappings()]
+    things = [*holdings.descriptors(), *holdings.mappings()]
     return [thing for thing in things if _region.NAME in thing.path]
 
 

@@ -10,8 +10,8 @@ from probes_fixtures import PAGE, shared_pages
 
 from splitrig.envhelpers import UnfitError
 from splitrig.probes import LeakError, _leaks, leak_check
-from splitrig.probes._driver import CudaError, Driver
-from splitrig.probes._region import Region, address_of
+from splitrig.probes._cuda.driver import CudaError, Driver
+from splitrig.probes._cuda.region import Region, address_of
 
 
 @contextlib.contextmanager
@@ -134,8 +134,8 @@ def test_a_blind_search_is_not_a_pass(standin, monkeypatch):
 
 def test_cuda_in_use_without_cuda_bindings_is_not_a_pass(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    libcuda = _leaks._held.Mapping(0, PAGE, "r-xp", 1, "/usr/lib/libcuda.so.580")
-    monkeypatch.setattr(_leaks._held, "mappings", lambda: [libcuda])
+    libcuda = _leaks.holdings.Mapping(0, PAGE, "r-xp", 1, "/usr/lib/libcuda.so.580")
+    monkeypatch.setattr(_leaks.holdings, "mappings", lambda: [libcuda])
     with pytest.raises(UnfitError, match="cuda-bindings"), leak_check():
         pass
 

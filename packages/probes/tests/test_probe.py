@@ -4,7 +4,8 @@ import pytest
 from probes_fixtures import BOTH, in_each_case
 
 from splitrig.envhelpers import Guardian, Lease, UnfitError
-from splitrig.probes import _probe, probe_refusals
+from splitrig.probes import probe_refusals
+from splitrig.probes._refusals import probe as _probe
 
 NAMES = [
     "register_refused",
@@ -55,7 +56,7 @@ def test_all_eight_cases_pass(probe):
 @pytest.mark.parametrize("probe", BOTH, indirect=True)
 @pytest.mark.parametrize("step", ["unregister", "unmap", "close"])
 def test_a_release_step_that_is_left_out_is_named(probe, step):
-    code = f"from splitrig.probes._region import Region\nRegion._{step} = lambda self: None"
+    code = f"from splitrig.probes._cuda.region import Region\nRegion._{step} = lambda self: None"
     result = probe(code, only=["selftest_refused", "accepted_released"])
     assert not result["ok"]
     for case in result["cases"]:
@@ -65,30 +66,30 @@ def test_a_release_step_that_is_left_out_is_named(probe, step):
 @pytest.mark.parametrize(
     ("case", "fault", "problem"),
     [
-        ("accepted", "_proxy.Link.exchange = lambda self: None", "replies were wrong"),
-        ("proxy_start", "_proxy.Link.exchange = lambda self: None", "replies were wrong"),
+        ("accepted", "proxy.Link.exchange = lambda self: None", "replies were wrong"),
+        ("proxy_start", "proxy.Link.exchange = lambda self: None", "replies were wrong"),
         ("selftest_refused", "api.cuGetProcAddress = lambda *_: (500, 0, 0)", "should name"),
         (
             "accepted_released",
-            "_channel.Channel.free_stream = lambda self: None\n"
-            "_channel.Channel.hang_up = lambda self: None\n"
-            "_channel.Channel.watch = lambda self, _: self._words and threading.Event().wait(999)\n"
-            "_handoff.Handoff.close = lambda self: self._release()",
+            "channel.Channel.free_stream = lambda self: None\n"
+            "channel.Channel.hang_up = lambda self: None\n"
+            "channel.Channel.watch = lambda self, _: self._words and threading.Event().wait(999)\n"
+            "handoff.Handoff.close = lambda self: self._release()",
             "the proxy is still running, and holds [2, 1]",
         ),
         (
             "proxy_killed",
-            "watch = _channel.Channel.watch\n"
-            "_channel.Channel.watch = lambda *a: (watch(*a), threading.Event().wait(1.2))[0]",
+            "watch = channel.Channel.watch\n"
+            "channel.Channel.watch = lambda *a: (watch(*a), threading.Event().wait(1.2))[0]",
             "stayed parked",
         ),
     ],
     ids=["refused", "wrong replies", "another refusal", "proxy left", "late watchdog"],
 )
 def test_other_faults_fail_their_case(probe, case, fault, problem):
-    imports = "import threading\nfrom splitrig.probes import _channel, _handoff, _proxy\n"
+    imports = "import threading\nfrom splitrig.probes._handoff import channel, handoff, proxy\n"
     if case == "accepted":
-        fault += "\n_channel.PROXY_COMMAND = ['/nonexistent']"
+        fault += "\nchannel.PROXY_COMMAND = ['/nonexistent']"
     (found,) = probe(imports + fault, only=[case])["cases"]
     assert not found["ok"]
     assert problem in " ".join(found["problems"])

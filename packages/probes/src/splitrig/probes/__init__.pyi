@@ -1,6 +1,6 @@
-from ._handoff import Handoff, HandoffError
+from ._handoff.handoff import Handoff, HandoffError
 from ._leaks import LeakError, leak_check
-from ._probe import probe_refusals, refusal_commands
+from ._refusals.probe import probe_refusals, refusal_commands
 
 __all__ = [
     "Handoff",

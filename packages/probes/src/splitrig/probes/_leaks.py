@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from splitrig.envhelpers import UnfitError
-from splitrig.probes import _held
-from splitrig.probes._driver import ALREADY_REGISTERED, CudaError, Driver, HostRange
-from splitrig.probes._region import Region
+from splitrig.probes._cuda import holdings
+from splitrig.probes._cuda.driver import ALREADY_REGISTERED, CudaError, Driver, HostRange
+from splitrig.probes._cuda.region import Region
 
 SHARED_MEMORY = ("/memfd:", "/dev/shm/", "/SYSV")
 SEMAPHORE = "/dev/shm/sem."  # multiprocessing's locks, which libraries keep for good
@@ -48,7 +48,7 @@ def _snapshot() -> dict[object, str]:
     """Everything that could be a leak, with the line that would report it."""
     held: dict[object, str] = {}
     registrations = _registrations()
-    mappings = _held.mappings()
+    mappings = holdings.mappings()
     for each in sorted(registrations):
         home = next((m for m in mappings if m.start <= each.address < m.end), None)
         where = f"now in {home.path or 'anonymous memory'}" if home else "no longer mapped"
@@ -61,7 +61,7 @@ def _snapshot() -> dict[object, str]:
             held["mapping", mapping.start, mapping.inode] = (
                 f"mapping of {size} bytes at {mapping.start:#x}, of {mapping.path}: unmap it"
             )
-    for number, inode, path in _held.descriptors():
+    for number, inode, path in holdings.descriptors():
         if _is_shared_memory(path):
             held["descriptor", number, inode] = f"descriptor {number}, of {path}: close it"
     return held
@@ -75,7 +75,7 @@ def _registrations() -> set[HostRange]:
     try:
         driver = Driver()
     except UnfitError:
-        if any("/libcuda.so" in mapping.path for mapping in _held.mappings()):
+        if any("/libcuda.so" in mapping.path for mapping in holdings.mappings()):
             raise
         return set()  # without the driver in this process, nothing can be registered
     found: set[HostRange] = set()
@@ -86,7 +86,7 @@ def _registrations() -> set[HostRange]:
 
 def _search(driver: Driver) -> set[HostRange]:
     """Search with a registration planted, so that a search that is blind cannot pass."""
-    planted, mark = Region(driver, _held.PAGE), None
+    planted, mark = Region(driver, holdings.PAGE), None
     try:
         try:
             planted.register()
@@ -94,7 +94,7 @@ def _search(driver: Driver) -> set[HostRange]:
         except CudaError as error:
             if error.result != ALREADY_REGISTERED:  # else it landed on a leak, which will do
                 raise
-        found = _held.registrations(driver)
+        found = holdings.registrations(driver)
     finally:
         planted.release()
     if not found or (mark and mark not in found):

@@ -9,7 +9,7 @@ from splitrig.flows._core.flow import Finding, Flow, Job, Seen
 from splitrig.flows._core.run import Run
 from splitrig.pdserver._engines.sglang.argv import ProcessPlan
 from splitrig.probes import probe_refusals, refusal_commands
-from splitrig.probes._cases import CASES
+from splitrig.probes._refusals.cases import CASES
 
 
 def plan(run: Run) -> list[ProcessPlan]:

@@ -6,10 +6,10 @@ import socket
 import threading
 from typing import Self
 
-from splitrig.probes._driver import Driver
-from splitrig.probes._handoff import Handoff
-from splitrig.probes._proxy import PREFIX
-from splitrig.probes._region import address_of
+from splitrig.probes._cuda.driver import Driver
+from splitrig.probes._cuda.region import address_of
+from splitrig.probes._handoff.handoff import Handoff
+from splitrig.probes._handoff.proxy import PREFIX
 
 
 def answer(request: bytes) -> bytes:

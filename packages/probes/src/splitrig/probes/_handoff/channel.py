@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable
 
 from splitrig.envhelpers import Guardian, describe_exit
-from splitrig.probes import _proxy
-from splitrig.probes._driver import CudaError, Driver
-from splitrig.probes._proxy import ANSWERED, ASLEEP, POSTED, READY, SUBMITTED, Layout
-from splitrig.probes._region import Region
+from splitrig.probes._cuda.driver import CudaError, Driver
+from splitrig.probes._cuda.region import Region
+from splitrig.probes._handoff import proxy
+from splitrig.probes._handoff.proxy import ANSWERED, ASLEEP, POSTED, READY, SUBMITTED, Layout
 
-PROXY_COMMAND = (sys.executable, "-I", "-S", _proxy.__file__)
+PROXY_COMMAND = (sys.executable, "-I", "-S", proxy.__file__)
 SELF_TEST_LIMIT = 2.0
 START_LIMIT = 10.0
 DRAIN_LIMIT = 30.0

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from splitrig.probes._driver import Driver, HostRange
+from splitrig.probes._cuda.driver import Driver, HostRange
 
 PAGE = mmap.PAGESIZE
 CHUNK = 1 << 30  # the driver allocates a page table for each range that it is asked about

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from splitrig.envhelpers import InputError, split_host_port
-from splitrig.probes._channel import Channel, Refusal
-from splitrig.probes._driver import CudaError, Driver
-from splitrig.probes._proxy import Layout, Link
-from splitrig.probes._region import address_of
+from splitrig.probes._cuda.driver import CudaError, Driver
+from splitrig.probes._cuda.region import address_of
+from splitrig.probes._handoff.channel import Channel, Refusal
+from splitrig.probes._handoff.proxy import Layout, Link
 
 MAX_BYTES = 256 << 20
 PER_THREAD_STREAM = 2

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import os
 
-from splitrig.probes._driver import Driver
+from splitrig.probes._cuda.driver import Driver
 
 NAME = "splitrig-handoff"
 

@@ -1,4 +1,4 @@
-"""The probe's cases. ``python -m splitrig.probes._cases CASE FILE`` runs one and writes FILE."""
+"""The probe's cases. Run as a module with ``CASE FILE``, this runs one and writes FILE."""
 
 import contextlib
 import gc
@@ -14,12 +14,12 @@ from typing import Any
 from unittest import mock
 
 from splitrig.envhelpers import UnfitError
-from splitrig.probes import _channel, _driver, _held, _region
-from splitrig.probes._channel import Channel, Refusal, wait_until
-from splitrig.probes._driver import CudaError, Driver
-from splitrig.probes._handoff import WATCHDOG, Handoff, HandoffError
-from splitrig.probes._region import Region
-from splitrig.probes._worker import Client, Worker
+from splitrig.probes._cuda import holdings
+from splitrig.probes._cuda.driver import ALREADY_REGISTERED, INVALID_VALUE, CudaError, Driver
+from splitrig.probes._cuda.region import NAME, Region
+from splitrig.probes._handoff.channel import Channel, Refusal, wait_until
+from splitrig.probes._handoff.handoff import WATCHDOG, Handoff, HandoffError
+from splitrig.probes._refusals.worker import Client, Worker
 
 ROUNDS = 3
 PARKED_LIMIT = 1.0
@@ -79,11 +79,11 @@ class Case:
         """[descriptors, mappings] of this case's regions in one process."""
         inodes = set(self.regions.values())
         try:
-            listings = (_held.descriptors(pid), _held.mappings(pid))
+            listings = (holdings.descriptors(pid), holdings.mappings(pid))
         except (FileNotFoundError, ProcessLookupError):
             return [0, 0]
         return [
-            sum(each.inode in inodes and _region.NAME in each.path for each in listing)
+            sum(each.inode in inodes and NAME in each.path for each in listing)
             for listing in listings
         ]
 
@@ -94,7 +94,7 @@ class Case:
     def count(self) -> tuple[list[int], int, list[int]]:
         here = self.held_by(os.getpid())
         registered = sum(
-            any(map(self.driver.host_range, range(r.address, r.address + r.size, _held.PAGE)))
+            any(map(self.driver.host_range, range(r.address, r.address + r.size, holdings.PAGE)))
             for r in self.regions
         )
         there = [self.held_by(pid) for pid in self.proxies()]
@@ -124,7 +124,7 @@ def watchdog_running() -> bool:
 
 
 def register_refused(case: Case) -> None:
-    refusal = CudaError("cuMemHostRegister (injected)", _driver.INVALID_VALUE)
+    refusal = CudaError("cuMemHostRegister (injected)", INVALID_VALUE)
     case.start(mock.patch.object(Driver, "register", side_effect=refusal))
     case.expect_fallback("injected")
 
@@ -134,7 +134,7 @@ def hostflag_refused(case: Case) -> None:
 
     def find_nonexistent(driver: Driver) -> None:
         case.expect(case.count()[1] == 1, "the region was not registered before the lookup")
-        with mock.patch.object(_driver, "STREAM_WAIT_CALLS", ["cuStreamWaitNonexistent"]):
+        with mock.patch(f"{Driver.__module__}.STREAM_WAIT_CALLS", ["cuStreamWaitNonexistent"]):
             find(driver)
 
     case.start(mock.patch.object(Driver, "find_stream_waits", find_nonexistent))
@@ -154,7 +154,7 @@ def selftest_refused(case: Case) -> None:
 
 def proxy_start(case: Case) -> None:
     command = (sys.executable, "-I", "-S", "-c", "raise SystemExit(3)")
-    case.start(mock.patch.object(_channel, "PROXY_COMMAND", command))
+    case.start(mock.patch(f"{Channel.__module__}.PROXY_COMMAND", command))
     case.expect_fallback("status 3")
 
 
@@ -179,7 +179,7 @@ def driver_refused(case: Case) -> None:
             driver.unregister(address)
 
     case.start(mock.patch.object(Driver, "register", register_twice))
-    case.expect_fallback(f"CUresult {_driver.ALREADY_REGISTERED}")
+    case.expect_fallback(f"CUresult {ALREADY_REGISTERED}")
 
 
 def proxy_killed(case: Case) -> None:

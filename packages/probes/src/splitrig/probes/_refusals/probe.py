@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import Lease, UnfitError, describe_exit
-from splitrig.probes._cases import CASES
+from splitrig.probes._refusals.cases import CASES
 
 CASE_LIMIT = 60.0
 
@@ -52,7 +52,7 @@ def probe_refusals(
 
 def refusal_commands(logs: Path) -> dict[str, tuple[str, ...]]:
     """The command of each case, in order. Its last word is the file that it reports to."""
-    python = (sys.executable, "-P", "-X", "faulthandler", "-m", "splitrig.probes._cases")
+    python = (sys.executable, "-P", "-X", "faulthandler", "-m", "splitrig.probes._refusals.cases")
     return {name: (*python, name, str(logs / f"{name}.json")) for name in CASES}
 
 

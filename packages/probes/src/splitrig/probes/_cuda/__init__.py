@@ -1,0 +1,1 @@
+"""The CUDA driver, shared regions, and what a process holds of them."""

@@ -1,0 +1,1 @@
+"""Rounds between a CUDA stream and a TCP worker."""

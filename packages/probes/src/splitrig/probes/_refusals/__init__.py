@@ -1,0 +1,1 @@
+"""The probe that refuses a hand-off in every way."""
