@@ -38,7 +38,7 @@ def flow_session(name: str) -> None:
         session.chdir(session.invoked_from)
         run(session, "splitrig", "run", name, *session.posargs)
 
-    flow.__doc__ = f"The flow {name}. `-- --help` describes it."
+    flow.__doc__ = f"The flow {name}. `-- --help` lists its flags."
     nox.session(name=name, python=PYTHON)(flow)
 
 
