@@ -24,8 +24,8 @@ def rebuild(directory):
 class Kept:
     """A copy of the kept run, whose events a test may change."""
 
-    def __init__(self, folder):
-        self.dir = Path(shutil.copytree(FORMAT_1, folder / "a run"))
+    def __init__(self, folder, record=FORMAT_1):
+        self.dir = Path(shutil.copytree(record, folder / "a run"))
         lines = (self.dir / "events.jsonl").read_text().splitlines()
         self.events = [json.loads(line) for line in lines]
 
@@ -51,6 +51,11 @@ class Kept:
     @property
     def html(self):
         return (self.dir / "report.html").read_text()
+
+    def retype(self):
+        """Hold the evidence as a class of a built-in flow, whose fields the keys now are."""
+        for event in self.of("seen"):
+            event |= {"key": "splitrig.flows.Kept", "value": {event["key"]: event["value"]}}
 
     def crash(self, text="RuntimeError: out of memory"):
         self.cut_after("rollout 3/3")
@@ -84,6 +89,7 @@ class Kept:
         for sample in self.of("memory"):
             sample["bytes"][HOSTILE] = 1
         self.events[1:1] = [
+            {"event": "seen", "key": f"mine.{HOSTILE}", "value": {HOSTILE: [HOSTILE]}, "t": 0},
             {"event": "warning", "text": HOSTILE, "t": 0},
             {"event": "note", "topic": HOSTILE, "text": HOSTILE, "t": 0},
         ]

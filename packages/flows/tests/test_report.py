@@ -176,10 +176,45 @@ def test_hostile_text_stays_text(run):
         0,
     ]
     assert HOSTILE + r"\ud800\x00\u202e" in texts
-    for name in ("timeline", "output", "hosts", "processes", "settings", "logs"):
+    for name in ("evidence", "timeline", "output", "hosts", "processes", "settings", "logs"):
         assert HOSTILE in html.unescape(sections(page)[name])
     (suite,) = JUnitXml.fromfile(str(run.dir / "junit.xml"))
     assert next(iter(suite)).result[0].message == HOSTILE
+
+
+@pytest.mark.parametrize("name", ["external_pd", "pd_faults"])
+def test_typed_evidence_draws_what_plain_keys_did(tmp_path, name):
+    run = Kept(tmp_path, FORMAT_1.with_name("a7087b7") / name)
+    before = sections(run.build())
+    run.retype()
+    run.events[0]["checks"] = []
+    after = sections(run.build())
+    assert (after["plots"], after["output"]) == (before["plots"], before["output"])
+    assert "evidence" not in after
+
+
+def test_a_users_evidence_is_shown_within_a_limit(run):
+    first = {"event": "seen", "key": "ci.flows.Answers", "value": {"before": [1, "nan"]}, "t": 0}
+    large = {"text": "x" * 50_000, "rows": [[*range(90)]] * 90, "count": 7}
+    run.events[1:1] = [first, *[first | {"value": large}] * 120]
+    shown = sections(run.build())["evidence"]
+    assert words(shown).startswith("Evidence ci.flows.Answers at 0.0 s before 1, nan ci.flows.")
+    assert "the rest is in the record count 7" in words(shown)
+    assert "and 21 more in the record" in shown
+    assert len(shown) < 2**18
+
+
+def test_settings_show_the_resolved_profile(run):
+    run.events[0]["settings"] = {"model": "Qwen/Qwen3-8B", "fleet": {"decode": 2}}
+    assert "model Qwen/Qwen3-8B fleet decode 2" in words(sections(run.build())["settings"])
+
+
+@pytest.mark.parametrize(("simulated", "installed"), [(0, 0), (1, 1), (0, 1)])
+def test_a_host_names_only_a_real_sglang(run, simulated, installed):
+    sglang = {"version": "0.5.23", "commit": None, "path": "/src", "python": "/bin/python"}
+    run.of("host")[0]["sglang"] = sglang if installed else None
+    run.events = [event for event in run.events if simulated or event["event"] != "simulated"]
+    assert ("SGLang 0.5.23 in /src" in sections(run.build())["hosts"]) == (installed > simulated)
 
 
 def test_logs_lose_terminal_codes_and_keys(tmp_path):

@@ -26,8 +26,13 @@ _MALFORMED = (msgspec.ValidationError, ValueError, LookupError, TypeError, Recur
 
 def plain(value: Any) -> Any:
     """As strict JSON can hold it: NaN and infinity become null, and paths text."""
-    text = json.dumps(msgspec.to_builtins(value, enc_hook=_builtin))
-    return json.loads(text, parse_constant=lambda name: None)
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, str | int | float | None):
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+    return plain(msgspec.to_builtins(value, enc_hook=_builtin))
 
 
 def _builtin(value: Any) -> Any:

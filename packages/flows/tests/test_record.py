@@ -1,0 +1,81 @@
+"""Events on their way to the disk and back, and the verdict that they give."""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy
+import pytest
+
+from splitrig.flows._record.events import End, Error, Event, Expect, Host, Judged, Start, Step
+from splitrig.flows._record.rebuild import rebuild
+from splitrig.flows._record.result import exit_status, first_cause, summarise
+from splitrig.flows._record.store import Record, plain, read_events
+
+START = Start(id="x", flow="mine", checks=["a", "b"])
+
+
+def found(name, ok, **details):
+    return Judged(name=name, ok=ok, evidence={"summary": "as seen", **details})
+
+
+def recorded(folder, *events):
+    heard = []
+    record = Record(folder, "mine", heard.append)
+    record.open()
+    for event in (*events, End()):
+        record.add(event)
+    assert heard == record.events == read_events(record.dir)
+    return record
+
+
+def test_a_mapping_is_converted_and_kept_whole(tmp_path):
+    record = recorded(tmp_path, START, {"event": "host", "host": "a", "new": 1}, {"event": "new"})
+    assert [type(event) for event in record.events] == [Start, Host, Event, End]
+    line = json.loads((record.dir / "events.jsonl").read_text().splitlines()[1])
+    assert (line["new"], line["time"]) == (1, record.events[1].time)
+
+
+def test_any_details_are_kept_as_strict_json(tmp_path):
+    details = {"gap": math.nan, "mean": numpy.float32(0.5), "by": {1: Path("/a")}, "text": "\ud800"}
+    record = recorded(tmp_path, START, found("a", True, **details))
+    kept = {"summary": "as seen", "gap": None, "mean": 0.5, "by": {"1": "/a"}, "text": "\ud800"}
+    assert record.events[1].evidence == kept
+    assert plain(found("a", True, by={(0, 1): 2}))["evidence"]["by"] == {"(0, 1)": 2}
+
+
+@pytest.mark.parametrize(
+    ("events", "verdict", "status", "cause"),
+    [
+        ([found("a", True), found("b", None)], "pass", 0, None),
+        ([found("a", True), found("b", False)], "fail", 1, "b: as seen"),
+        ([found("a", True)], "fail", 1, "b: not reached: the run ended before this was seen"),
+        ([Error(kind="input", message="no file")], "fail", 2, "no file"),
+        ([Error(kind="unfit", message="no GPU")], "unfit", 3, "no GPU"),
+    ],
+)
+def test_the_verdict(events, verdict, status, cause):
+    result = summarise([START, *events, End()])
+    assert (result.verdict, exit_status(result), first_cause(result)) == (verdict, status, cause)
+    assert bool(result.checks) == (verdict != "unfit")
+
+
+def test_a_killed_run_is_judged_without_its_flow(tmp_path):
+    record = recorded(tmp_path, START, Step(text="work"), Expect(check="c"), found("a", True))
+    path = record.dir / "events.jsonl"
+    path.write_text(path.read_text()[:-5])
+    result, _ = rebuild(record.dir, lambda events: pytest.fail("the record has its own findings"))
+    assert (result.verdict, result.error.kind) == ("fail", "killed")
+    checks = [(check.name, check.ok, check.evidence.get("reached")) for check in result.checks]
+    assert checks == [("a", True, None), ("b", False, False), ("c", False, False)]
+
+
+def test_reading_a_record_imports_no_flow():
+    code = (
+        "import sys; from splitrig.flows._record import rebuild, step_summary, terminal;"
+        "import splitrig.flows._record.html.page; print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"splitrig.flows._core", "splitrig.flows._builtin"}.intersection(loaded)
