@@ -16,7 +16,7 @@ from splitrig.envhelpers import (
     wait_for_memory,
 )
 from splitrig.envhelpers._gpu.memory import describe_memory, memory_used
-from splitrig.envhelpers._vendors.sim import take_memory
+from splitrig.envhelpers._vendors.sim import Simulated, take_memory
 
 
 def test_the_wait_returns_on_the_first_look_that_finds_the_memory_back(monkeypatch):
@@ -98,3 +98,14 @@ def test_simulated_memory_shows_to_other_processes_of_the_same_lock_directory(tm
     assert list(answer["over"]) == [first]
     assert f"pid {os.getpid()} (3.0 GiB)" in answer["over"][first]
     assert memory_used([first], environ) == {first: 0}
+
+
+def test_a_monitor_does_not_wait_for_a_driver_that_hangs(monkeypatch):
+    monkeypatch.setattr("splitrig.envhelpers._gpu.memory.LAST_SAMPLE_SECONDS", 0.1)
+    environ, answer = bare_environ(SPLITRIG_SIM_GPUS="1"), threading.Event()
+    with (
+        pytest.raises(UnfitError, match="gave no answer"),
+        MemoryMonitor(visible_devices(environ), 60, environ),
+    ):
+        monkeypatch.setattr(Simulated, "processes", lambda *_: answer.wait(60) and {})
+    answer.set()

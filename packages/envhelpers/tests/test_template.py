@@ -94,3 +94,13 @@ def test_a_template_that_is_unsafe_to_fork_says_why(guardian, tmp_path, source, 
         lease.spawn("s", server("0"), template=template)
     with pytest.raises(InputError, match="-m MODULE"):
         lease.spawn("s", ["true"], template=template)
+
+
+def test_a_template_whose_imports_hang_is_stopped(guardian, tmp_path, monkeypatch):
+    monkeypatch.setattr("splitrig.envhelpers._leases.lease._IMPORT_SECONDS", 0.1)
+    (tmp_path / "stuck.py").write_text("import signal; signal.pause()")
+    lease = guardian.lease()
+    template = lease.preload("t", sys.executable, ["stuck"], {"PYTHONPATH": str(tmp_path)})
+    with pytest.raises(UnfitError, match="t was still importing"):
+        lease.spawn("s", server(), template=template)
+    assert template.process.poll() == -signal.SIGTERM

@@ -196,6 +196,16 @@ def test_release_goes_in_the_safe_order(plain, worker, monkeypatch):
     assert steps == [("_unregister", True), ("_unmap", True), ("_close", True)]
 
 
+def test_close_does_not_wait_for_a_watchdog_that_hangs(plain, worker, monkeypatch):
+    handoff = plain.connect(worker.address)
+    with handoff._lock, monkeypatch.context() as patch:
+        patch.setattr("splitrig.probes._handoff.handoff.CLOSE_LIMIT", 0.05)
+        with pytest.raises(HandoffError, match="still held after"):
+            handoff.close()
+    handoff.close()
+    assert not held()
+
+
 def test_a_region_that_cannot_be_unregistered_stays_mapped(standin, plain, worker, monkeypatch):
     handoff = plain.connect(worker.address)
     with monkeypatch.context() as patch:

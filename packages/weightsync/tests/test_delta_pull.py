@@ -327,3 +327,11 @@ def test_a_wrong_call_creates_nothing(run):
         with pytest.raises(DeltaError, match=f"{base} is not a directory"):
             pull(run.root / base, run.source, run.local, 1)
     assert not run.local.exists()
+
+
+def test_a_lock_that_is_never_given_back_is_named(run, monkeypatch):
+    run.pull(1)
+    monkeypatch.setattr(_local, "LOCK_SECONDS", 0.05)
+    with _local.locked(run.local), pytest.raises(DeltaError, match=r"another pull has held .*lock"):
+        run.pull(2)
+    run.assert_at(1)

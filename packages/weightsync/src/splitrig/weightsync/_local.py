@@ -10,6 +10,7 @@ import fcntl
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ SYNC = ".weight_sync"
 STATE = f"{SYNC}/state.json"
 RECORD = f"{SYNC}/splitrig.json"
 RECORD_FORMAT = 1
+LOCK_SECONDS = 1800.0
 
 
 class DamagedError(DeltaError):
@@ -79,7 +81,17 @@ def locked(directory: Path) -> Iterator["Local"]:
     (directory / SYNC).mkdir(parents=True, exist_ok=True)
     lock = os.open(directory / SYNC / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        deadline = time.monotonic() + LOCK_SECONDS
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline:
+                raise DeltaError(
+                    f"another pull has held {directory / SYNC}/lock for {LOCK_SECONDS:g} s; "
+                    "end it, or pull into another directory"
+                )
+            time.sleep(0.005)
         yield Local(directory)
     finally:
         os.close(lock)

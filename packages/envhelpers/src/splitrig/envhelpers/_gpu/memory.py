@@ -22,6 +22,7 @@ from splitrig.envhelpers._vendors.base import GIB, MIB, Device, Driver
 
 # No driver has an event for memory, and NVML answers in microseconds.
 POLL_SECONDS = 0.01
+LAST_SAMPLE_SECONDS = 60.0
 
 
 def format_size(size: int | None) -> str:
@@ -124,7 +125,7 @@ class MemoryMonitor:
                 target=self._watch, args=(driver, stop), name="splitrig-memory", daemon=True
             )
             thread.start()
-            stack.callback(thread.join)
+            stack.callback(self._join, thread)
             stack.callback(stop.set)
             self._running = stack.pop_all()
         return self
@@ -134,6 +135,11 @@ class MemoryMonitor:
         error, self._error = self._error, None
         if error is not None and kind is None:
             raise error
+
+    def _join(self, thread: threading.Thread) -> None:
+        thread.join(LAST_SAMPLE_SECONDS)
+        if thread.is_alive():
+            self._error = UnfitError(f"the GPU driver gave no answer in {LAST_SAMPLE_SECONDS:g} s")
 
     def _watch(self, driver: Driver, stop: threading.Event) -> None:
         stopping = False

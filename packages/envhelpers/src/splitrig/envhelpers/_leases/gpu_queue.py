@@ -205,10 +205,7 @@ class Request:
                 # Read-only, so that closing it wakes no waiter.
                 fds.append(open_lock(name, os.O_RDONLY, folder))
                 undo.callback(locks.drop, fds[-1])
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(fds[-1], mode | fcntl.LOCK_NB)
-                    return True
-                return False
+                return locks.try_flock(fds[-1], mode)
 
             # One lease at a time holds a card, so the leases within it need only their depth.
             ours = re.sub(r"[^\w-]", "_", f"{device.vendor}-{device.uuid}-{self.depth}") + ".lock"

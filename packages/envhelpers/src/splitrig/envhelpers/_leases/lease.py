@@ -20,6 +20,7 @@ from splitrig.envhelpers._leases.process import Process, Template
 
 StrPath = str | os.PathLike[str]
 
+_IMPORT_SECONDS = 900.0
 _LONGEST_TMPDIR = 19  # a Unix socket's path has room for 107 bytes, and Ray's take 72 below ours
 
 
@@ -181,7 +182,14 @@ class Lease:
                 raise InputError(f"cannot fork {name}: a template runs only `python -m MODULE`")
             if template.process._link is not self._link:
                 raise InputError(f"cannot fork {name}: the template is another guardian's")
-            template.ready.result()
+            try:
+                template.ready.result(_IMPORT_SECONDS)
+            except TimeoutError:
+                template.process.stop()
+                raise UnfitError(
+                    f"cannot fork {name}: {template.process.name} was still importing after "
+                    f"{_IMPORT_SECONDS:g} s, and was stopped"
+                ) from None
         source = template.process._key if template else None
         return self._start(self._link.new_id(), name, argv, env, (log, stderr_log), cwd, source)
 

@@ -1,5 +1,6 @@
 """The owner's end of the line to its guardian process."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -104,8 +105,10 @@ class Link:
             self._lose("it was killed")
             with self._mutex:
                 self._channel.close()
-            if self._daemon.wait():
-                self._on_killed()
+            # One that outlasts this is ending its leases, since the channel has closed.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                if self._daemon.wait(PATIENCE):
+                    self._on_killed()
 
     def _deliver(self, message: Message) -> None:
         kind = next(iter(message))

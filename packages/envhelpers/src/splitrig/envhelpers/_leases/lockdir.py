@@ -144,12 +144,13 @@ class LockDir:
             while True:
                 name = f"lease-{time.monotonic_ns():020}-{os.urandom(4).hex()}.jsonl"
                 fd = os.open(name, flags, 0o600, dir_fd=self.fd)
-                fcntl.flock(fd, fcntl.LOCK_EX)
-                if os.fstat(fd).st_nlink:  # or else a sweep came before the lock
+                # A sweep may come before the lock. Another name is quicker than waiting for it.
+                if locks.try_flock(fd, fcntl.LOCK_EX) and os.fstat(fd).st_nlink:
                     locks.append(fd, {"version": _VERSION, **header})
                     os.fchmod(fd, 0o644)
                     return name, fd
                 os.close(fd)
+                self.remove(name)
         except OSError as error:
             raise self._unusable(error) from None
 
@@ -167,10 +168,7 @@ class LockDir:
                 yield None
                 return
             record = Record(name, ours=found.st_uid == os.geteuid() and not found.st_mode & 0o022)
-            try:
-                fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                record.live = True
+            record.live = not locks.try_flock(fd, fcntl.LOCK_SH)
             yield record.read(fd)
         finally:
             os.close(fd)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from splitrig.envhelpers._errors import InputError
-from splitrig.envhelpers._leases.link import GuardianLost, Link
+from splitrig.envhelpers._leases.link import PATIENCE, GuardianLost, Link
 
 _LONGEST_WAIT = 365 * 86400
 
@@ -83,7 +83,7 @@ class Process:
             self._link.call("stop", process=self._key, grace=grace, extra_time=grace)
         except GuardianLost:
             self._link.join(self._grace)
-        self.exited.exception()
+        self.exited.exception(PATIENCE)
 
 
 @dataclass(frozen=True)

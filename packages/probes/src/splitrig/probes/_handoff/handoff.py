@@ -13,6 +13,7 @@ from splitrig.probes._handoff.proxy import Layout, Link
 
 MAX_BYTES = 256 << 20
 PER_THREAD_STREAM = 2
+CLOSE_LIMIT = 180.0  # room for the proxy to end and for two streams to drain
 WATCHDOG = "splitrig-handoff-watchdog"
 
 
@@ -139,7 +140,9 @@ class Handoff:
         self._closed = True
         if self._channel and self._watchdog:
             self._channel.hang_up()
-            self._watchdog.join()
+            self._watchdog.join(CLOSE_LIMIT)
+            if self._watchdog.is_alive():
+                raise HandoffError(f"the shared region is still held after {CLOSE_LIMIT:g} s")
         with self._lock:
             self._disconnect()
             self._release()

@@ -11,6 +11,8 @@ from splitrig.probes._cuda.region import address_of
 from splitrig.probes._handoff.handoff import Handoff
 from splitrig.probes._handoff.proxy import PREFIX
 
+PATIENCE = 60.0
+
 
 def answer(request: bytes) -> bytes:
     return request[::-1]
@@ -39,14 +41,14 @@ class Worker:
 
     def close(self) -> None:
         _shut_down(self._listener)
-        self._acceptor.join()
+        self._acceptor.join(PATIENCE)
         self._listener.close()
         connections = self._connections.copy()
         for connection in connections:
             _shut_down(connection)
         self.resume()
         for thread in connections.values():
-            thread.join()
+            thread.join(PATIENCE)
 
     def __enter__(self) -> Self:
         return self
@@ -69,7 +71,8 @@ class Worker:
                 request = reader.read(int.from_bytes(length, "little"))
                 if not self._open.is_set():
                     self.holding.set()
-                    self._open.wait()
+                    if not self._open.wait(PATIENCE):
+                        break
                 connection.sendall(length + answer(request))
         del self._connections[connection]
 

@@ -10,6 +10,8 @@ import typer
 
 from splitrig.flows._cli.output import BAD_INPUT, FAILED, JsonFlag, print_json, stop
 
+_LEASE_SECONDS = 3600.0
+
 
 def register(app: typer.Typer) -> None:
     probe = typer.Typer(no_args_is_help=True, help="Probe a GPU for CUDA host-memory leaks.")
@@ -44,7 +46,7 @@ def register(app: typer.Typer) -> None:
         elif out and not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
             stop(BAD_INPUT, f"cannot write {out}: {out.parent} is not a writable directory")
         with Guardian() as guardian:
-            lease = guardian.lease(gpus=1, label="splitrig probe refusal", on_wait=_note)
+            lease = guardian.lease(1, 0, _LEASE_SECONDS, "splitrig probe refusal", _note)
             result = probe_refusals(lease, on_case=None if as_json else print_json)
             for leak in lease.release().leaks:
                 _note(leak)
