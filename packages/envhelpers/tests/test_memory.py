@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -89,14 +88,12 @@ def test_the_monitor_does_not_swallow_a_lost_gpu(monkeypatch):
 def test_simulated_memory_shows_to_other_processes_of_the_same_lock_directory(tmp_path):
     environ = bare_environ(SPLITRIG_SIM_GPUS="2", SPLITRIG_LOCK_DIR=str(tmp_path))
     first, second = (device.uuid for device in visible_devices(environ))
-    helper = [sys.executable, "-c", "from splitrig.envhelpers._gpu.memory import main; main()"]
+    code = "import sys, splitrig.envhelpers as e; print(*e.memory_used(sys.argv[1:]).values())"
     with take_memory(first, 3 * GIB, environ):
-        printed = subprocess.check_output([*helper, "0", f"{first}=0", f"{second}=0"], env=environ)
+        printed = subprocess.check_output([sys.executable, "-c", code, first, second], env=environ)
         assert memory_used([first], environ | {"SPLITRIG_LOCK_DIR": "elsewhere"}) == {first: 0}
-    answer = json.loads(printed)
-    assert answer["used"] == {first: 3 * GIB, second: 0}
-    assert list(answer["over"]) == [first]
-    assert f"pid {os.getpid()} (3.0 GiB)" in answer["over"][first]
+        assert f"pid {os.getpid()} (3.0 GiB)" in describe_memory([first], environ)[first]
+    assert list(map(int, printed.split())) == [3 * GIB, 0]
     assert memory_used([first], environ) == {first: 0}
 
 

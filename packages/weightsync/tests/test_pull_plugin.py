@@ -40,9 +40,10 @@ def test_pulls_whatever_python_the_engine_has(run):
     run.assert_at(2)
 
 
-def test_a_failed_pull_answers_with_its_cause(run):
+def test_a_failed_pull_answers_with_its_cause(run, monkeypatch):
     assert refusal(ask(run, 3)) == f"version 3 is not published: there is no {run.published(3)}"
-    assert "No such file" in refusal(ask(run, 1, {_sglang_plugin.PYTHON: "/no/python"}))
+    monkeypatch.setattr(sys, "executable", "/no/python")
+    assert "No such file" in refusal(ask(run, 1))
 
 
 def test_only_the_given_directories_are_touched(run):

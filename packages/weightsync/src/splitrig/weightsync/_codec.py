@@ -9,7 +9,7 @@ import errno
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -132,11 +132,8 @@ class _Payload:
 def _payload(frame: Span) -> Iterator[_Payload]:
     with frame.path.open("rb") as file:
         try:
-            payload = _Payload(file, frame)
-            try:
+            with closing(_Payload(file, frame)) as payload:
                 yield payload
-            finally:
-                payload.close()
         except zstandard.ZstdError as error:
             raise DeltaError(f"its frame cannot be read ({error})") from None
 

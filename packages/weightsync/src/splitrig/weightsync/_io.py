@@ -4,8 +4,10 @@ import errno
 import json
 import mmap
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -66,11 +68,8 @@ def _prefault(mapped: mmap.mmap, start: int, stop: int) -> None:
 def in_parallel(work: Callable[[str], T], spans: Mapping[str, Span]) -> dict[str, T]:
     """Call ``work`` with each name, largest span first so that the threads finish together."""
     names = sorted(spans, key=lambda name: -spans[name].size)
-    pool = ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0))))
-    try:
+    with ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
         results = dict(zip(names, pool.map(work, names), strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)
     return {name: results[name] for name in spans}
 
 
@@ -111,13 +110,36 @@ def read_object(path: Path, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
     return parse_object(path.read_bytes(), path)
 
 
+@contextmanager
+def drafted(final: Path, is_there: Callable[[], bool] = lambda: False) -> Iterator[Path]:
+    """Yield a hidden path to create, which takes the place of ``final`` if the block ends well.
+
+    A directory that is in the way stays, and is an error unless ``is_there`` accepts it.
+    """
+    draft = final.with_name(f".{final.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        yield draft
+        try:
+            draft.replace(final)
+        except OSError:
+            if not is_there():
+                raise
+    finally:
+        _remove(draft)
+    for leftover in final.parent.glob(f".{final.name}.{'[0-9a-f]' * 8}.tmp"):
+        _remove(leftover)  # from a writer that was killed
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
 def write_object(path: Path, value: Mapping[str, object], *, durable: bool = True) -> None:
     """Replace the file in one step."""
-    temporary = path.with_name(f"{path.name}.tmp")
-    temporary.unlink(missing_ok=True)
-    with temporary.open("xb") as file:
+    with drafted(path) as draft, draft.open("xb") as file:
         file.write(json.dumps(value).encode())
         if durable:
             file.flush()
             os.fsync(file.fileno())
-    temporary.replace(path)

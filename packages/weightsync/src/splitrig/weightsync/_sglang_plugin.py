@@ -6,6 +6,7 @@ interpreter, which has the libraries, and which keeps the work off the server's 
 """
 
 import asyncio
+import json
 import logging
 import multiprocessing
 import os
@@ -16,10 +17,7 @@ from pathlib import Path
 from typing import Any
 
 ROUTE = "/pull_weights"
-SOURCE = "SPLITRIG_PULL_SOURCE_DIR"
-LOCAL = "SPLITRIG_PULL_LOCAL_DIR"
-PYTHON = "SPLITRIG_PULL_PYTHON"
-PYTHONPATH = "SPLITRIG_PULL_PYTHONPATH"
+SETTINGS = "SPLITRIG_PULL"  # JSON in a variable, since SGLang passes a plugin no arguments
 TIMEOUT = 3600
 
 logger = logging.getLogger(__name__)
@@ -36,15 +34,14 @@ def plugin_environment(
 ) -> dict[str, str]:
     """The variables that give an engine ``/pull_weights``, for these two directories only."""
     environ = os.environ if environ is None else environ
-    variables = {
-        SOURCE: str(Path(source_dir).absolute()),
-        LOCAL: str(Path(local_dir).absolute()),
-        PYTHON: sys.executable,
+    entries = search_path.split(os.pathsep) if (search_path := environ.get("PYTHONPATH")) else []
+    settings = {
+        "source": str(Path(source_dir).absolute()),
+        "local": str(Path(local_dir).absolute()),
+        "python": sys.executable,
+        "search_path": os.pathsep.join(str(Path(entry).absolute()) for entry in entries),
     }
-    if search_path := environ.get("PYTHONPATH"):
-        entries = (str(Path(entry).absolute()) for entry in search_path.split(os.pathsep))
-        variables[PYTHONPATH] = os.pathsep.join(entries)
-    return variables
+    return {SETTINGS: json.dumps(settings)}
 
 
 def plugin_file() -> Path:
@@ -52,14 +49,10 @@ def plugin_file() -> Path:
     return Path(__file__)
 
 
-def _is_on(environ: Mapping[str, str]) -> bool:
-    return all(environ.get(name) for name in (SOURCE, LOCAL, PYTHON))
-
-
 def register() -> None:
     """SGLang's entry point. Does nothing unless the harness has turned the plugin on."""
     # Schedulers load plugins too, and a hook would make each of them import the HTTP server.
-    if not _is_on(os.environ) or multiprocessing.parent_process() is not None:
+    if not os.environ.get(SETTINGS) or multiprocessing.parent_process() is not None:
         return
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -94,9 +87,12 @@ def handle(
     """Answer one request, with slime's status and reply."""
     environ = os.environ if environ is None else environ
     try:
-        source, local, version = _read_request(body, environ)
-        _refuse_links_out(source, version, [Path(environ[SOURCE]), Path(base_dir)])
-        _run([os.fspath(base_dir), str(source), str(local), str(version)], environ)
+        if not environ.get(SETTINGS):
+            raise _RefusedError(f"{ROUTE} is off: start the engine with plugin_environment()")
+        settings = json.loads(environ[SETTINGS])
+        source, local, version = _read_request(body, settings)
+        _refuse_links_out(source, version, [Path(settings["source"]), Path(base_dir)])
+        _run([os.fspath(base_dir), str(source), str(local), str(version)], settings, environ)
     except (_RefusedError, OSError, RuntimeError, ValueError) as error:
         message = str(error).encode(errors="backslashreplace").decode()
         logger.error("%s failed: %s", ROUTE, message)
@@ -104,16 +100,14 @@ def handle(
     return 200, {"success": True, "message": "Success."}
 
 
-def _read_request(body: object, environ: Mapping[str, str]) -> tuple[Path, Path, int]:
-    if not _is_on(environ):
-        raise _RefusedError(f"{ROUTE} is off: start the engine with plugin_environment()")
+def _read_request(body: object, settings: Mapping[str, str]) -> tuple[Path, Path, int]:
     match body:
         case {
             "source_dir": str(source),
             "local_checkpoint_dir": str(local),
             "target_version": int(version),
         } if not isinstance(version, bool):
-            return _within(source, environ[SOURCE]), _within(local, environ[LOCAL]), version
+            return _within(source, settings["source"]), _within(local, settings["local"]), version
     raise _RefusedError(
         'send {"source_dir": string, "local_checkpoint_dir": string, "target_version": integer}'
     )
@@ -135,14 +129,13 @@ def _refuse_links_out(source: Path, version: int, allowed: list[Path]) -> None:
                     raise _RefusedError(f"{link} links outside {roots[0]}; publish a copy")
 
 
-def _run(arguments: list[str], environ: Mapping[str, str]) -> None:
-    env = {name: it for name, it in environ.items() if name not in ("PYTHONHOME", "PYTHONPATH")}
-    if PYTHONPATH in environ:
-        env["PYTHONPATH"] = environ[PYTHONPATH]
+def _run(arguments: list[str], settings: Mapping[str, str], environ: Mapping[str, str]) -> None:
+    env = {name: it for name, it in environ.items() if name != "PYTHONHOME"}
+    env["PYTHONPATH"] = settings["search_path"]
     env["OPENBLAS_NUM_THREADS"] = "1"  # numpy would start a thread a core, for nothing
     try:
         child = subprocess.run(
-            [environ[PYTHON], "-P", "-m", "splitrig.weightsync._child", *arguments],
+            [settings["python"], "-P", "-m", "splitrig.weightsync._child", *arguments],
             env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import shutil
 import threading
 from collections.abc import Mapping
@@ -28,6 +27,7 @@ from splitrig.weightsync._io import (
     MAX_JSON_BYTES,
     Span,
     StrPath,
+    drafted,
     in_parallel,
     write_object,
 )
@@ -57,15 +57,18 @@ def write_delta(
         old, new = read_checkpoint(Path(old_dir)), read_checkpoint(Path(new_dir))
         _require_same_tensors(old, new, old_dir, new_dir)
         final = version_dir(Path(to_dir), version)
-        staging = final.with_name(f".{final.name}.{secrets.token_hex(4)}.tmp")
-        staging.mkdir(parents=True)
-        try:
+
+        def is_there() -> bool:
+            if final.exists() and not _is_published(delta, final):
+                raise DeltaError(
+                    f"{final} exists and holds something else; publish under the next number, "
+                    "or delete that directory and every later version first"
+                ) from None
+            return final.exists()
+
+        with drafted(final, is_there) as staging:
+            staging.mkdir(parents=True)
             delta = _stage(old, new, staging, version, encoding, checksum)
-            _publish(delta, final)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-        for leftover in final.parent.glob(f".{final.name}.{'[0-9a-f]' * 8}.tmp"):
-            shutil.rmtree(leftover, ignore_errors=True)  # from a writer that was killed
         return delta.info
 
 
@@ -151,19 +154,6 @@ def _header(frames: Mapping[str, tuple[int, int, str]]) -> bytes:
     for name, (begin, end, _) in frames.items():
         header[name] = {"dtype": "U8", "shape": [end - begin], "data_offsets": [begin, end]}
     return json.dumps(header, separators=(",", ":")).encode()
-
-
-def _publish(delta: Delta, final: Path) -> None:
-    try:
-        delta.directory.rename(final)
-    except OSError:
-        if not final.exists():
-            raise
-        if not _is_published(delta, final):
-            raise DeltaError(
-                f"{final} exists and holds something else; publish under the next number, "
-                "or delete that directory and every later version first"
-            ) from None
 
 
 def _is_published(delta: Delta, final: Path) -> bool:

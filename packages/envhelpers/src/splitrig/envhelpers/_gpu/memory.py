@@ -1,15 +1,6 @@
-"""Device memory: read it, wait for it to come back, and watch its peak.
-
-As a program, for the guardian, which loads no driver itself::
-
-    python -m splitrig.envhelpers._gpu.memory TIMEOUT UUID=BYTES...
-
-waits until each device uses at most its BYTES, and prints
-``{"used": {uuid: bytes or null}, "over": {uuid: description}}``.
-"""
+"""Device memory: read it, wait for it to come back, and watch its peak."""
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping
@@ -152,21 +143,3 @@ class MemoryMonitor:
                         self.peak[uuid] = used
         except Exception as error:
             self._error = error
-
-
-def main() -> None:
-    import json
-
-    timeout, *pairs = sys.argv[1:]
-    limits = {uuid: int(size) for uuid, _, size in (pair.rpartition("=") for pair in pairs)}
-    try:
-        over = wait_for_memory(limits, float(timeout))
-        answer = {"used": memory_used(limits), "over": describe_memory(over) if over else {}}
-    except (InputError, UnfitError) as error:
-        print(error, file=sys.stderr)
-        sys.exit(3)
-    print(json.dumps(answer))
-
-
-if __name__ == "__main__":
-    main()

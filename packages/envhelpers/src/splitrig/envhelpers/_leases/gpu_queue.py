@@ -19,7 +19,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from splitrig.envhelpers._errors import InputError, UnfitError
+from splitrig.envhelpers._errors import UnfitError, read_number
 from splitrig.envhelpers._gpu.devices import Device, visible_devices
 from splitrig.envhelpers._gpu.memory import describe_memory, format_size, wait_for_memory
 from splitrig.envhelpers._guard import locks
@@ -37,11 +37,7 @@ _IN_ATTRIB, _IN_CLOSE_WRITE, _IN_DELETE, _IN_DONT_FOLLOW = 0x4, 0x8, 0x200, 0x20
 
 
 def _setting(environ: Mapping[str, str], name: str, default: float, most: float) -> float:
-    text = environ.get(name, "").strip()
-    with contextlib.suppress(ValueError):
-        if 0 <= (value := float(text or default)) <= most:
-            return value
-    raise InputError(f"{name} must be a number from 0 to {most:g}, not {text!r}")
+    return read_number(name, environ.get(name, "").strip() or str(default), most)
 
 
 def busy_share(device: Device, environ: Mapping[str, str]) -> float:

@@ -5,7 +5,6 @@ import os
 import pwd
 import threading
 from collections.abc import Callable, Mapping
-from typing import Self
 
 from splitrig.envhelpers._errors import InputError
 from splitrig.envhelpers._guard import procs
@@ -19,7 +18,7 @@ from splitrig.envhelpers._leases.sweep import sweep_folder
 _MOST_PORTS = 4096
 
 
-class Guardian:
+class Guardian(contextlib.AbstractContextManager["Guardian", None]):
     """A process that owns whatever its leases start, and ends it all however we end.
 
     ``grace`` is the time from TERM to KILL. The death of the process ``also_watch`` counts as
@@ -56,9 +55,6 @@ class Guardian:
     @property
     def pid(self) -> int:
         return self._link.pid
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from splitrig.envhelpers._errors import InputError, UnfitError
 from splitrig.envhelpers._gpu.devices import Device, device_environment
@@ -55,7 +55,7 @@ class Released:
         }
 
 
-class Lease:
+class Lease(contextlib.AbstractContextManager["Lease", None]):
     """Made by ``Guardian.lease``. Its methods may be called from any thread."""
 
     def __init__(
@@ -88,9 +88,6 @@ class Lease:
             finally:
                 os.close(locked)
             undo.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.release()

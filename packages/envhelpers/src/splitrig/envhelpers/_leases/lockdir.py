@@ -106,7 +106,7 @@ def open_lock(name: str, flags: int, folder: int | None = None) -> int:
     )
 
 
-class LockDir:
+class LockDir(contextlib.AbstractContextManager["LockDir", None]):
     """An open handle on ``SPLITRIG_LOCK_DIR``."""
 
     def __init__(self, environ: Mapping[str, str] | None) -> None:
@@ -129,9 +129,6 @@ class LockDir:
             f"cannot keep leases in {self.path}: {error.strerror}. "
             "Set SPLITRIG_LOCK_DIR to a local directory that all users of this host can write"
         )
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         os.close(self.fd)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from splitrig.envhelpers._errors import InputError
+from splitrig.envhelpers._network.hosts import bare_host
 
 ROUTE_TABLES = Path("/proc/net")
 
@@ -57,9 +58,7 @@ def _candidates(environ: Mapping[str, str]) -> Iterator[str | None]:
 
 
 def _named_host(variable: str, environ: Mapping[str, str]) -> str | None:
-    host = environ.get(variable, "").strip()
-    if host.startswith("[") and host.endswith("]"):
-        host = host[1:-1]
+    host = bare_host(environ.get(variable, "").strip())
     if host.lower() in ("", "localhost"):
         return None
     try:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self
 
 from splitrig.envhelpers._gpu.devices import Device, device_environment
 from splitrig.envhelpers._gpu.inprocess import cuda_devices, drop_caches, torch_device_module
@@ -45,13 +44,7 @@ class LeaseForTest:
             self.simulated = any(device.vendor == "sim" for device in self.devices)
             self._had_context = self._contexts()
             self._had_tensors = self._tensors()
-            self._release = undo.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._release.close()
+            self.close = undo.pop_all().close
 
     def _narrowed(self, visible: Sequence[Device], count: int) -> dict[str, str]:
         """An environment in which the guardian can only pick cards that suit this process."""

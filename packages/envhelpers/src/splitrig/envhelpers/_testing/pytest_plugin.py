@@ -5,6 +5,7 @@ Every pytest run loads this module, so it imports little and leaves unmarked tes
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING
 import pytest
 from _pytest.runner import runtestprotocol
 
-from splitrig.envhelpers._errors import InputError, UnfitError
+from splitrig.envhelpers._errors import InputError, UnfitError, read_number
 
 if TYPE_CHECKING:
     from splitrig.envhelpers._gpu.devices import Device
@@ -54,8 +55,8 @@ def gpu_split(request: pytest.FixtureRequest) -> Iterator[dict[str, tuple[Device
     try:
         roles = _roles(item.get_closest_marker("gpus"))
         lease_timeout, leak_timeout, leak_mib = (
-            _number(config, f"gpus_{name}")
-            for name in ("lease_timeout", "leak_timeout", "leak_mib")
+            read_number(name, config.getini(name), 1e6)
+            for name in ("gpus_lease_timeout", "gpus_leak_timeout", "gpus_leak_mib")
         )
         visible = visible_devices()
         try:
@@ -75,7 +76,7 @@ def gpu_split(request: pytest.FixtureRequest) -> Iterator[dict[str, tuple[Device
     except (InputError, UnfitError) as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
 
-    with held, pytest.MonkeyPatch.context() as patch:
+    with contextlib.closing(held), pytest.MonkeyPatch.context() as patch:
         for name, value in held.environment.items():
             if value is None:
                 patch.delenv(name, raising=False)
@@ -96,16 +97,6 @@ def _roles(mark: pytest.Mark | None) -> dict[str, int]:
     if len(mark.args) + bool(mark.kwargs) != 1:
         raise InputError("write @pytest.mark.gpus(2), or @pytest.mark.gpus(prefill=1, decode=1)")
     return dict(mark.kwargs) or {"all": mark.args[0]}
-
-
-def _number(config: pytest.Config, name: str) -> float:
-    text = config.getini(name)
-    try:
-        if 0 <= (value := float(text)) <= 1e6:
-            return value
-    except ValueError:
-        pass
-    raise InputError(f"{name} must be a number from 0 to 1000000, not {text!r}")
 
 
 def _say(config: pytest.Config, line: str) -> None:

@@ -93,14 +93,7 @@ class Amd:
 
     def select(self, environ: Mapping[str, str]) -> Selection:
         """ROCr's mask comes first, and HIP's counts within what that leaves."""
-        hip = next(
-            (
-                variable
-                for variable in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-                if variable in environ
-            ),
-            "HIP_VISIBLE_DEVICES",
-        )
+        hip = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in environ else "CUDA_VISIBLE_DEVICES"
         selection = Selection(self.devices())
         applied: list[str] = []
         for variable in ("ROCR_VISIBLE_DEVICES", hip, "GPU_DEVICE_ORDINAL"):

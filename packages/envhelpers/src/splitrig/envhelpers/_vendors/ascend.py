@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from splitrig.envhelpers._errors import UnfitError
-from splitrig.envhelpers._vendors.base import MIB, Device, Selection
+from splitrig.envhelpers._vendors.base import MIB, Device, Driver, Selection
 from splitrig.envhelpers._vendors.masks import read_mask, with_index
 
 _MASK = "ASCEND_RT_VISIBLE_DEVICES"
@@ -64,7 +64,7 @@ def read_chips(info: str, mapping: str) -> list[Chip]:
     return sorted(chips, key=lambda chip: chip.device.index)
 
 
-class Ascend:
+class Ascend(Driver):
     def __init__(self, tool: str) -> None:
         self._tool = tool
         self._mapping = self._run("info", "-m").stdout  # Old releases have no -m.
@@ -108,6 +108,3 @@ class Ascend:
     def processes(self, uuid: str) -> dict[int, int | None]:
         chip = self._chips().get(uuid)
         return chip.processes if chip else {}
-
-    def close(self) -> None:
-        pass

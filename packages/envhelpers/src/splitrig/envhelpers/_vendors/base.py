@@ -48,4 +48,5 @@ class Driver(Protocol):
     def processes(self, uuid: str) -> dict[int, int | None]:
         """Bytes by pid. The pids may be another PID namespace's: show them, never act on them."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the session, for a driver that has one."""

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from splitrig.envhelpers._errors import InputError
-from splitrig.envhelpers._vendors.base import GIB, Device, Selection
+from splitrig.envhelpers._vendors.base import GIB, Device, Driver, Selection
 from splitrig.envhelpers._vendors.masks import select_cuda
 
 MOST_GPUS = 64
@@ -50,7 +50,7 @@ def _uuid(index: int) -> str:
     return f"GPU-{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:32]}"
 
 
-class Simulated:
+class Simulated(Driver):
     def __init__(self, count: int, environ: Mapping[str, str]) -> None:
         self._uuids = [_uuid(index) for index in range(count)]
         self._environ = environ
@@ -76,6 +76,3 @@ class Simulated:
         for pid, size, _ in set(re.findall(pattern, Path("/proc/net/unix").read_text("latin-1"))):
             held[int(pid)] += int(size)
         return dict(held)
-
-    def close(self) -> None:
-        pass

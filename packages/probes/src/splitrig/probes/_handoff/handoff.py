@@ -1,9 +1,10 @@
 """Rounds between a CUDA stream and a TCP worker: asynchronous if possible, else synchronous."""
 
+import contextlib
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from splitrig.envhelpers import InputError, split_host_port
 from splitrig.probes._cuda.driver import CudaError, Driver
@@ -25,7 +26,7 @@ class HandoffError(RuntimeError):
         self.rounds = tuple(rounds)
 
 
-class Handoff:
+class Handoff(contextlib.AbstractContextManager["Handoff", None]):
     """Sends device memory to a worker and puts the reply in device memory, in stream order.
 
     ``worker`` is ``"host:port"``. ``stream`` is a ``torch.cuda.Stream`` or a stream's handle, and
@@ -146,9 +147,6 @@ class Handoff:
         with self._lock:
             self._disconnect()
             self._release()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:

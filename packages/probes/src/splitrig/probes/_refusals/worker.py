@@ -4,7 +4,6 @@ import contextlib
 import random
 import socket
 import threading
-from typing import Self
 
 from splitrig.probes._cuda.driver import Driver
 from splitrig.probes._cuda.region import address_of
@@ -18,7 +17,7 @@ def answer(request: bytes) -> bytes:
     return request[::-1]
 
 
-class Worker:
+class Worker(contextlib.AbstractContextManager["Worker", None]):
     """Answers each frame with its payload reversed, in threads of this process."""
 
     def __init__(self) -> None:
@@ -49,9 +48,6 @@ class Worker:
         self.resume()
         for thread in connections.values():
             thread.join(PATIENCE)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
