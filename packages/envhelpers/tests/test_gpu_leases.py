@@ -67,6 +67,13 @@ def refusal(guardian, gpus):
     return str(caught.value)
 
 
+def test_a_wait_without_a_timeout_ends_too_and_leaves_the_queue(guardian, monkeypatch):
+    monkeypatch.setattr("splitrig.envhelpers._leases.guardian._DAY", 0.1)
+    with guardian.lease(3), pytest.raises(UnfitError, match=r"timed out after 0\.1 s"):
+        guardian.lease(2)
+    assert indices(guardian.lease(2, timeout=0)) == [0, 1]
+
+
 def test_leases_are_disjoint_all_or_none_and_name_their_holders(guardian, environ):
     first = guardian.lease(3, label="training")
     assert "GPU 0,1,2 held by training (" in refusal(guardian, 2)

@@ -135,12 +135,12 @@ class Request:
     def wait(
         self,
         name: str,
-        timeout: float | None,
+        timeout: float,
         on_wait: Callable[[str], object] | None,
         check: Callable[[], None],
     ) -> Grant:
         """Wait in the queue, in the place of the record ``name``."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        deadline = time.monotonic() + timeout
         said = None
         with open_driver(self._environ) as driver, contextlib.closing(self._changes()) as changes:
             while True:

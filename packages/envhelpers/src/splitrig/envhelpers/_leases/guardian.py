@@ -16,6 +16,7 @@ from splitrig.envhelpers._leases.process import seconds
 from splitrig.envhelpers._leases.sweep import sweep_folder
 
 _MOST_PORTS = 4096
+_DAY = 86400.0
 
 
 class Guardian(contextlib.AbstractContextManager["Guardian", None]):
@@ -70,14 +71,13 @@ class Guardian(contextlib.AbstractContextManager["Guardian", None]):
         """Wait our turn for ``gpus`` GPUs, and lease them with ``ports`` loopback ports.
 
         ``on_wait`` gets a line that names the holders, whenever they change. Other users see
-        ``label``. Too few GPUs, or none within ``timeout`` seconds, is an UnfitError.
+        ``label``. Too few GPUs, or none within ``timeout`` seconds (else a day), is an UnfitError.
         """
         if not isinstance(gpus, int) or gpus < 0:
             raise InputError(f"the number of GPUs must be 0 or more, not {gpus!r}")
         if not isinstance(ports, int) or not 0 <= ports <= _MOST_PORTS:
             raise InputError(f"the number of ports must be from 0 to {_MOST_PORTS}, not {ports!r}")
-        if timeout is not None:
-            seconds("timeout", timeout)
+        timeout = _DAY if timeout is None else seconds("timeout", timeout)
         self._link.check()
         with LockDir(self._where) as folder, contextlib.ExitStack() as undo:
             request = Request(folder, gpus, self._environ) if gpus else None

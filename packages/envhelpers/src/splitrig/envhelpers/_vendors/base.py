@@ -50,3 +50,4 @@ class Driver(Protocol):
 
     def close(self) -> None:
         """End the session, for a driver that has one."""
+        return

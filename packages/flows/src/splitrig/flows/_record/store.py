@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from splitrig.envhelpers import InputError
+from splitrig.flows._assets.drafts import drafted
 from splitrig.flows._record.events import FORMAT, End, Error, Event, Start, decode
 from splitrig.flows._record.result import Result, to_json
 
@@ -42,12 +43,8 @@ def _builtin(value: Any) -> Any:
 
 
 def write_whole(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
+    with drafted(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_result(directory: Path, result: Result) -> None:
@@ -80,15 +77,12 @@ class Record:
         runs = self.dir.parent
         try:
             (self.dir / "logs").mkdir(parents=True)
-            self._held = os.open(self.dir / EVENTS, os.O_WRONLY | os.O_CREAT, 0o666)
-            with contextlib.suppress(OSError):  # a file system without locks
-                fcntl.flock(self._held, fcntl.LOCK_EX)
-            link = runs / f".latest-{self.id}"
-            link.symlink_to(self.id)
-            try:
-                link.replace(runs / "latest")
-            finally:
-                link.unlink(missing_ok=True)
+            with drafted(self.dir / EVENTS) as draft:  # locked before any reader can find it
+                self._held = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o666)
+                with contextlib.suppress(OSError):  # a file system without locks
+                    fcntl.flock(self._held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with drafted(runs / "latest") as draft:
+                draft.symlink_to(self.id)
         except OSError as error:
             raise InputError(f"cannot keep runs in {runs}: {error}; give --runs-dir") from error
         self._open = True

@@ -30,7 +30,7 @@ def execute(
     ] = 0,
     grace: Annotated[float, typer.Option(metavar="S", help="Seconds from TERM to KILL.")] = 5.0,
     timeout: Annotated[
-        float | None, typer.Option(metavar="S", help="The longest wait for the lease, in seconds.")
+        float | None, typer.Option(metavar="S", help="Seconds to wait for the lease; else a day.")
     ] = None,
 ) -> None:
     """Run a command on leased GPUs and ports, and leave none of its processes behind.
