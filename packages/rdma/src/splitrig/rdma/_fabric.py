@@ -144,18 +144,13 @@ def relevant(environ: Mapping[str, str] | None) -> dict[str, str]:
 def read_counters(fabric: Fabric) -> dict[str, int | None]:
     """Bytes sent plus received so far by each selected ``name:port``; None where unreadable."""
     root = fabric._inventory.sysfs
-    return {
-        choice.label: _bytes_moved(
-            Path(root, "class/infiniband", choice.nic.name, "ports", str(choice.port.number))
-        )
-        if root
-        else None
-        for choice in fabric._choices
-        if choice.selected and choice.port
-    }
+    return {c.label: _bytes_moved(root, c) for c in fabric._choices if c.selected}
 
 
-def _bytes_moved(port: Path) -> int | None:
+def _bytes_moved(root: str | None, choice: Choice) -> int | None:
+    if not (root and choice.port):
+        return None
+    port = Path(root, "class/infiniband", choice.nic.name, "ports", str(choice.port.number))
     # The standard counters count four-byte words. EFA has only its own, in bytes.
     for unit, sent, received in (
         (4, "counters/port_xmit_data", "counters/port_rcv_data"),

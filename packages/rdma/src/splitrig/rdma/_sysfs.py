@@ -96,10 +96,6 @@ def _numbers_in(directory: Path) -> list[int]:
     return sorted(int(name) for name in _entries(directory) if name.isdecimal())
 
 
-def _exists(path: Path) -> bool:
-    return os.access(path, os.F_OK)
-
-
 def _link_name(path: Path) -> str | None:
     try:
         return path.readlink().name
@@ -195,7 +191,7 @@ def _bond(netdevs: Iterable[Path], rate: float | None) -> Bond | None:
             gbps = mbps / 1000 if mbps and mbps < 2**31 else None
             # A VLAN on a bond, or a team, shows only in being faster than the port.
             faster = candidate is netdev and gbps and rate and gbps > rate
-            if faster or _exists(candidate / "bonding"):
+            if faster or os.access(candidate / "bonding", os.F_OK):
                 members = (read(candidate / "bonding/slaves") or "").split()
                 return Bond(Path(os.path.realpath(candidate)).name, tuple(members), gbps)
     return None
@@ -245,14 +241,12 @@ def _host(root: Path) -> Host:
         read(proc / "self/uid_map") or "4294967295"
     ).endswith("4294967295")
     kernel = re.findall(r"[0-9]+", read(proc / "sys/kernel/osrelease") or "")[:2]
+    modules = set(_entries(root / "module"))
+    open_driver = "Open Kernel Module" in (read(proc / "driver/nvidia/version") or "")
     return Host(
         memlock_unlimited=exempt or limit == resource.RLIM_INFINITY,
         memlock_bytes=max(limit, 0),
-        peermem=any(_exists(root / "module" / name) for name in ("nvidia_peermem", "nv_peer_mem"))
+        peermem=not modules.isdisjoint({"nvidia_peermem", "nv_peer_mem"})
         or bool(_entries(root / "kernel/mm/memory_peers")),
-        dmabuf=[int(number) for number in kernel] >= [5, 12]
-        and (
-            "Open Kernel Module" in (read(proc / "driver/nvidia/version") or "")
-            or _exists(root / "module/amdgpu")
-        ),
+        dmabuf=[int(part) for part in kernel] >= [5, 12] and (open_driver or "amdgpu" in modules),
     )

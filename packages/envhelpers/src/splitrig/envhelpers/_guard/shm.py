@@ -39,9 +39,8 @@ def existing(segments: Iterable[Segment]) -> dict[Segment, int]:
     for path, inode in segments:
         with contextlib.suppress(OSError):
             found = os.lstat(path)
-            if (found.st_ino, found.st_uid) == (inode, os.geteuid()) and stat.S_ISREG(
-                found.st_mode
-            ):
+            ours = (found.st_ino, found.st_uid) == (inode, os.geteuid())
+            if ours and stat.S_ISREG(found.st_mode):
                 sizes[path, inode] = found.st_size
     return sizes
 

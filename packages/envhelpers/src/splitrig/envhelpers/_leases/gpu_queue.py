@@ -208,9 +208,8 @@ class Request:
             if not lock(ours, fcntl.LOCK_EX, self._folder.fd):
                 return "held by a job that is ending"
             slimes = _slime_lock(self._folder, device)
-            if not self.depth and not lock(
-                slimes, fcntl.LOCK_SH if device.is_mig else fcntl.LOCK_EX
-            ):
+            mode = fcntl.LOCK_SH if device.is_mig else fcntl.LOCK_EX
+            if not self.depth and not lock(slimes, mode):
                 pids = _lockers(slimes)
                 if not pids & (ancestors() - {os.getpid()}):  # else the locker is running us
                     return f"held by slime's locker{f' (pid {min(pids)})' if pids else ''}"

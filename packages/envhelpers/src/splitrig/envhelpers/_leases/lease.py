@@ -150,9 +150,8 @@ class Lease(contextlib.AbstractContextManager["Lease", None]):
                 if not parent.startswith("/") or len(os.fsencode(parent)) > _LONGEST_TMPDIR:
                     parent = "/tmp"
                 path = Path(parent, SCRATCH_PREFIX + os.urandom(6).hex())
-                if error := self._link.call("scratch", lease=self._name, path=str(path)).get(
-                    "error"
-                ):
+                reply = self._link.call("scratch", lease=self._name, path=str(path))
+                if error := reply.get("error"):
                     raise UnfitError(f"cannot create {path}: {error}. Set TMPDIR to another place")
                 self._scratch = path
             return self._scratch
@@ -240,9 +239,7 @@ class Lease(contextlib.AbstractContextManager["Lease", None]):
         if "error" in reply:
             raise InputError(f"cannot start {name}: {reply['error']}")
         log = None if logs[0] is None else Path(logs[0])
-        return Process(
-            self._link, key, self._grace, name=name, pid=reply["pid"], log=log, exited=exited
-        )
+        return Process(self._link, key, self._grace, name, reply["pid"], log, exited)
 
     def release(self, *, wait_for_memory: bool = True) -> Released:
         """Stop every process, wait for the GPUs' memory, and free everything. Safe to repeat."""

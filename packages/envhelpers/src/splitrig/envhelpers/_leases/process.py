@@ -26,30 +26,20 @@ def describe_exit(status: int) -> str:
     return f"was killed by {name}{hint}"
 
 
+@dataclass(eq=False)
 class Process:
     """A command and its whole tree, daemonised descendants included. Made by ``Lease.spawn``.
 
     ``exited`` gets the main process's status as soon as it ends; a negative one is a signal.
     """
 
-    def __init__(
-        self,
-        link: Link,
-        key: int,
-        grace: float,
-        *,
-        name: str,
-        pid: int,
-        log: Path | None,
-        exited: Future[int],
-    ) -> None:
-        self._link = link
-        self._key = key
-        self._grace = grace
-        self.name = name
-        self.pid = pid
-        self.log = log
-        self.exited = exited
+    _link: Link
+    _key: int
+    _grace: float
+    name: str
+    pid: int
+    log: Path | None
+    exited: Future[int]
 
     def __repr__(self) -> str:
         return f"<Process {self.name!r}, pid {self.pid}>"

@@ -145,7 +145,8 @@ class Handoff(contextlib.AbstractContextManager["Handoff", None]):
             if self._watchdog.is_alive():
                 raise HandoffError(f"the shared region is still held after {CLOSE_LIMIT:g} s")
         with self._lock:
-            self._disconnect()
+            if self._link:
+                self._link.socket.close()
             self._release()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -217,11 +218,6 @@ class Handoff(contextlib.AbstractContextManager["Handoff", None]):
                 link.socket.close()
         # A copy from pageable memory has read its source by the time that the call returns.
         call("cuMemcpyHtoDAsync", target, host + layout.reply, layout.reply_bytes, stream)
-
-    def _disconnect(self) -> None:
-        if self._link:
-            self._link.socket.close()
-            self._link = None
 
 
 def _stream_handle(stream: Any) -> int:
