@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import subprocess
 import tempfile
 import tomllib
 from collections.abc import Sequence
@@ -40,9 +41,16 @@ def checkout(session: nox.Session, extras: Sequence[str] = (), groups: Sequence[
 def for_flow(session: nox.Session, flow: str) -> None:
     """Install splitrig, then the extras that it says this call needs on this host."""
     checkout(session)
-    ask = ["python", "-P", str(ROOT / "ci" / "settle.py"), flow, *session.posargs]
+    ask = ["splitrig", "run", flow, "--print-extras", *session.posargs]
     with contextlib.chdir(session.invoked_from):
-        answer = session.run_install(*ask, env=KEEP_BYTECODE, silent=True, stderr=None, log=False)
+        answer = session.run_install(
+            *ask,
+            env=KEEP_BYTECODE,
+            silent=True,
+            stderr=subprocess.DEVNULL,
+            log=False,
+            success_codes=[0, 2],
+        )
     extras = str(answer or "").strip().split(",")
     if set(extras) <= _EXTRAS.keys():  # not so for an empty line, or for the text of --help
         checkout(session, extras)

@@ -14,7 +14,6 @@ from splitrig.envhelpers import InputError, describe_exit, join_host_port
 from splitrig.pdserver._dropin.bench import Bench
 from splitrig.pdserver._dropin.server import LogBuffer, Server
 from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS
-from splitrig.pdserver._fleet.rig import death_in
 from splitrig.pdserver._fleet.spec import ROLES, Role
 from splitrig.pdserver._fleet.watch import FleetError, MemberDied
 
@@ -184,7 +183,7 @@ class PDDisaggregationServerBase(unittest.TestCase):
     # unittest has no public way to wrap set-up and test; SGLang's base class overrides these too.
     def _callSetUp(self) -> None:
         cls, bench = type(self), self._pd_bench
-        if bench and not _deaths_expected(cls) and death_in(bench.watch):
+        if bench and not _deaths_expected(cls) and bench.watch.death():
             bench.relaunch()
             if cls._fail_fast_stop is not None:
                 _fail_fast(cls)
@@ -195,7 +194,7 @@ class PDDisaggregationServerBase(unittest.TestCase):
             bench = self._pd_bench
             if bench is None or _deaths_expected(type(self)):
                 return
-            if death := death_in(bench.watch, after_error=error is not None):
+            if death := bench.watch.death(after_error=error is not None):
                 raise self.failureException(str(death)) from error
 
         try:
@@ -210,7 +209,7 @@ _Class = type[PDDisaggregationServerBase]
 
 
 def _bench_of(cls: _Class) -> Bench:
-    if cls._pd_bench is None or cls._pd_bench.closed.done():
+    if cls._pd_bench is None or cls._pd_bench.closed:
         raise InputError(f"{cls.__name__} has no lease: call super().setUpClass() first")
     return cls._pd_bench
 
@@ -244,12 +243,12 @@ def _deaths_expected(cls: _Class) -> bool:
 
 def _fail_fast(cls: _Class) -> None:
     cls._fail_fast_stop = threading.Event()
-    _bench_of(cls).halt_on_death(lambda: _deaths_expected(cls))
+    _bench_of(cls).fleet._halts = lambda: not _deaths_expected(cls)
 
 
 def _tear_down_failed_set_up(cls: _Class, bench: Bench) -> None:
     """unittest skips ``tearDownClass`` when ``setUpClass`` fails; SGLang's classes count on it."""
-    if not (cls._pd_tested or bench.closed.done()):
+    if not (cls._pd_tested or bench.closed):
         with contextlib.suppress(Exception):  # it may miss what set-up never reached
             cls.tearDownClass()
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -13,7 +13,6 @@ import httpx
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._assets.prompts import read_prompts
 from splitrig.flows._assets.prompts.labels import final_answer
-from splitrig.pdserver._engines.sim.model import problems
 
 SHOTS = 5
 MAX_GENERATED = 100_000
@@ -46,8 +45,7 @@ def read_exam(path: Path, count: int) -> Exam:
     return _exam(rows[: SHOTS + count], f"{path} (SHA-256 {_checksum(path)})")
 
 
-def generate_exam(count: int) -> Exam:
-    """Sums that the simulator's model can answer."""
+def generate_exam(problems: Callable[[int], list[tuple[str, str]]], count: int) -> Exam:
     if count > MAX_GENERATED:
         raise InputError(f"at most {MAX_GENERATED:,} questions can be generated, not {count:,}")
     rows = [(question, work, final_answer(work)) for question, work in problems(SHOTS + count)]

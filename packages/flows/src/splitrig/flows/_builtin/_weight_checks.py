@@ -1,17 +1,55 @@
-"""The checks of ``external_pd`` on weights, each a pure function of what was recorded."""
+"""The evidence of ``external_pd`` on weights, and its checks."""
 
 import statistics
+from dataclasses import dataclass
+from typing import Any
 
-from splitrig.flows._checks.oracle import FLOAT32_WORST_GAP, agreement, gaps, in_float32
-from splitrig.flows._core.flow import Finding, Seen
-from splitrig.flows._trainers.training import ROLLOUTS
+from splitrig.flows import Finding, Trainer
+from splitrig.flows.checks import FLOAT32_WORST_GAP, EngineFacts, Probed, agreement, gaps
+from splitrig.pdserver import Generation
 
+Sums = dict[str, dict[str, str]]  # engine -> tensor -> checksum
+
+ROLLOUTS = Trainer.rollouts
 CLOSER = 100
 _FIRST_VERSION = "default"
 
 
-def deltas_published(seen: Seen) -> Finding:
-    deltas = seen["deltas"]
+@dataclass(frozen=True)
+class Trained:
+    engines_after: dict[str, EngineFacts]
+    probes_after: list[Generation]
+    rollout_versions: list[list[str | None]] | None  # None if the trainer cannot see them
+
+
+@dataclass(frozen=True)
+class Published:
+    deltas: dict[str, dict[str, Any]]  # by version: the fields of a DeltaInfo, or "error"
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The digests of each tensor, or why there are none."""
+
+    error: str = ""
+    local_dir: str = ""
+    hosts: dict[str, dict[str, str]] | None = None  # "" is this host
+    expected: dict[str, str] | None = None
+    expected_from: str = ""
+
+
+@dataclass(frozen=True)
+class Served:
+    """The engines' checksums are taken only where logprobs cannot tell two versions apart."""
+
+    reference_after: dict[str, list[list[float]]]  # by the "last" version, and the one "before"
+    sums_first: Sums | None = None
+    sums_last: Sums | None = None
+    sums_fresh: Sums | None = None  # after loading a replay of the deltas
+
+
+def deltas_published(seen: Published) -> Finding:
+    deltas = seen.deltas
     for version in range(1, ROLLOUTS + 1):
         delta = deltas.get(str(version), {"error": "it was not looked for"})
         if "error" in delta:
@@ -22,12 +60,12 @@ def deltas_published(seen: Seen) -> Finding:
     return Finding(True, f"versions 1 to {ROLLOUTS} are whole: {sizes} MB", {"versions": deltas})
 
 
-def engines_at_version(seen: Seen) -> Finding:
-    final = {name: engine["weight_version"] for name, engine in seen["engines_after"].items()}
-    replies = seen["rollout_versions"]
-    rollouts = replies and [sorted(set(map(str, versions))) for versions in replies]
+def engines_at_version(first: Probed, seen: Trained) -> Finding:
+    final = {name: engine.weight_version for name, engine in seen.engines_after.items()}
+    replies = seen.rollout_versions
+    rollouts = None if replies is None else [sorted(set(map(str, each))) for each in replies]
     details = {"engines": final, "rollouts": rollouts}
-    if final.keys() != seen["engines"].keys():
+    if final.keys() != first.engines.keys():
         return Finding(False, f"only {', '.join(final) or 'no engine'} answered", details)
     for name, version in final.items():
         if version != str(ROLLOUTS):
@@ -43,15 +81,13 @@ def engines_at_version(seen: Seen) -> Finding:
     return Finding(True, f"every engine reports {ROLLOUTS}; rollouts carried {carried}", details)
 
 
-def checkpoint_exact(seen: Seen) -> Finding:
-    found = seen["checkpoints"]
-    if "error" in found:
-        return Finding(False, found["error"])
-    expected, source = found["expected"], found["expected_from"]
-    for name, engine in seen["engines_after"].items():
-        if engine["model_path"] != found["local_dir"]:
-            return Finding(False, f"{name} loaded {engine['model_path']}, not the local checkpoint")
-    hosts = found.get("hosts") or {"": found["local"]}
+def checkpoint_exact(seen: Trained, found: Checkpoints) -> Finding:
+    if not (hosts := found.hosts):
+        return Finding(False, found.error)
+    expected, source = found.expected or {}, found.expected_from
+    for name, engine in seen.engines_after.items():
+        if engine.model_path != found.local_dir:
+            return Finding(False, f"{name} loaded {engine.model_path}, not the local checkpoint")
     details = {"tensors": len(expected), "differing": [], "compared_with": source}
     for host, local in hosts.items():
         wrong = sorted(key for key in {*local, *expected} if local.get(key) != expected.get(key))
@@ -59,19 +95,19 @@ def checkpoint_exact(seen: Seen) -> Finding:
             summary = f"{len(wrong)} of {len(expected)} tensors{host and f' on {host}'} differ"
             summary += f" from {source}" + (f", such as {wrong[0]}" if wrong else "")
             return Finding(False, summary, {**details, "differing": wrong[:20]})
-    where = f", on {' and on '.join(hosts)}" if "hosts" in found else ""
+    where = f", on {' and on '.join(hosts)}" if any(hosts) else ""
     summary = f"all {len(expected)} tensors equal {source}, byte for byte{where}"
     return Finding(True, summary, details)
 
 
-def serves_new_weights(seen: Seen) -> Finding:
-    by_logprobs = in_float32(seen["engines"]) and "sums_first" not in seen
-    return _by_logprobs(seen) if by_logprobs else _by_checksums(seen)
+def serves_new_weights(trained: Trained, seen: Served) -> Finding:
+    probes = [probe.logprobs for probe in trained.probes_after]
+    found = {label: gaps(probes, right) for label, right in seen.reference_after.items()}
+    return _by_logprobs(found) if seen.sums_first is None else _by_checksums(seen, found["last"])
 
 
-def _by_logprobs(seen: Seen) -> Finding:
-    probes, reference = seen["probes_after"], seen["reference_after"]
-    last, before = (statistics.fmean(gaps(probes, reference[key])) for key in ("last", "before"))
+def _by_logprobs(found: dict[str, list[float]]) -> Finding:
+    last, before = (statistics.fmean(found[key]) for key in ("last", "before"))
     details = {"method": "logprobs", "gap_to_last": last, "gap_to_before": before}
     gap = f"mean gap {last:.1e} to version {ROLLOUTS}, {before:.1e} to version {ROLLOUTS - 1}"
     # `before > 0`: equal versions tell nothing. The bound: far from both is not close to either.
@@ -80,11 +116,11 @@ def _by_logprobs(seen: Seen) -> Finding:
     return Finding(False, f"logprobs are not {CLOSER} times closer to the last: {gap}", details)
 
 
-def _by_checksums(seen: Seen) -> Finding:
+def _by_checksums(seen: Served, found: list[float]) -> Finding:
     """Rounding hides one small step in the logprobs, so ask each engine what it holds."""
-    first, last, fresh = (seen[f"sums_{when}"] for when in ("first", "last", "fresh"))
+    first, last, fresh = seen.sums_first or {}, seen.sums_last or {}, seen.sums_fresh or {}
     changed = {}
-    for name in seen["engines"]:
+    for name in first:
         changed[name] = sum(last[name][key] != value for key, value in first[name].items())
         details = {"method": "weights_checker", "tensors_changed": changed}
         if not changed[name]:
@@ -93,7 +129,7 @@ def _by_checksums(seen: Seen) -> Finding:
             summary = f"{name} held other weights than a fresh load of the replayed deltas gives"
             return Finding(False, summary, details)
     # A loader that spoils a tensor would spoil it in the fresh load too.
-    near = agreement(gaps(seen["probes_after"], seen["reference_after"]["last"]), float32=False)
+    near = agreement(found, float32=False)
     summary = (
         "each engine's /weights_checker sums differ from its first ones, and equal those after "
         f"a fresh load of the replayed deltas; logprobs {'match' if near.ok else 'differ from'} "

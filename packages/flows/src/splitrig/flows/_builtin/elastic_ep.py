@@ -1,237 +1,213 @@
 """An expert-parallel deployment grows under traffic, and computes what it did before."""
 
-import asyncio
-import dataclasses
-import math
+import itertools
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
-from splitrig.envhelpers import InputError, UnfitError, visible_devices
-from splitrig.flows._assets.gsm8k import Score, clears, holds_up, take_exam
-from splitrig.flows._assets.gsm8k_data import (
-    Exam,
-    cached_test_set,
-    fetch_test_set,
-    generate_exam,
-    read_exam,
-)
-from splitrig.flows._core.flow import Check, Finding, Flow, Job, Progress, Seen
-from splitrig.flows._core.parameters import ENGINE
-from splitrig.flows._core.run import Run
-from splitrig.flows._core.serving import fleet_spec, open_site, watching_rdma
+from splitrig.envhelpers import InputError, visible_devices
+from splitrig.flows import Finding, Part, Run, flow
+from splitrig.flows.checks import Gsm8k, Score, clears, gaps, holds_up
 from splitrig.pdserver import FleetError, RequestError
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan
-from splitrig.pdserver._engines.sglang.elastic_ep import (
-    SCALE_SECONDS,
-    Deployment,
-    lease_plans,
-    require_elastic_ep,
-)
-from splitrig.pdserver._engines.sglang.elastic_ep_plan import SHAPES, ElasticPlan, read_settings
-from splitrig.pdserver._engines.sglang.survey import survey
-from splitrig.pdserver._placement.site import Site
+from splitrig.pdserver.seams import ElasticEp, ProcessPlan, Scaling, engine_of
 
-QUESTIONS = 256
+SHAPES = ElasticEp.SHAPES
 ACCURACY_FLOOR = 0.5
 # The mean logprob gap that a rank may have from the first rank's before scaling. It is wide,
 # because experts move between GPUs and the models are served in 8 or 16 bits.
 GAP_LIMIT = 0.25
 
 
-def _shapes(job: Job) -> list[str]:
-    if job.options.shape:
-        return [job.options.shape]
-    if job.profile.device == "cpu":
-        return list(SHAPES)
-    count = max(len(visible_devices(job.environ)), min(sizes[-1] for sizes in SHAPES.values()))
-    return [shape for shape, sizes in SHAPES.items() if sizes[-1] <= count]
+@dataclass(frozen=True)
+class RankProbe:
+    rank: int
+    when: str
+    logprobs: list[float]
 
 
-def _gpus(job: Job) -> dict[str, int]:
-    if job.profile.device == "cpu":
-        return {}
-    return {"ranks": max(SHAPES[shape][-1] for shape in _shapes(job))}
+@dataclass
+class Growth:
+    """One shape's way up, as far as it got."""
+
+    shape: str
+    probes: list[RankProbe] = field(default_factory=list)
+    before: Score | None = None
+    scalings: list[Scaling] | None = None
+    after: Score | None = None
 
 
-def _lacks(job: Job) -> list[str]:
-    if job.profile.device == "cpu" and not job.simulated_engine:
-        return ["has elastic EP only with --engine sim"]
-    return []
+@dataclass
+class Ranks(Part):
+    """The shapes share their GPUs, so they run one after another."""
+
+    shape: Annotated[
+        Literal["4-6", "4-5-6", "4-8"] | None, "The sizes to grow through. Default: all that fit."
+    ] = None
+    scale_timeout: Annotated[float | None, "Seconds that one scale-up may take."] = None
+
+    needs = frozenset({"engine"})
+
+    def shapes(self) -> list[str]:
+        if self.shape or self.job.asked.device == "cpu":
+            return [self.shape] if self.shape else list(SHAPES)
+        count = max(len(visible_devices(self.job.environ)), min(map(max, SHAPES.values())))
+        return [shape for shape, sizes in SHAPES.items() if sizes[-1] <= count]
+
+    def fleet(self) -> dict[str, Any]:
+        return {"model": ElasticEp.model(self.job.environ)}
+
+    def gpus(self) -> dict[str, int]:
+        most = max(SHAPES[shape][-1] for shape in self.shapes())
+        return {} if self.job.spec.device == "cpu" else {"ranks": most}
+
+    def lacks(self) -> list[str]:
+        able = self.job.spec.device in engine_of(self.job.spec).elastic_devices
+        return [] if able else ["has elastic EP only with --engine sim"]
+
+    def validate(self) -> None:
+        if (timeout := self.scale_timeout) is not None and not 0 < timeout <= 86_400:
+            raise InputError(
+                f"--scale-timeout is {timeout:g}; give seconds, above 0 and up to a day"
+            )
+
+    def require(self) -> None:
+        ElasticEp.require(self.job.spec, self.job.environ)
+
+    def deployments(self, run: Run) -> dict[str, ElasticEp]:
+        return {s: ElasticEp(run.placement, run.spec, s, self.job.environ) for s in self.shapes()}
+
+    def plan(self, run: Run) -> list[ProcessPlan]:
+        return [plan for each in self.deployments(run).values() for plan in each.processes]
 
 
-def _exam(job: Job) -> Exam:
-    count = job.options.questions or QUESTIONS
-    if job.simulated_engine:
-        return generate_exam(count)
-    return read_exam(job.options.gsm8k or cached_test_set(job.environ), count)
-
-
-def _validate(job: Job) -> None:
-    read_settings(job.environ)
-    if (timeout := job.options.scale_timeout) is not None and not 0 < timeout <= 86_400:
-        raise InputError(f"--scale-timeout is {timeout:g}; give seconds, above 0 and up to a day")
-    if job.simulated_engine and job.options.gsm8k:
-        raise InputError("the simulator can answer only generated problems; leave out --gsm8k")
-    if job.simulated_engine or job.options.gsm8k:
-        _exam(job)
-
-
-def _require(job: Job) -> None:
-    found = survey(fleet_spec(job), job.environ)
-    require_elastic_ep(found.install)
-    if found.problems:
-        raise UnfitError(found.problems[0])
-    _exam(job)
-
-
-def _prepare(job: Job, progress: Progress) -> None:
-    if not job.simulated_engine and not job.options.gsm8k:
-        progress(f"GSM8K is in {fetch_test_set(job.environ)}")
-
-
-def _plans(run: Run) -> tuple[Site, dict[str, ElasticPlan]]:
-    site = open_site(run, fleet_spec(run.job, run.model))
-    settings = read_settings(run.job.environ)
-    return site, lease_plans(site, settings, _shapes(run.job), run.gpus.get("ranks", ()))
-
-
-def plan(run: Run) -> list[ProcessPlan]:
-    return [process for planned in _plans(run)[1].values() for process in planned.processes]
-
-
-def drive(run: Run) -> None:
-    site, plans = _plans(run)
-    exam = _exam(run.job)
-    run.note("questions", f"{len(exam.prompts)} from {exam.source}")
-    run.see("shapes", list(plans))
+@flow(
+    uses=[Ranks, Gsm8k],
+    minutes=120,
+    variants={"cpu": [{"engine": "sim"}], "cuda": [{"shape": shape} for shape in SHAPES]},
+)
+def elastic_ep(run: Run) -> None:
+    """An expert-parallel deployment grows under traffic and keeps its accuracy."""
+    ranks = run.use(Ranks)
+    deployments = ranks.deployments(run)
     for shape, sizes in SHAPES.items():
-        if shape not in plans and not run.options.shape:
+        if shape not in deployments and not ranks.shape:
             run.warn(f"the shape {shape} is left out: it needs {sizes[-1]} GPUs")
-    with watching_rdma(run, {"ranks": site}):
-        for shape, planned in plans.items():
-            deployment = Deployment(planned, site, run.logs, run.watch)
-            try:
-                _drive_shape(run, shape, deployment, exam)
-                run.watch.check()
-            finally:
-                deployment.stop()
+    growths = [Growth(shape) for shape in deployments]
+    try:
+        for growth in growths:
+            _grow(run, deployments[growth.shape], growth)
+    finally:
+        for growth in growths:
+            run.see(growth)
 
 
-def _drive_shape(run: Run, shape: str, deployment: Deployment, exam: Exam) -> None:
-    probes, scalings = [], []
+def _grow(run: Run, deployment: ElasticEp, growth: Growth) -> None:
+    shape, sizes, scalings = growth.shape, SHAPES[growth.shape], []
 
     def probe_ranks(size: int, when: str) -> None:
         for rank in range(size):
             try:
-                logprobs = deployment.prompt_logprobs(rank)
+                growth.probes.append(RankProbe(rank, when, deployment.prompt_logprobs(rank)))
             except RequestError as error:
                 raise FleetError(f"{shape}: rank {rank} does not serve {when}: {error}") from error
-            probes.append({"rank": rank, "when": when, "logprobs": logprobs})
-        run.see(f"{shape} probes", list(probes))
 
-    def examine(when: str) -> None:
+    def examine(when: str) -> Score:
         run.step(f"{shape}: GSM8K {when} scaling")
-        score = run.watch.call(
-            lambda: asyncio.run(take_exam(deployment.client.url, str(run.model), exam)),
-            None,
-            "GSM8K",
-        )
-        run.see(f"{shape} {when}", dataclasses.asdict(score))
+        return run.use(Gsm8k).take(run, deployment.url)
 
     run.step(f"{shape}: starting the primary")
-    deployment.start()
-    probe_ranks(SHAPES[shape][0], "before scaling")
-    examine("before")
-    for step in deployment.plan.steps:
-        run.step(f"{shape}: scaling from {step.old} to {step.new}")
-        scaling = deployment.scale(step, timeout=run.options.scale_timeout or SCALE_SECONDS)
-        scalings.append({"old": step.old, "new": step.new, **dataclasses.asdict(scaling)})
-        probe_ranks(step.new, f"at size {step.new}")
-    run.see(f"{shape} scalings", scalings)
-    examine("after")
-    probe_ranks(SHAPES[shape][-1], "after GSM8K")
+    with run.fleet(deployment.plan) as fleet:
+        probe_ranks(sizes[0], "before scaling")
+        growth.before = examine("before")
+        for old, new in itertools.pairwise(sizes):
+            run.step(f"{shape}: scaling from {old} to {new}")
+            scalings.append(deployment.scale(fleet, new, timeout=run.use(Ranks).scale_timeout))
+            growth.scalings = scalings
+            if not _arrived(scalings[-1]):
+                return
+            probe_ranks(new, f"at size {new}")
+        growth.after = examine("after")
+        probe_ranks(sizes[-1], "after GSM8K")
 
 
-def _each_shape(judge: Callable[[Seen, str], Finding]) -> Check:
-    """A check that every shape must pass. When it fails, its summary has only those that did."""
+def _arrived(step: Scaling) -> bool:
+    return (step.phase, step.size) == ("serving_expanded", step.new)
 
-    def check(seen: Seen) -> Finding:
-        found = {shape: judge(seen, shape) for shape in seen["shapes"]}
+
+def _each_shape(judge: Callable[[Growth], Finding | None]) -> None:
+    """Add a check that every shape must pass. The judge gives None for one that ended too soon."""
+
+    def check(growths: list[Growth]) -> Finding:
+        unreached = Finding(False, "not reached: it ended before this was seen", {"reached": False})
+        found = {growth.shape: judge(growth) or unreached for growth in growths}
         failed = {shape: finding for shape, finding in found.items() if not finding.ok}
         summary = "; ".join(f"{shape}: {f.summary}" for shape, f in (failed or found).items())
-        return Finding(not failed, summary, {shape: f.details for shape, f in found.items()})
+        details: dict[str, Any] = {shape: finding.details for shape, finding in found.items()}
+        if failed and all(finding is unreached for finding in failed.values()):
+            details["reached"] = False
+        return Finding(not failed, summary, details)
 
-    return check
-
-
-def scaled(seen: Seen, shape: str) -> Finding:
-    steps = seen[f"{shape} scalings"]
-    summary = ", ".join(f"to {step['new']} ranks in {step['seconds']:.1f} s" for step in steps)
-    reached = tuple(step["new"] for step in steps) == SHAPES[shape][1:]
-    return Finding(reached, summary, {"phases": [step["phases"] for step in steps]})
+    elastic_ep.check(check, judge.__name__)
 
 
-def traffic(seen: Seen, shape: str) -> Finding:
-    sent = [step["traffic"] for step in seen[f"{shape} scalings"]]
-    counts = {key: sum(part[key] for part in sent) for key in ("served", "failed")}
-    longest = max(part["longest"] for part in sent)
-    summary = f"{counts['served']} served, {counts['failed']} failed, longest wait {longest:.1f} s"
-    if errors := [part["first_error"] for part in sent if part["failed"]]:
+def _whole(growth: Growth) -> list[Scaling]:
+    """Its scale-ups, if it made them all."""
+    steps = [step for step in growth.scalings or () if _arrived(step)]
+    return steps if tuple(step.new for step in steps) == SHAPES[growth.shape][1:] else []
+
+
+@_each_shape
+def scaled(growth: Growth) -> Finding | None:
+    """By the size and the phase that the primary itself reports."""
+    details = {"phases": [step.phases for step in growth.scalings or ()]}
+    for step in growth.scalings or ():
+        if not _arrived(step):
+            summary = f"the scale to {step.new} ended in {step.phase}, at size {step.size}"
+            return Finding(False, f"{summary}, and gave no error", details)
+    summary = ", ".join(f"to {step.size} ranks in {step.seconds:.1f} s" for step in _whole(growth))
+    return Finding(True, summary, details) if summary else None
+
+
+@_each_shape
+def traffic(growth: Growth) -> Finding | None:
+    if not (sent := [step.traffic for step in _whole(growth)]):
+        return None
+    served, failed = sum(part.served for part in sent), sum(part.failed for part in sent)
+    longest = max(part.longest for part in sent)
+    summary = f"{served} served, {failed} failed, longest wait {longest:.1f} s"
+    if errors := [part.first_error for part in sent if part.failed]:
         summary += f" (the first: {errors[0]})"
-    return Finding(counts["served"] > 0 and not errors, summary, counts | {"longest": longest})
+    details = {"served": served, "failed": failed, "longest": longest}
+    return Finding(served > 0 and not errors, summary, details)
 
 
-def ranks(seen: Seen, shape: str) -> Finding:
-    seen[f"{shape} scalings"]  # without it, the new ranks were never probed
-    first, *others = seen[f"{shape} probes"]
-    gaps = {
-        f"rank {probe['rank']} {probe['when']}": _gap(first["logprobs"], probe["logprobs"])
+@_each_shape
+def ranks(growth: Growth) -> Finding | None:
+    count = len({probe.rank for probe in growth.probes})
+    if not _whole(growth) or count < SHAPES[growth.shape][-1]:
+        return None
+    first, *others = growth.probes
+    found = {
+        f"rank {probe.rank} {probe.when}": statistics.fmean(
+            gaps([probe.logprobs], [first.logprobs])
+        )
         for probe in others
     }
-    if off := [f"{name} by {gap:.3g}" for name, gap in gaps.items() if gap > GAP_LIMIT]:
-        return Finding(False, f"logprobs differ by over {GAP_LIMIT}: {', '.join(off)}", gaps)
-    count = len({probe["rank"] for probe in (first, *others)})
-    return Finding(True, f"{count} ranks agree within {max(gaps.values()):.2g}", gaps)
+    if off := [f"{name} by {gap:.3g}" for name, gap in found.items() if gap > GAP_LIMIT]:
+        return Finding(False, f"logprobs differ by over {GAP_LIMIT}: {', '.join(off)}", found)
+    return Finding(True, f"{count} ranks agree within {max(found.values()):.2g}", found)
 
 
-def _gap(expected: Sequence[float | None], found: Sequence[float | None]) -> float:
-    def differences() -> Iterator[float]:
-        for a, b in zip(expected, found, strict=True):
-            yield abs(a - b) if isinstance(a, float) and isinstance(b, float) else math.inf
-
-    gap = statistics.fmean(differences())
-    return math.inf if math.isnan(gap) else gap
+@_each_shape
+def accuracy(growth: Growth) -> Finding | None:
+    score = growth.after
+    return Finding(*clears(score, ACCURACY_FLOOR), score.to_json()) if score else None
 
 
-def _score(seen: Seen, key: str) -> Score:
-    return Score(tuple(seen[key]["marks"]), seen[key]["first_error"])
-
-
-def accuracy(seen: Seen, shape: str) -> Finding:
-    score = _score(seen, f"{shape} after")
-    return Finding(*clears(score, ACCURACY_FLOOR), score.to_json())
-
-
-def baseline(seen: Seen, shape: str) -> Finding:
-    before, after = (_score(seen, f"{shape} {when}") for when in ("before", "after"))
-    return Finding(*holds_up(before, after), {"before": before.to_json(), "after": after.to_json()})
-
-
-FLOW = Flow(
-    name="elastic_ep",
-    summary="an expert-parallel deployment grows under traffic and keeps its accuracy",
-    drive=drive,
-    plan=plan,
-    checks={
-        judge.__name__: _each_shape(judge) for judge in (scaled, traffic, ranks, accuracy, baseline)
-    },
-    options=ENGINE - {"launch"} | {"shape", "gsm8k", "questions", "scale_timeout"},
-    minutes=120,
-    variants={"cpu": [{"engine": "sim"}], "gpu": [{"shape": shape} for shape in SHAPES]},
-    gpus=_gpus,
-    model=lambda job: read_settings(job.environ).model,
-    lacks=_lacks,
-    require=_require,
-    validate=_validate,
-    prepare=_prepare,
-)
+@_each_shape
+def baseline(growth: Growth) -> Finding | None:
+    if not (growth.before and growth.after):
+        return None
+    details = {"before": growth.before.to_json(), "after": growth.after.to_json()}
+    return Finding(*holds_up(growth.before, growth.after), details)

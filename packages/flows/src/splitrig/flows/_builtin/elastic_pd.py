@@ -1,61 +1,54 @@
-"""A 1+1 fleet grows to 1+2 under traffic and drains back, and loses no request."""
+"""A fleet grows by a decode engine under traffic and drains back, and loses no request."""
 
 import dataclasses
 from collections import Counter
-from pathlib import Path
+from dataclasses import dataclass
+from typing import Any
 
-from splitrig.flows._checks.oracle import Reference
-from splitrig.flows._checks.traffic import (
-    answered,
-    answers_right,
-    judge_answers,
-    record_reference,
-    steady_traffic,
-)
-from splitrig.flows._core.flow import Finding, Flow, Job, Seen, profile_model
-from splitrig.flows._core.parameters import FLEET
-from splitrig.flows._core.run import Run
-from splitrig.flows._core.serving import fleet_spec, plan_serving, require_fleet, serving
-from splitrig.pdserver import FleetSpec
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan
-from splitrig.pdserver._fleet.client import REQUEST_SECONDS
-from splitrig.pdserver._fleet.fleet import FleetPlan
-from splitrig.pdserver._fleet.spec import engine_gpus, gpu_roles
+from splitrig.flows import Finding, Part, Run, flow
+from splitrig.flows.checks import Baseline, Reference, Scores, Sent, answers_right, steady_traffic
+from splitrig.pdserver.seams import ProcessPlan, gpu_roles
 
 # The router does not say who answered, but a reply carries its decode engine's weight version.
 JOINER_LABEL = "splitrig-joiner"
 _JOINER_ARGS = ("--weight-version", JOINER_LABEL)
-GROWING, GROWN, DRAINING, DRAINED = (
-    "adding a decode",
-    "serving on 1+2",
-    "draining",
-    "serving on 1+1",
-)
+GROWING, GROWN = "adding a decode", "serving on 1+2"
+DRAINING, DRAINED = "draining", "serving on 1+1"
 _REQUESTS_WHEN_GROWN = 8
-_REQUESTS_WHEN_DRAINED = 3
+_REQUESTS_WHEN_DRAINED = 4
 
 
-def _spec(job: Job, model: str | Path = "") -> FleetSpec:
-    spec = fleet_spec(job, model, router_args=["--disable-retries"])  # a retry would hide a loss
-    return dataclasses.replace(spec, spare_gpus=engine_gpus(spec, "decode"))
+@dataclass(frozen=True)
+class Drained:
+    """Seen while the new engine still runs: a stopped one serves nothing, drained or not."""
+
+    at: float  # when the drain returned, on the traffic's clock
+    listed: bool  # whether the router still had it, some requests later
+    engines: list[str]  # the others
 
 
-def _parts(run: Run) -> tuple[FleetPlan, Reference]:
-    planned = plan_serving(run, _spec(run.job, run.model))
-    return planned, Reference(run, planned.sites["router"].host)
+class Joiner(Part):
+    """Keeps room for one more decode engine."""
+
+    def fleet(self) -> dict[str, Any]:
+        asked = self.job.asked
+        return {"spare_gpus": gpu_roles(asked).get("decode", 0) // asked.decode}
+
+    def plan(self, run: Run) -> list[ProcessPlan]:
+        spec = dataclasses.replace(run.spec, decode_args=[*run.spec.decode_args, *_JOINER_ARGS])
+        return [run.placement.plan_engine(spec, f"decode-{spec.decode}", "decode")]
 
 
-def plan(run: Run) -> list[ProcessPlan]:
-    planned, reference = _parts(run)
-    spec = dataclasses.replace(planned.spec, decode_args=[*planned.spec.decode_args, *_JOINER_ARGS])
-    joiner = planned.sites["decode"].plan_engine(spec, "decode-1", "decode")
-    return [*planned.processes, joiner, *reference.plans]
-
-
-def drive(run: Run) -> None:
-    planned, reference = _parts(run)
-    reference.start()
-    with serving(run, planned) as fleet, steady_traffic(run, fleet, REQUEST_SECONDS) as traffic:
+@flow(
+    fleet={"router_args": ["--disable-retries"]},  # a retry would hide a loss
+    uses=[Joiner, Reference],
+    needs={"scale"},
+    minutes=20,
+)
+def elastic_pd(run: Run) -> None:
+    """A fleet grows by a decode engine under traffic and drains back, losing nothing."""
+    with run.fleet() as fleet, steady_traffic(run, fleet) as traffic:
+        others = [engine.name for engine in fleet.engines]
         traffic.begin(GROWING)
         traffic.await_sent()
         joiner = fleet.add("decode", args=_JOINER_ARGS)
@@ -63,20 +56,25 @@ def drive(run: Run) -> None:
         traffic.await_ended(_REQUESTS_WHEN_GROWN)
         traffic.begin(DRAINING)
         traffic.await_sent()  # they take turns, so the drain begins with one on the new engine
-        fleet.drain(joiner.name)
+        fleet.drain(joiner.name, stop=False)
+        at = traffic.now()
         traffic.begin(DRAINED)
         traffic.await_ended(_REQUESTS_WHEN_DRAINED)
-        run.see("drained", {"alive": joiner.alive, "engines": [e.name for e in fleet.engines]})
-    record_reference(run, reference, traffic)
+        run.see(Drained(at, joiner.name in fleet.listed(), others))
+        fleet.kill(joiner.name)
+        traffic.begin("serving with the new engine stopped")
+        traffic.await_ended(_REQUESTS_WHEN_DRAINED)
+    traffic.score()
 
 
-def no_request_lost(seen: Seen) -> Finding:
-    ended = [request for request in seen["requests"] if "seconds" in request]
-    phases = Counter(request["phase"] for request in ended)
-    if lost := [request for request in ended if "error" in request]:
+@elastic_pd.check
+def no_request_lost(sent: Sent) -> Finding:
+    ended = sent.ended
+    phases = Counter(request.phase for request in ended)
+    if lost := [request for request in ended if request.error is not None]:
         summary = (
             f"{len(lost)} of {len(ended)} requests were lost; "
-            f"the first, sent in '{lost[0]['phase']}': {lost[0]['error']}"
+            f"the first, sent in '{lost[0].phase}': {lost[0].error}"
         )
         return Finding(False, summary, {"requests": phases, "lost": len(lost)})
     for phase in (GROWING, GROWN, DRAINING, DRAINED):
@@ -86,38 +84,26 @@ def no_request_lost(seen: Seen) -> Finding:
     return Finding(True, summary, {"requests": phases, "lost": 0})
 
 
-def joiner_served(seen: Seen) -> Finding:
-    answers = answered(seen["requests"])
-    own = [answer for answer in answers if answer["weight_version"] == JOINER_LABEL]
+elastic_pd.check(answers_right)
+
+
+@elastic_pd.check
+def joiner_served(before: Baseline, sent: Sent, scores: Scores) -> Finding:
+    own = [answer for answer in sent.answered if answer.weight_version == JOINER_LABEL]
     if not own:
-        return Finding(False, f"none of {len(answers)} answers came from the new engine")
-    found = judge_answers(seen, own)
+        return Finding(False, f"none of {len(sent.answered)} answers came from the new engine")
+    found = answers_right(before, Sent(own), scores)
     return Finding(found.ok, f"from the new engine, {found.summary}", found.details)
 
 
-def drained(seen: Seen) -> Finding:
-    state = seen["drained"]
-    late = [answer for answer in answered(seen["requests"]) if answer["phase"] == DRAINED]
-    if state["alive"] or any(answer["weight_version"] == JOINER_LABEL for answer in late):
-        return Finding(False, "the new engine is still there after its drain", state)
-    summary = f"{' and '.join(state['engines'])} answered {len(late)} requests after the drain"
-    return Finding(bool(late), summary, state)
-
-
-FLOW = Flow(
-    name="elastic_pd",
-    summary="a fleet grows by a decode engine under traffic and drains back, losing nothing",
-    drive=drive,
-    plan=plan,
-    checks={
-        "no_request_lost": no_request_lost,
-        "answers_right": answers_right,
-        "joiner_served": joiner_served,
-        "drained": drained,
-    },
-    options=FLEET,
-    minutes=20,
-    gpus=lambda job: gpu_roles(_spec(job)),
-    model=profile_model,
-    require=require_fleet,
-)
+@elastic_pd.check
+def drained(sent: Sent, seen: Drained) -> Finding:
+    late = [answer for answer in sent.answered if answer.phase == DRAINED or answer.end > seen.at]
+    own = sum(answer.weight_version == JOINER_LABEL for answer in late)
+    details = {"listed": seen.listed, "engines": seen.engines, "late_answers": own}
+    if seen.listed:
+        return Finding(False, "the router still lists the new engine after its drain", details)
+    if own:
+        return Finding(False, f"the new engine answered {own} requests after its drain", details)
+    summary = f"{' and '.join(seen.engines)} answered {len(late)} requests after the drain"
+    return Finding(bool(late), summary, details)

@@ -1,126 +1,81 @@
 """Trains against a prefill/decode fleet with delta weight sync, and judges from outside."""
 
 import dataclasses
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from splitrig import weightsync
-from splitrig.envhelpers import InputError
-from splitrig.flows._assets.prompts import read_prompts
+from splitrig.flows import Run, Trainer, flow
 from splitrig.flows._builtin import _weight_checks as checks
-from splitrig.flows._checks.oracle import (
+from splitrig.flows.checks import (
+    Probed,
     Reference,
+    Scored,
     describe_engines,
     in_float32,
     kv_transfer,
     probe,
 )
-from splitrig.flows._core.flow import Flow, Job, Progress, profile_model
-from splitrig.flows._core.parameters import FLEET, flag
-from splitrig.flows._core.run import Run
-from splitrig.flows._core.serving import (
-    fleet_gpus,
-    fleet_spec,
-    on_engine_hosts,
-    plan_serving,
-    require_fleet,
-    serving,
-)
-from splitrig.flows._trainers.slime import assets, installation
-from splitrig.flows._trainers.slime import trainer as slime
-from splitrig.flows._trainers.training import (
-    ROLLOUTS,
-    BuiltinTrainer,
-    Folders,
-    Trainer,
-    require_builtin,
-    validate_builtin,
-)
 from splitrig.pdserver import Fleet, FleetError
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan
-from splitrig.pdserver._fleet.fleet import FleetPlan
-from splitrig.pdserver._fleet.spec import Plugin
-from splitrig.weightsync import _sglang_plugin
+from splitrig.pdserver.seams import ProcessPlan, log_tail
 
-_PULL_WEIGHTS = Plugin(
-    "splitrig_pull_weights", Path(_sglang_plugin.__file__), {"sglang.srt.plugins": "register"}
-)
 _WEIGHTS_SECONDS = 1800
 
 
-def _on_slime(job: Job) -> bool:
-    return job.profile.name == "slime"
-
-
-def _for_fleet(job: Job) -> Job:
-    return installation.with_its_engines(job) if _on_slime(job) else job
-
-
-def _parts(run: Run) -> tuple[FleetPlan, Trainer, Reference]:
-    folders = Folders.of(run)
-    env = weightsync.plugin_environment(folders.deltas, folders.local, run.job.environ)
-    if run.job.simulated_engine:
-        env["SPLITRIG_SIM_PULL"] = f"{_sglang_plugin.__name__}:handle"
-    spec = fleet_spec(_for_fleet(run.job), run.model, prefill_env=env, decode_env=env)
-    planned = plan_serving(run, spec, [_PULL_WEIGHTS], shared=run.work)
-    kind = slime.SlimeTrainer if _on_slime(run.job) else BuiltinTrainer
-    return planned, kind(run, planned, folders), Reference(run, planned.sites["router"].host)
-
-
-def plan(run: Run) -> list[ProcessPlan]:
-    planned, trainer, reference = _parts(run)
-    return [*planned.processes, *trainer.plans, *reference.plans]
-
-
-def drive(run: Run) -> None:
-    planned, trainer, reference = _parts(run)
-    folders = Folders.of(run)
-    reference.start()
-    with trainer.started(), serving(run, planned) as fleet:
+@flow(fleet={}, uses=[Trainer, Reference], minutes=30)
+def external_pd(run: Run) -> None:
+    """RL training against a prefill/decode fleet, with delta weight sync."""
+    trainer = run.use(Trainer)
+    exports, last_version, sums = trainer.exports, trainer.rollouts, []
+    with run.fleet() as fleet:
         run.step("probing the first weights")
-        engines = describe_engines(run, fleet)
-        run.see("engines", engines)
-        first = probe(run, fleet)
-        run.see("probes", first)
-        by_logprobs = in_float32(engines) and trainer.exports is not None
-        if not by_logprobs:
-            run.see("sums_first", _weight_sums(run, fleet))
+        engines, first = describe_engines(run, fleet), probe(run, fleet)
+        run.see(Probed(engines, first))
+        if not (exports and in_float32(engines)):
+            sums.append(_weight_sums(run, fleet))
 
-        trainer.train()
+        carried = trainer.train(run)
 
         run.step("probing the last weights")
-        run.see("engines_after", describe_engines(run, fleet))
         last = probe(run, fleet, like=first)
-        run.see("probes_after", last)
-        run.see("deltas", _inspect_deltas(folders.deltas))
-        if trainer.exports:
-            export = trainer.exports / f"v{ROLLOUTS}"
-            run.see("checkpoints", _compare(run, export, "the trainer's last export"))
-        if by_logprobs:
-            versions = {"before": ROLLOUTS - 1, "last": ROLLOUTS}
-            trained = {label: folders.exports / f"v{n}" for label, n in versions.items()}
+        run.see(checks.Trained(describe_engines(run, fleet), last, carried))
+        versions = range(1, last_version + 1)
+        run.see(checks.Published({str(n): _inspect(trainer.deltas, n) for n in versions}))
+        if exports:
+            run.see(_compare(run, exports / f"v{last_version}", "the trainer's last export"))
+        if exports and not sums:
+            trained = {
+                "before": exports / f"v{last_version - 1}",
+                "last": exports / f"v{last_version}",
+            }
         else:
-            replay = _replay(run, folders)
-            trained = {"last": replay}
-            if not trainer.exports:
+            trained = {"last": _replay(run, trainer)}
+            if not exports:
                 source = "the base plus the published deltas, replayed against their checksums"
-                run.see("checkpoints", _compare(run, replay, source))
-            _see_fresh_load(run, fleet, replay)
+                run.see(_compare(run, trained["last"], source))
+            sums.append(_weight_sums(run, fleet))
+            _ask_engines(run, fleet, "/update_weights_from_disk", model_path=str(trained["last"]))
+            sums.append(_weight_sums(run, fleet))
 
-    run.step("asking the reference model")
-    answers = reference.logprobs({"base": run.model, **trained}, [*first, *last])
-    run.see("reference", answers.pop("base")[: len(first)])
-    run.see("reference_after", {label: rows[len(first) :] for label, rows in answers.items()})
+    answers = run.use(Reference).logprobs_by({"base": run.model, **trained}, [*first, *last])
+    run.see(Scored(answers.pop("base")[: len(first)]))
+    run.see(checks.Served({label: rows[len(first) :] for label, rows in answers.items()}, *sums))
 
 
-def _inspect_deltas(source: Path) -> dict[int, dict[str, Any]]:
-    found = {}
-    for version in range(1, ROLLOUTS + 1):
-        try:
-            found[version] = dataclasses.asdict(weightsync.inspect_delta(source, version))
-        except weightsync.DeltaError as error:
-            found[version] = {"error": str(error)}
-    return found
+external_pd.check(kv_transfer)
+external_pd.check(checks.deltas_published)
+external_pd.check(checks.engines_at_version)
+external_pd.check(checks.checkpoint_exact)
+external_pd.check(checks.serves_new_weights)
+
+
+def _inspect(source: Path, version: int) -> dict[str, Any]:
+    try:
+        return dataclasses.asdict(weightsync.inspect_delta(source, version))
+    except weightsync.DeltaError as error:
+        return {"error": str(error)}
 
 
 def _digests(folder: Path) -> dict[str, str] | str:
@@ -131,110 +86,55 @@ def _digests(folder: Path) -> dict[str, str] | str:
         return str(error)
 
 
-def _compare(run: Run, expected: Path, source: str) -> dict[str, Any]:
-    local = Folders.of(run).local
-    hosts, wanted = on_engine_hosts(run, _digests, local), _digests(expected)
-    for host, found in (*hosts.items(), ("", wanted)):
+def _compare(run: Run, expected: Path, source: str) -> checks.Checkpoints:
+    local, hosts = run.use(Trainer).local, {}
+    for host, found in run.placement.on_engine_hosts(_digests, local, _WEIGHTS_SECONDS).items():
         if isinstance(found, str):
-            return {"error": f"on {host}, {found}" if host else found}
-    held = {"hosts": hosts} if run.cluster else {"local": hosts[""]}
-    return {"local_dir": local, **held, "expected": wanted, "expected_from": source}
+            return checks.Checkpoints(f"on {host}, {found}" if host else found)
+        hosts[host] = found
+    if isinstance(wanted := _digests(expected), str):
+        return checks.Checkpoints(wanted)
+    return checks.Checkpoints("", str(local), hosts, wanted, source)
 
 
-def _weight_sums(run: Run, fleet: Fleet) -> dict[str, dict[str, str]]:
-    def ask() -> dict[str, dict[str, str]]:
-        sums = {}
-        for engine in fleet.engines:
-            body = {"action": "checksum"}
-            ranks = engine.client.post("/weights_checker", body, timeout=_WEIGHTS_SECONDS)["ranks"]
-            sums[engine.name] = {
-                f"{rank}/{tensor}": value
-                for rank, held in enumerate(ranks)
-                for tensor, value in held["checksums"].items()
-            }
-        return sums
-
-    return run.watch.call(ask, None, "the engines' checksums")
+def _ask_engines(run: Run, fleet: Fleet, route: str, **body: object) -> dict[str, Any]:
+    """One at a time: each takes memory for it."""
+    return {
+        engine.name: run.watch.call(
+            partial(engine.client.post, route, body, timeout=_WEIGHTS_SECONDS),
+            _WEIGHTS_SECONDS,
+            f"{route} of {engine.name}",
+        )
+        for engine in fleet.engines
+    }
 
 
-def _replay(run: Run, folders: Folders) -> Path:
+def _weight_sums(run: Run, fleet: Fleet) -> checks.Sums:
+    return {
+        name: {
+            f"{rank}/{tensor}": value
+            for rank, held in enumerate(reply["ranks"])
+            for tensor, value in held["checksums"].items()
+        }
+        for name, reply in _ask_engines(run, fleet, "/weights_checker", action="checksum").items()
+    }
+
+
+def _replay(run: Run, trainer: Trainer) -> Path:
     run.step("replaying the deltas")
     replay = run.work / "replay"
-    try:
-        run.watch.call(
-            lambda: weightsync.pull(run.model, folders.deltas, replay, ROLLOUTS), None, "the replay"
-        )
-    except weightsync.DeltaError as error:
-        run.see("checkpoints", {"error": f"the published deltas do not replay: {error}"})
-        raise FleetError(f"the published deltas do not replay: {error}") from error
+    flags = {
+        "base": run.model,
+        "source": trainer.deltas,
+        "local": replay,
+        "version": trainer.rollouts,
+    }
+    argv = (sys.executable, "-P", "-m", "splitrig.flows", "delta", "pull")
+    process = run.start(ProcessPlan("replay", (*argv, *(f"--{k}={v}" for k, v in flags.items()))))
+    run.watch.excuse(process)  # its failure is the deltas' fault, and no death
+    if run.watch.wait(process.exited, _WEIGHTS_SECONDS, "the replay"):
+        said = log_tail(process.log).removeprefix("splitrig: ")
+        fault = f"the published deltas do not replay: {said}"
+        run.see(checks.Checkpoints(fault))
+        raise FleetError(fault)
     return replay
-
-
-def _see_fresh_load(run: Run, fleet: Fleet, replay: Path) -> None:
-    """Record what each engine holds now, and after loading our own replay of the deltas."""
-    run.see("sums_last", _weight_sums(run, fleet))
-
-    def load() -> None:
-        for engine in fleet.engines:
-            body = {"model_path": str(replay)}
-            engine.client.post("/update_weights_from_disk", body, timeout=_WEIGHTS_SECONDS)
-
-    run.watch.call(load, None, "the engines to load the replay")
-    run.see("sums_fresh", _weight_sums(run, fleet))
-
-
-def _lacks(job: Job) -> list[str]:
-    if not _on_slime(job):
-        return []
-    missing = installation.lacks(job)
-    if job.options.profile:
-        return [] if job.dry else missing
-    return missing or (["must be named to run on the simulator"] if job.simulated_engine else [])
-
-
-def _validate(job: Job) -> None:
-    if _on_slime(job):
-        slime.validate(job)
-    else:
-        validate_builtin(job)
-        for name in sorted(installation.OPTIONS & job.options.given().keys()):
-            raise InputError(f"{flag(name)} is for --profile slime, not {job.profile.name}")
-    if job.options.prompts:
-        read_prompts(job.options.prompts)
-
-
-def _require(job: Job) -> None:
-    if _on_slime(job):
-        installation.require(job, "ray")
-    require_fleet(_for_fleet(job))
-    if not _on_slime(job):
-        require_builtin(job)
-
-
-def _prepare(job: Job, progress: Progress) -> None:
-    if _on_slime(job):
-        assets.prepare(job, progress)
-
-
-FLOW = Flow(
-    name="external_pd",
-    summary="RL training against a prefill/decode fleet, with delta weight sync",
-    drive=drive,
-    plan=plan,
-    checks={
-        "kv_transfer": kv_transfer,
-        "deltas_published": checks.deltas_published,
-        "engines_at_version": checks.engines_at_version,
-        "checkpoint_exact": checks.checkpoint_exact,
-        "serves_new_weights": checks.serves_new_weights,
-    },
-    profiles=("slime", "gpu", "cpu"),
-    options=FLEET | installation.OPTIONS | {"prompts", "launcher", "train_arg"},
-    minutes=30,
-    gpus=lambda job: {"train": job.profile.train_gpus, **fleet_gpus(job)},
-    model=profile_model,
-    lacks=_lacks,
-    require=_require,
-    validate=_validate,
-    prepare=_prepare,
-)

@@ -3,26 +3,28 @@
 Both jobs lease from within the run's own lease, so that they compete for the same card.
 """
 
+import contextlib
 import re
 import signal
 import sys
 import threading
-from pathlib import Path
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
 
 from splitrig.envhelpers import (
-    Device,
     Guardian,
     MemoryMonitor,
     UnfitError,
     device_environment,
+    format_size,
+    memory_holder_command,
+    memory_used,
     visible_devices,
 )
-from splitrig.envhelpers._gpu.memory import format_size, memory_used
-from splitrig.flows._core.flow import Finding, Flow, Job, Seen
-from splitrig.flows._core.run import Run
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan
-from splitrig.pdserver._fleet.watch import in_background
-from splitrig.pdserver._placement.site import start_process
+from splitrig.flows import Finding, Part, Run, flow
+from splitrig.pdserver.seams import ProcessPlan, in_background
 
 _MOST = 4 << 30
 _LEAST = 1 << 30
@@ -30,125 +32,142 @@ _SLACK = 256 << 20  # a desktop's use of its GPU moves by about this much
 _SECONDS = 120
 _HOLD_SECONDS = 0.1
 _HOLDING = re.compile(r"^holding \d+ above (\d+)$", re.MULTILINE)
+# As with a launcher and its workers, what holds the memory is not what gets killed.
+_LAUNCHER = (
+    "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:], start_new_session=True))"
+)
 
 
-def _size(device: Device) -> int:
-    if device.memory_total is None or device.memory_used is None:
-        raise UnfitError(f"the driver reports no memory use for {device.name}")
-    size = min(_MOST, (device.memory_total - device.memory_used) // 2)
-    if size < _LEAST:
-        raise UnfitError(f"needs {format_size(2 * _LEAST)} free on {device.name}")
-    return size
+@dataclass(frozen=True)
+class Held:
+    gpu: dict[str, Any]
+    allocated: int
+    idle: int
+    with_context: int
+    peak: int
 
 
-def plan(run: Run) -> list[ProcessPlan]:
-    gpus = run.gpus["holder"]
-    argv = (sys.executable, "-P", "-m", "splitrig.envhelpers._gpu.holder", str(_size(_card(run))))
-    return [ProcessPlan("holder", argv, device_environment(gpus), gpus=gpus)]
+@dataclass(frozen=True)
+class Killed:
+    status: int
+    processes: list[int]  # those of the job that still ran after its lease was released
 
 
-def _card(run: Run) -> Device:
-    """The leased card as it is now: the lease knows it from before the wait."""
-    uuid = run.gpus["holder"][0].uuid
-    return next(device for device in visible_devices(run.job.environ) if device.uuid == uuid)
+@dataclass(frozen=True)
+class Next:
+    overtook: bool
+    used: int
+    leaks: list[str]
 
 
-def _used_before_allocating(log: Path) -> list[str]:
-    return _HOLDING.findall(log.read_text(errors="replace"))
+class Holder(Part):
+    devices = ("cuda",)
+
+    def gpus(self) -> dict[str, int]:
+        return {"holder": 1}
+
+    def lacks(self) -> list[str]:
+        devices = visible_devices(self.job.environ)
+        if devices and all(device.memory_used is None for device in devices):
+            return [f"needs a GPU that reports its memory use, which {devices[0].name} does not"]
+        vendors = {device.vendor for device in devices} - {"nvidia", "sim"}
+        return [f"needs nvidia GPUs, not {vendor} ones" for vendor in vendors]
+
+    def plan(self, run: Run) -> list[ProcessPlan]:
+        gpus = run.placement.gpus["holder"]
+        # The card as it is now: the lease knows it from before the wait.
+        card = next(gpu for gpu in visible_devices(self.job.environ) if gpu.uuid == gpus[0].uuid)
+        if card.memory_total is None or card.memory_used is None:
+            raise UnfitError(f"the driver reports no memory use for {card.name}")
+        if (size := min(_MOST, (card.memory_total - card.memory_used) // 2)) < _LEAST:
+            raise UnfitError(f"needs {format_size(2 * _LEAST)} free on {card.name}")
+        argv = (sys.executable, "-c", _LAUNCHER, *memory_holder_command(size))
+        return [ProcessPlan("holder", argv, device_environment(gpus), gpus=gpus)]
 
 
-def drive(run: Run) -> None:
-    (holder,) = plan(run)
+@flow(uses=[Holder], minutes=10)
+def gpu_hygiene(run: Run) -> None:
+    """A killed job's GPU memory is back before the next job gets the card."""
+    (holder,) = run.use(Holder).plan(run)
     (device,) = holder.gpus
-    inside = {**run.job.environ, **run.lease.environment}
+    inside = {**run.job.environ, **run.placement.lease.environment}
     environ = {name: value for name, value in inside.items() if value is not None}
-    queued = threading.Event()
+    queued, log = threading.Event(), run.logs / "holder.log"
 
-    def next_job() -> int | None:
-        with guardian.lease(gpus=1, label="the next job", on_wait=lambda _: queued.set()):
-            return memory_used([device.uuid], environ)[device.uuid]
+    def next_job() -> int:
+        with guardian.lease(1, 0, 3 * _SECONDS, "the next job", lambda _: queued.set()):
+            return _known(memory_used([device.uuid], environ)[device.uuid])
 
-    with Guardian(environ=environ) as guardian, guardian.lease(gpus=1, label="holder") as lease:
+    with Guardian(environ=environ) as guardian, guardian.lease(1, 0, _SECONDS, "holder") as lease:
         run.step("taking GPU memory")
         successor = in_background(next_job)
         run.watch.until(lambda: queued.is_set() or successor.done(), _SECONDS, "the next job")
         with MemoryMonitor([device], environ=environ) as monitor:
-            process = start_process(lease, holder, run.logs, run.watch)
-            log = run.logs / f"{holder.name}.log"
+            process = run.placement.start(holder, may_finish=False, lease=lease)
             (before,) = run.watch.until(
-                lambda: _used_before_allocating(log), _SECONDS, "the holder's memory"
+                lambda: _HOLDING.findall(log.read_text(errors="replace")),
+                _SECONDS,
+                "the holder's memory",
             )
             run.watch.pause(_HOLD_SECONDS)
-        run.see(
-            "held",
-            {
-                "gpu": {"index": device.index, "uuid": device.uuid, "name": device.name},
-                "allocated": int(holder.argv[-1]),
-                "idle": monitor.baseline[device.uuid],
-                "with_context": int(before),
-                "peak": monitor.peak[device.uuid],
-            },
-        )
+        idle, peak = _known(monitor.baseline[device.uuid]), _known(monitor.peak[device.uuid])
+        gpu = {"index": device.index, "uuid": device.uuid, "name": device.name}
+        run.see(Held(gpu, int(holder.argv[-1]), idle, int(before), peak))
 
         run.step("killing the holder")
-        overtaken = successor.done()
+        overtaken, launcher = successor.done(), psutil.Process(process.pid)
+        job = [launcher, *launcher.children(recursive=True)]
         run.watch.excuse(process)
-        process.send_signal(signal.SIGKILL)
+        launcher.kill()
+        status = process.wait(_SECONDS)
         released = lease.release()
-        run.see("killed", {"status": process.wait(_SECONDS), **released.remains()})
+        run.see(Killed(status, [member.pid for member in job if _runs(member)]))
         used = run.watch.wait(successor, _SECONDS, "the next job's lease")
-        run.see("next", {"overtook": overtaken, "used": used, "leaks": released.leaks})
+        run.see(Next(overtaken, used, list(released.leaks)))
 
 
-def peak_seen(seen: Seen) -> Finding:
-    held = seen["held"]
-    measured = held["peak"] - held["with_context"]
-    error = abs(measured - held["allocated"])
+def _known(used: int | None) -> int:
+    if used is None:
+        raise UnfitError("the driver stopped reporting the GPU's memory use")
+    return used
+
+
+def _runs(process: psutil.Process) -> bool:
+    """By the kernel's word, not the guardian's."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@gpu_hygiene.check
+def peak_seen(held: Held) -> Finding:
+    measured = held.peak - held.with_context
+    error = abs(measured - held.allocated)
     summary = (
-        f"the monitor measured {format_size(measured)} where {format_size(held['allocated'])} "
-        f"were allocated, {error / held['allocated']:.1%} off"
+        f"the monitor measured {format_size(measured)} where {format_size(held.allocated)} "
+        f"were allocated, {error / held.allocated:.1%} off"
     )
-    return Finding(error <= _SLACK, summary, held)
+    return Finding(error <= _SLACK, summary, vars(held))
 
 
-def holder_killed(seen: Seen) -> Finding:
-    killed = seen["killed"]
-    if killed["status"] != -signal.SIGKILL:
-        return Finding(False, f"the holder ended with {killed['status']}, not by SIGKILL", killed)
-    if killed["processes"]:
-        return Finding(False, f"processes {killed['processes']} outlived the lease", killed)
-    return Finding(True, "SIGKILL ended the holder, and none of its processes is left", killed)
+@gpu_hygiene.check
+def holder_killed(killed: Killed) -> Finding:
+    if killed.status != -signal.SIGKILL:
+        return Finding(
+            False, f"the holder ended with {killed.status}, not by SIGKILL", vars(killed)
+        )
+    if killed.processes:
+        return Finding(False, f"processes {killed.processes} outlived the lease", vars(killed))
+    return Finding(
+        True, "SIGKILL ended the holder, and none of its processes is left", vars(killed)
+    )
 
 
-def memory_back_first(seen: Seen) -> Finding:
-    following = seen["next"]
-    if following["overtook"]:
-        return Finding(False, "the next job got the card while it was held", following)
-    extra = following["used"] - seen["held"]["idle"]
+@gpu_hygiene.check
+def memory_back_first(held: Held, following: Next) -> Finding:
+    if following.overtook:
+        return Finding(False, "the next job got the card while it was held", vars(following))
+    extra = following.used - held.idle
     summary = f"the next job got the card with {format_size(max(0, extra))} in use above idle"
-    ok = extra <= _SLACK and not following["leaks"]
-    return Finding(ok, "; ".join([summary, *following["leaks"]]), following)
-
-
-def _lacks(job: Job) -> list[str]:
-    devices = visible_devices(job.environ)
-    if devices and all(device.memory_used is None for device in devices):
-        return [f"needs a GPU that reports its memory use, which {devices[0].name} does not"]
-    return []
-
-
-FLOW = Flow(
-    name="gpu_hygiene",
-    summary="a killed job's GPU memory is back before the next job gets the card",
-    drive=drive,
-    plan=plan,
-    checks={
-        "peak_seen": peak_seen,
-        "holder_killed": holder_killed,
-        "memory_back_first": memory_back_first,
-    },
-    profiles=("gpu",),
-    minutes=10,
-    gpus=lambda job: {"holder": 1},
-    lacks=_lacks,
-)
+    ok = extra <= _SLACK and not following.leaks
+    return Finding(ok, "; ".join([summary, *following.leaks]), vars(following))

@@ -1,50 +1,21 @@
-"""The fleet comes up, and its logprobs agree with Transformers on the same tokens."""
+"""The smallest flow, and the one to copy."""
 
-from splitrig.flows._checks.oracle import Reference, describe_engines, kv_transfer, probe
-from splitrig.flows._core.flow import Flow, profile_model
-from splitrig.flows._core.parameters import FLEET
-from splitrig.flows._core.run import Run
-from splitrig.flows._core.serving import (
-    fleet_gpus,
-    fleet_spec,
-    plan_serving,
-    require_fleet,
-    serving,
-)
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan
-from splitrig.pdserver._fleet.fleet import FleetPlan
+from splitrig.flows import Run, flow
+from splitrig.flows.checks import Probed, Reference, Scored, describe_engines, kv_transfer, probe
 
 
-def _parts(run: Run) -> tuple[FleetPlan, Reference]:
-    planned = plan_serving(run, fleet_spec(run.job, run.model))
-    return planned, Reference(run, planned.sites["router"].host)
+@flow(fleet={}, uses=[Reference])
+def pd_smoke(run: Run) -> None:
+    """A prefill/decode fleet computes what Transformers does.
 
-
-def plan(run: Run) -> list[ProcessPlan]:
-    planned, reference = _parts(run)
-    return [*planned.processes, *reference.plans]
-
-
-def drive(run: Run) -> None:
-    planned, reference = _parts(run)
-    reference.start()
-    with serving(run, planned) as fleet:
+    A few prompts go through router, prefill and decode. Transformers then scores the same tokens.
+    Decode can match it only if it got the right KV cache.
+    """
+    with run.fleet() as fleet:
         run.step("generating")
-        run.see("engines", describe_engines(run, fleet))
         probes = probe(run, fleet)
-        run.see("probes", probes)
-    run.step("asking the reference model")
-    run.see("reference", reference.logprobs({"base": run.model}, probes)["base"])
+        run.see(Probed(describe_engines(run, fleet), probes))
+    run.see(Scored(run.use(Reference).logprobs(probes)))
 
 
-FLOW = Flow(
-    name="pd_smoke",
-    summary="a prefill/decode fleet computes what Transformers does",
-    drive=drive,
-    plan=plan,
-    checks={"kv_transfer": kv_transfer},
-    options=FLEET | {"prefill", "decode"},
-    gpus=fleet_gpus,
-    model=profile_model,
-    require=require_fleet,
-)
+pd_smoke.check(kv_transfer)

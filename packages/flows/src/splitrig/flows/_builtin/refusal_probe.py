@@ -1,69 +1,80 @@
 """The refusal probe as a flow: one check a case."""
 
-import functools
 import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import UnfitError, device_environment, visible_devices
-from splitrig.flows._core.flow import Finding, Flow, Job, Seen
-from splitrig.flows._core.run import Run
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan
+from splitrig.flows import Finding, Part, Run, flow
+from splitrig.pdserver.seams import ProcessPlan
 from splitrig.probes import probe_refusals, refusal_commands
-from splitrig.probes._refusals.cases import CASES
+
+CASES = list(refusal_commands(Path()))
 
 
-def plan(run: Run) -> list[ProcessPlan]:
-    gpus = run.gpus["probe"]
-    return [
-        ProcessPlan(name, argv, device_environment(gpus), gpus=gpus)
-        for name, argv in refusal_commands(run.logs).items()
-    ]
+@dataclass(frozen=True)
+class Case:
+    report: dict[str, Any]  # as ``probe_refusals`` gives it
 
 
-def drive(run: Run) -> None:
+class Probe(Part):
+    devices = ("cuda",)
+
+    def gpus(self) -> dict[str, int]:
+        return {"probe": 1}
+
+    def lacks(self) -> list[str]:
+        vendors = {device.vendor for device in visible_devices(self.job.environ)} - {"nvidia"}
+        if "sim" in vendors:
+            return [] if self.job.dry else ["needs a real GPU, and SPLITRIG_SIM_GPUS is set"]
+        return [f"needs nvidia GPUs, not {vendor} ones" for vendor in vendors]
+
+    def extras(self) -> list[str]:
+        return ["cuda"]
+
+    def require(self) -> None:
+        if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
+            raise UnfitError("refusal_probe needs cuda-bindings: install splitrig's `cuda` extra")
+
+    def plan(self, run: Run) -> list[ProcessPlan]:
+        gpus = run.placement.gpus["probe"]
+        return [
+            ProcessPlan(name, argv, device_environment(gpus), gpus=gpus)
+            for name, argv in refusal_commands(run.logs).items()
+        ]
+
+
+@flow(uses=[Probe], minutes=10)
+def refusal_probe(run: Run) -> None:
+    """Every refusal of a GPU hand-off releases its shared, CUDA-registered region."""
     upcoming = iter(CASES)
 
-    def record(case: dict[str, Any]) -> None:
-        run.see(case["case"], case)
+    def record(report: dict[str, Any]) -> None:
+        run.see(Case(report))
         if name := next(upcoming, None):
             run.step(name)
 
     run.step(next(upcoming))
-    probe_refusals(run.lease, logs=run.logs, on_case=record)
+    probe_refusals(run.placement.lease, logs=run.logs, on_case=record)
 
 
-def case_passed(name: str, seen: Seen) -> Finding:
-    case = seen[name]
-    if not case["ok"]:
-        return Finding(False, "; ".join(case["problems"]), case)
-    descriptors, mappings = case["region_held"]
-    summary = (
-        f"{case['ok_rounds']} rounds right; held: descriptors {descriptors}, mappings {mappings}, "
-        f"registrations {case['registered']}"
-    )
-    reason = case["async_fallback_reason"]
-    return Finding(True, f"{summary}; fell back: {reason}" if reason else summary, case)
+def _add_check(name: str) -> None:
+    def case_passed(seen: list[Case]) -> Finding:
+        if not (case := next((c.report for c in seen if c.report["case"] == name), None)):
+            return Finding(False, "not reached: the run ended before this case", {"reached": False})
+        if not case["ok"]:
+            return Finding(False, "; ".join(case["problems"]), case)
+        descriptors, mappings = case["region_held"]
+        summary = (
+            f"{case['ok_rounds']} rounds right; held: descriptors {descriptors}, "
+            f"mappings {mappings}, registrations {case['registered']}"
+        )
+        reason = case["async_fallback_reason"]
+        return Finding(True, f"{summary}; fell back: {reason}" if reason else summary, case)
+
+    refusal_probe.check(case_passed, name)
 
 
-def _lacks(job: Job) -> list[str]:
-    simulated = any(device.vendor == "sim" for device in visible_devices(job.environ))
-    return ["needs a real GPU, and SPLITRIG_SIM_GPUS is set"] if simulated and not job.dry else []
-
-
-def _require(job: Job) -> None:
-    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
-        raise UnfitError("refusal_probe needs cuda-bindings: install splitrig's `cuda` extra")
-
-
-FLOW = Flow(
-    name="refusal_probe",
-    summary="every refusal of a GPU hand-off releases its shared, CUDA-registered region",
-    drive=drive,
-    plan=plan,
-    checks={name: functools.partial(case_passed, name) for name in CASES},
-    profiles=("gpu",),
-    minutes=10,
-    gpus=lambda job: {"probe": 1},
-    lacks=_lacks,
-    require=_require,
-)
+for _name in CASES:
+    _add_check(_name)

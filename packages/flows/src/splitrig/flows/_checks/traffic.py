@@ -1,65 +1,100 @@
-"""Steady traffic through a fleet's router, and the judging of what came back.
-
-A request is recorded as ``phase`` (when it was sent), ``prompt`` (an index into the baseline),
-``began`` and ``seconds``; then ``error``, or ``output_ids``, ``logprobs`` and ``weight_version``.
-"""
+"""Steady traffic through a fleet's router, and the judging of what came back."""
 
 import contextlib
 import dataclasses
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from splitrig.flows._checks.oracle import (
     PROBES,
-    Reference,
-    Sequences,
+    EngineFacts,
     agreement,
     describe_engines,
     gaps,
     in_float32,
 )
-from splitrig.flows._core.flow import Finding, Seen
+from splitrig.flows._checks.reference import Reference
+from splitrig.flows._core.evidence import Finding
 from splitrig.flows._core.run import Run
-from splitrig.pdserver import Fleet, RequestError
-from splitrig.pdserver._fleet.watch import in_background
-
-Request = dict[str, Any]
+from splitrig.pdserver import Fleet, Generation, RequestError
+from splitrig.pdserver.seams import engine_of, in_background
 
 TOKENS = 6
 _LANES = 2
 _PATIENCE_SECONDS = 180.0
 
 
-def ask_baseline(run: Run, fleet: Fleet, like: Sequences | None = None) -> Sequences:
-    """A greedy answer to each prompt, one at a time; a request that fails is sent again."""
+@dataclass(frozen=True)
+class Request:
+    phase: str  # in which it was sent
+    prompt: int  # an index into the baseline
+    began: float
+    seconds: float | None = None  # None while it is under way
+    error: str | None = None
+    status: int | None = None
+    output_ids: tuple[int, ...] | None = None
+    logprobs: tuple[float, ...] = ()
+    weight_version: str | None = None
 
-    def ask(prompt: str | Sequence[int]) -> dict[str, Any]:
-        answer = run.watch.until(
-            lambda: fleet.generate(prompt, max_new_tokens=TOKENS), _PATIENCE_SECONDS, "an answer"
-        )
-        return dataclasses.asdict(answer)
+    @property
+    def end(self) -> float:
+        return self.began + (float("inf") if self.seconds is None else self.seconds)
 
-    return [ask(like[i]["input_ids"] if like else text) for i, (text, _) in enumerate(PROBES)]
+
+@dataclass(frozen=True)
+class Baseline:
+    """The fleet before the traffic: a greedy answer to each prompt."""
+
+    engines: dict[str, EngineFacts]
+    baseline: list[Generation]
+    deadline: float  # after which a request is given up
+
+
+@dataclass(frozen=True)
+class Sent:
+    requests: list[Request]
+
+    @property
+    def ended(self) -> list[Request]:
+        return [request for request in self.requests if request.seconds is not None]
+
+    @property
+    def answered(self) -> list[Request]:
+        return [request for request in self.requests if request.output_ids is not None]
+
+
+@dataclass(frozen=True)
+class _Score:
+    prompt: int
+    output_ids: tuple[int, ...]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class Scores:
+    reference: list[_Score]  # one for each distinct answer
 
 
 class Traffic:
-    """Lanes that each send a request when their last has ended, or has reached ``deadline``."""
+    """Lanes that each send a request when their last has ended, or has reached its deadline."""
 
-    def __init__(self, run: Run, fleet: Fleet, baseline: Sequences, deadline: float) -> None:
-        self.baseline = baseline
-        self._run, self._router, self._deadline = run, fleet["router"].client, deadline
-        self._pace = 0.05 if run.job.simulated_engine else 0.5  # refusals come back at once
+    def __init__(self, run: Run, fleet: Fleet, deadline: float) -> None:
+        self._run, self._fleet, self._deadline = run, fleet, deadline
+        self._pace = engine_of(fleet.spec).request_seconds / 30  # refusals come back at once
+        self._baseline = [self._ask(text) for text, _ in PROBES]
         self._began = time.monotonic()
         self._phase = "before"
-        self._turns = itertools.cycle(range(len(baseline)))
+        self._turns = itertools.cycle(range(len(PROBES)))
         self._requests: list[Request] = []
         self._lock = threading.Lock()
         self._over = threading.Event()
 
     def now(self) -> float:
+        """The clock of the requests."""
         return round(time.monotonic() - self._began, 3)
 
     def begin(self, phase: str) -> None:
@@ -67,56 +102,66 @@ class Traffic:
         self._run.step(phase)
         self._phase = phase
 
-    def requests(self) -> list[Request]:
-        """All so far. One that is under way has no ``seconds``."""
-        with self._lock:
-            return [dict(request) for request in self._requests]
+    def sent(self) -> Sent:
+        return Sent(list(self._requests))
 
-    def until(self, reached: Callable[[list[Request]], object], what: str) -> None:
-        self._run.watch.until(lambda: reached(self.requests()), _PATIENCE_SECONDS, what)
+    def until(self, reached: Callable[[Sent], object], what: str) -> None:
+        self._run.watch.until(lambda: reached(self.sent()), _PATIENCE_SECONDS, what)
 
     def await_ended(self, count: int) -> None:
         """Wait until ``count`` requests of this phase have ended, well or badly."""
-        self.until(
-            lambda sent: sum(r["phase"] == self._phase and "seconds" in r for r in sent) >= count,
-            f"{count} requests to end",
-        )
+        self.until(lambda sent: self._of_phase(sent.ended) >= count, f"{count} requests to end")
 
     def await_sent(self) -> None:
         """Wait until there is a request of this phase for each lane."""
-        self.until(
-            lambda sent: sum(r["phase"] == self._phase for r in sent) >= _LANES, "new requests"
-        )
+        self.until(lambda sent: self._of_phase(sent.requests) >= _LANES, "new requests")
+
+    def ask_baseline(self) -> list[Generation]:
+        """The baseline's prompts again, one at a time; a request that fails is sent again."""
+        return [self._ask(answer.input_ids) for answer in self._baseline]
+
+    def score(self) -> None:
+        """Record the reference's ``Scores``. Call it once the fleet has gone, to save memory."""
+        distinct = list({(r.prompt, ids): 0 for r in self._requests if (ids := r.output_ids)})
+        answers = [dataclasses.replace(self._baseline[n], output_ids=ids) for n, ids in distinct]
+        scores = zip(distinct, self._run.use(Reference).logprobs(answers), strict=True)
+        self._run.see(Scores([_Score(n, ids, logprobs) for (n, ids), logprobs in scores]))
+
+    def _of_phase(self, requests: Sequence[Request]) -> int:
+        return sum(request.phase == self._phase for request in requests)
+
+    def _ask(self, prompt: str | Sequence[int]) -> Generation:
+        ask = partial(self._fleet.generate, prompt, max_new_tokens=TOKENS)
+        return self._run.watch.until(ask, _PATIENCE_SECONDS, "an answer")
 
     def _lane(self) -> None:
         while not self._over.is_set():
             with self._lock:
-                request: Request = {"phase": self._phase, "prompt": next(self._turns)}
-                request["began"] = self.now()
-                self._requests.append(request)
+                index = len(self._requests)
+                self._requests.append(Request(self._phase, next(self._turns), self.now()))
             began = time.monotonic()
-            outcome = self._send(self.baseline[request["prompt"]]["input_ids"])
+            request = self._send(self._requests[index])
             seconds = time.monotonic() - began
-            with self._lock:
-                request.update(outcome, seconds=round(seconds, 3))
+            self._requests[index] = dataclasses.replace(request, seconds=round(seconds, 3))
             self._over.wait(self._pace - seconds)
 
-    def _send(self, input_ids: Sequence[int]) -> Request:
+    def _send(self, request: Request) -> Request:
+        router, prompt = self._fleet["router"].client, self._baseline[request.prompt].input_ids
         try:
-            answer = self._router.generate(input_ids, max_new_tokens=TOKENS, timeout=self._deadline)
+            answer = router.generate(prompt, max_new_tokens=TOKENS, timeout=self._deadline)
         except RequestError as error:
-            return {"error": str(error), "status": error.status}
-        return {key: getattr(answer, key) for key in ("output_ids", "logprobs", "weight_version")}
+            return dataclasses.replace(request, error=str(error), status=error.status)
+        kept = {key: getattr(answer, key) for key in ("output_ids", "logprobs", "weight_version")}
+        return dataclasses.replace(request, **kept)
 
 
 @contextlib.contextmanager
-def steady_traffic(run: Run, fleet: Fleet, deadline: float) -> Iterator[Traffic]:
-    """Record the engines and a baseline, then keep requests coming until the block ends."""
+def steady_traffic(run: Run, fleet: Fleet, deadline: float = 120.0) -> Iterator[Traffic]:
+    """Keep requests coming until the block ends. Records a ``Baseline``, and what was ``Sent``."""
     run.step("taking a baseline")
-    run.see("engines", describe_engines(run, fleet))
-    traffic = Traffic(run, fleet, ask_baseline(run, fleet), deadline)
-    run.see("baseline", traffic.baseline)
-    run.see("deadline", deadline)
+    engines = describe_engines(run, fleet)
+    traffic = Traffic(run, fleet, deadline)
+    run.see(Baseline(engines, traffic._baseline, deadline))
     lanes = [in_background(traffic._lane) for _ in range(_LANES)]
     try:
         traffic.await_ended(_LANES)
@@ -126,44 +171,21 @@ def steady_traffic(run: Run, fleet: Fleet, deadline: float) -> Iterator[Traffic]
             run.watch.wait(lane, deadline + _PATIENCE_SECONDS, "the last requests to end")
     finally:
         traffic._over.set()
-        run.see("requests", traffic.requests())
+        run.see(traffic.sent())
 
 
-def answered(requests: Sequence[Request]) -> list[Request]:
-    return [request for request in requests if "output_ids" in request]
-
-
-def record_reference(run: Run, reference: Reference, traffic: Traffic) -> None:
-    """Have Transformers score each distinct answer of the traffic."""
-    run.step("asking the reference model")
-    distinct = dict.fromkeys((r["prompt"], r["output_ids"]) for r in answered(traffic.requests()))
-    sequences = [
-        {**traffic.baseline[prompt], "prompt": prompt, "output_ids": output_ids}
-        for prompt, output_ids in distinct
-        if output_ids
-    ]
-    scores = reference.logprobs({"base": run.model}, sequences)["base"]
-    run.see(
-        "reference",
-        [
-            {"prompt": sequence["prompt"], "output_ids": sequence["output_ids"], "logprobs": score}
-            for sequence, score in zip(sequences, scores, strict=True)
-        ],
-    )
-
-
-def judge_answers(seen: Seen, answers: Sequence[Request]) -> Finding:
+def answers_right(before: Baseline, sent: Sent, scores: Scores) -> Finding:
     """Each answer alone must agree with the reference: one wrong among many right is a failure."""
-    if not answers:
+    if not (answers := sent.answered):
         return Finding(False, "no request was answered")
-    known = {(r["prompt"], tuple(r["output_ids"])): r["logprobs"] for r in seen["reference"]}
-    float32 = in_float32(seen["engines"])
+    known = {(score.prompt, score.output_ids): score.logprobs for score in scores.reference}
+    float32 = in_float32(before.engines)
     every_gap, wrong = [], []
     for answer in answers:
-        if (count := len(answer["output_ids"])) != TOKENS:
-            wrong.append((answer, f"{count} tokens, not {TOKENS}"))
+        if len(ids := answer.output_ids or ()) != TOKENS:
+            wrong.append((answer, f"{len(ids)} tokens, not {TOKENS}"))
             continue
-        found = gaps([answer], [known[answer["prompt"], tuple(answer["output_ids"])]])
+        found = gaps([answer.logprobs], [known[answer.prompt, ids]])
         every_gap += found
         if not (finding := agreement(found, float32)).ok:
             wrong.append((answer, finding.summary))
@@ -171,7 +193,7 @@ def judge_answers(seen: Seen, answers: Sequence[Request]) -> Finding:
         first, why = wrong[0]
         summary = (
             f"{len(wrong)} of {len(answers)} answers are wrong; "
-            f"the first, sent in '{first['phase']}': {why}"
+            f"the first, sent in '{first.phase}': {why}"
         )
         return Finding(False, summary, {"answers": len(answers), "wrong": len(wrong)})
     overall = agreement(every_gap, float32)
@@ -179,19 +201,13 @@ def judge_answers(seen: Seen, answers: Sequence[Request]) -> Finding:
     return Finding(True, summary, {"answers": len(answers), **overall.details})
 
 
-def answers_right(seen: Seen) -> Finding:
-    return judge_answers(seen, answered(seen["requests"]))
-
-
-def same_answers(
-    before: Sequence[Mapping[str, Any]], after: Sequence[Mapping[str, Any]], float32: bool
-) -> Finding:
+def same_answers(before: Baseline, after: Sequence[Generation]) -> Finding:
     """Compare logprobs as far as the tokens agree. Only rounding may part them, at a near tie."""
-    found = []
-    for old, new in zip(before, after, strict=True):
-        same = [a == b for a, b in zip(old["output_ids"], new["output_ids"], strict=True)]
+    found, float32 = [], in_float32(before.engines)
+    for old, new in zip(before.baseline, after, strict=True):
+        same = [a == b for a, b in zip(old.output_ids, new.output_ids, strict=True)]
         if float32 and not all(same):
-            return Finding(False, f"other tokens: {new['text']!r} for {old['text']!r}")
+            return Finding(False, f"other tokens: {new.text!r} for {old.text!r}")
         count = [*same, False].index(False) + 1  # the two tokens of a tie are equally likely
-        found += gaps([{"logprobs": new["logprobs"][:count]}], [old["logprobs"][:count]])
+        found += gaps([new.logprobs[:count]], [old.logprobs[:count]])
     return agreement(found, float32)

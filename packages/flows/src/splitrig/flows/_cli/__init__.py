@@ -2,6 +2,8 @@
 
 import importlib
 import pkgutil
+import sys
+from collections.abc import Sequence
 
 import typer
 
@@ -9,7 +11,8 @@ from splitrig.flows._cli import commands
 from splitrig.flows._cli.output import BAD_INPUT, UNFIT, stop
 
 
-def build_app() -> typer.Typer:
+def build_app(args: Sequence[str] | None = None) -> typer.Typer:
+    """Flows are looked for, and their flags added, only for the command that ``args`` call."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -25,13 +28,17 @@ def build_app() -> typer.Typer:
         """
 
     for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+        command = importlib.import_module(f"{commands.__name__}.{module.name}")
+        if hasattr(command, "register"):
+            command.register(app)
+        for name, make in getattr(command, "OF_FLOWS", {}).items():
+            app.command(name)(make([] if args is None else args[1:] if name in args[:1] else None))
     return app
 
 
 def main() -> None:
     try:
-        build_app()(prog_name="splitrig")
+        build_app(sys.argv[1:])(prog_name="splitrig")
     except Exception as error:
         from splitrig.envhelpers import InputError, UnfitError
 

@@ -1,45 +1,62 @@
 """The CI matrix: one job for each flow and profile."""
 
-import dataclasses
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from splitrig.envhelpers import InputError
-from splitrig.flows._core.flow import Flow, Job, all_flows, find_flow
-from splitrig.flows._core.parameters import Options, flag
-from splitrig.flows._core.profiles import PROFILES
+from splitrig.flows._core.discovery import find_flow, list_flows
+from splitrig.flows._core.flags import flag
+from splitrig.flows._core.flow import Flow
+from splitrig.flows._core.job import Job
+from splitrig.flows._core.profiles import Profile, read_project
+from splitrig.flows._core.settle import profile_named
 
 _INSTALL_MINUTES = 15
-_SLIME_FACTOR = 4  # a 4B model to fetch and convert, and responses 64 times as long
 
 
-def _entry(flow: Flow, profile: str, variant: dict[str, Any]) -> dict[str, Any]:
-    options = dataclasses.replace(Options(), **{"profile": profile, **variant})
-    gpus = sum(flow.gpus(Job(flow, PROFILES[profile], options, {}, dry=True)).values())
-    runner = ["self-hosted", "linux", f"gpu-{gpus}"] if gpus else ["ubuntu-24.04"]
-    minutes = flow.minutes * (_SLIME_FACTOR if profile == "slime" else 1)
+def _entry(
+    session: str, flow: Flow, profile: Profile, variant: Mapping[str, Any]
+) -> dict[str, Any]:
+    named, ci = {"profile": profile.name, **variant}, profile.ci
+    gpus = sum(Job(flow, profile, named, {}, dry=True)._gpus.values())
+    runner = ci.get("runner") or (
+        ["self-hosted", "linux", f"gpu-{gpus}"] if gpus else "ubuntu-24.04"
+    )
     return {
-        "name": "-".join([flow.name, profile, *variant.values()]),
-        "session": flow.name,
-        "profile": profile,
-        "args": [f"{flag(name)}={value}" for name, value in options.given().items()],
+        "name": "-".join([flow.name, profile.name, *map(str, variant.values())]),
+        "session": session,
+        "profile": profile.name,
+        "args": [word for name, value in named.items() for word in _words(name, value)],
         "gpus": gpus,
-        "runner": runner + (["slime"] if profile == "slime" else []),
-        "timeout": minutes + _INSTALL_MINUTES,
+        "runner": [*([runner] if isinstance(runner, str) else runner), *ci.get("labels", ())],
+        "timeout": math.ceil(flow.minutes * ci.get("factor", 1)) + _INSTALL_MINUTES,
     }
+
+
+def _words(name: str, value: object) -> list[str]:
+    if isinstance(value, bool):
+        return [flag(name if value else f"no_{name}")]
+    return [f"{flag(name)}={item}" for item in (value if isinstance(value, list) else [value])]
 
 
 def matrix(
     flows: Collection[str], profiles: Collection[str], min_gpus: int, max_gpus: int | None
 ) -> dict[str, Any]:
-    for name in set(profiles) - PROFILES.keys():
-        raise InputError(f"there is no profile {name!r}; choose from {', '.join(PROFILES)}")
+    """A profile for GPUs gets no job that would take none."""
+    project = read_project()
+    for name in profiles:
+        profile_named(project, name)
+    names = dict.fromkeys([*reversed(project.built_in), *project.profiles])
+    chosen = [project.profiles[name] for name in names if not profiles or name in profiles]
     entries = [
-        _entry(flow, profile, dict(variant))
-        for flow in ([find_flow(name) for name in dict.fromkeys(flows)] or all_flows())
-        for profile in reversed(flow.profiles)
-        if not profiles or profile in profiles
-        for variant in flow.variants.get(profile, [{}])
+        entry
+        for session, flow in (
+            (name, find_flow(name)) for name in dict.fromkeys(flows or list_flows())
+        )
+        for profile in filter(flow.takes, chosen)
+        for variant in flow.variants.get(profile.device, [{}])
+        if (entry := _entry(session, flow, profile, variant))["gpus"] or profile.device == "cpu"
     ]
     kept = [
         e for e in entries if e["gpus"] >= min_gpus and (max_gpus is None or e["gpus"] <= max_gpus)

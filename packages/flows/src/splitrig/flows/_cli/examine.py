@@ -6,21 +6,27 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from splitrig.envhelpers import InputError, UnfitError, host_address, sweep, visible_devices
-from splitrig.envhelpers._gpu.memory import format_size
+from splitrig.envhelpers import (
+    InputError,
+    UnfitError,
+    format_size,
+    host_address,
+    sweep,
+    visible_devices,
+)
 from splitrig.flows._assets.models import locate_model
 from splitrig.flows._cli.gpu_table import device_lines, read_devices
-from splitrig.flows._core.flow import Job, all_flows
-from splitrig.flows._core.parameters import Options
-from splitrig.flows._core.profiles import PROFILES
-from splitrig.flows._core.settle import candidates, cgroup_limit, lacks
-from splitrig.pdserver._engines.sglang.install import find_install
+from splitrig.flows._core.discovery import all_flows
+from splitrig.flows._core.job import Job
+from splitrig.flows._core.profiles import read_project
+from splitrig.flows._core.settle import cgroup_limit, lacks, require
+from splitrig.pdserver import Rig
+from splitrig.pdserver.seams import find_install
 from splitrig.rdma import RdmaError, choose_fabric, read_inventory
 
 Report = dict[str, Any]
@@ -31,9 +37,9 @@ _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _REFUSALS = (InputError, UnfitError, RdmaError, OSError)
 
 
-def examine(options: Options, environ: Mapping[str, str]) -> Report:
+def examine(named: Mapping[str, Any], environ: Mapping[str, str]) -> Report:
     """A part that cannot be read is None, and ``errors`` says why."""
-    install = find_install(options.engine_python, options.sglang_src, environ)
+    install = find_install(named.get("engine_python"), named.get("sglang_src"), environ)
     parts: dict[str, Callable[[], object]] = {
         "devices": lambda: read_devices(environ),
         "memory": _memory,
@@ -43,7 +49,7 @@ def examine(options: Options, environ: Mapping[str, str]) -> Report:
         "rdma": lambda: _rdma(environ),
         "engine": lambda: dataclasses.asdict(install),
         "leftovers": lambda: sweep(dry_run=True, environ=environ),
-        "flows": lambda: _flows(options, environ),
+        "flows": lambda: _flows(named, environ),
     }
     report: Report = dict.fromkeys(parts)
     errors = {}
@@ -67,7 +73,7 @@ def _memory() -> dict[str, int | None]:
 def _disks(environ: Mapping[str, str]) -> list[dict[str, Any]]:
     places = {
         "runs": Path.cwd(),
-        "models": locate_model(PROFILES["cpu"].model).parents[2],
+        "models": locate_model("any/model").parents[2],
         "temp": Path(environ.get("TMPDIR") or tempfile.gettempdir()),
         "shm": Path("/dev/shm"),
     }
@@ -102,32 +108,33 @@ def _rdma(environ: Mapping[str, str]) -> dict[str, Any]:
     return {"usable": fabric.usable, "reason": fabric.reason, "warnings": list(fabric.warnings)}
 
 
-def _flows(options: Options, environ: Mapping[str, str]) -> list[dict[str, Any]]:
-    jobs = []
+def _flows(named: Mapping[str, Any], environ: Mapping[str, str]) -> list[dict[str, Any]]:
+    project, rig, jobs = read_project(), Rig(environ=environ), []
     for flow in all_flows():
-        taken = {name: value for name, value in options.given().items() if name in flow.options}
-        jobs += candidates(flow, Options(**taken), environ, dry=False)
-    with ThreadPoolExecutor(4) as pool:  # each may ask the engine's interpreter
-        return list(pool.map(_fitness, jobs))
+        taken = {name: value for name, value in named.items() if name in flow.flags()}
+        for profile in filter(flow.takes, project.profiles.values()):
+            asked = {} if profile.name in project.built_in else {"profile": profile.name}
+            jobs.append(Job(flow, profile, taken | asked, environ))
+    return [_fitness(job, rig) for job in jobs]
 
 
-def _fitness(job: Job) -> dict[str, Any]:
+def _fitness(job: Job, rig: Rig) -> dict[str, Any]:
     """``lacks`` is the host's to mend; ``needs`` is software, which a nox session may install."""
     needs, simulated = [], False
     try:
         missing = lacks(job)
-        if any(job.flow.gpus(job).values()):
+        if job._gpus:
             simulated = any(device.vendor == "sim" for device in visible_devices(job.environ))
     except _REFUSALS as error:
         missing = [str(error)]
     if not missing:
         try:
-            job.flow.require(job)
+            require(job, rig)
         except _REFUSALS as error:
             needs = [str(error)]
     return {
-        "flow": job.flow.name,
-        "summary": job.flow.summary,
+        "flow": job._flow.name,
+        "summary": job._flow.summary,
         "profile": job.profile.name,
         "can_run": not missing and not needs,
         "simulated": simulated,

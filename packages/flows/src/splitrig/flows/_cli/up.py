@@ -1,43 +1,33 @@
 """``splitrig up``: a flow that holds its fleet until it is interrupted."""
 
 import contextlib
+from dataclasses import dataclass
 
+from splitrig.flows import Finding, Run, flow
 from splitrig.flows._cli.output import print_json
-from splitrig.flows._core.flow import Flow, profile_model
-from splitrig.flows._core.parameters import FLEET
-from splitrig.flows._core.run import Run
-from splitrig.flows._core.serving import (
-    fleet_gpus,
-    fleet_spec,
-    plan_serving,
-    require_fleet,
-    serving,
-)
-from splitrig.pdserver._fleet.fleet import FleetPlan
+from splitrig.pdserver.seams import engine_of
 
 
-def _planned(run: Run) -> FleetPlan:
-    return plan_serving(run, fleet_spec(run.job, run.model))
+@dataclass(frozen=True)
+class Ready:
+    url: str
+    output_ids: tuple[int, ...]
 
 
-def _hold(run: Run) -> None:
-    with serving(run, _planned(run)) as fleet, contextlib.suppress(KeyboardInterrupt):
+@flow(fleet={})
+def up(run: Run) -> None:
+    with run.fleet() as fleet, contextlib.suppress(KeyboardInterrupt):
+        run.see(Ready(fleet.url, fleet.generate("Hello", max_new_tokens=2).output_ids))
         run.step(f"serving at {fleet.url}; Ctrl-C stops it")
         servers = [
             {"name": m.name, "role": m.role, "url": m.url, "pid": m.pid} for m in fleet.members
         ]
-        print_json({"url": fleet.url, "servers": servers, "simulated": run.job.simulated_engine})
-        run.watch.pause(None)
+        simulated = engine_of(run.spec).simulated
+        print_json({"url": fleet.url, "servers": servers, "simulated": simulated})
+        while True:
+            run.watch.pause(3600)
 
 
-UP = Flow(
-    name="up",
-    summary="a fleet until interrupted",
-    drive=_hold,
-    plan=lambda run: _planned(run).processes,
-    checks={},
-    options=FLEET | {"prefill", "decode"},
-    gpus=fleet_gpus,
-    model=profile_model,
-    require=require_fleet,
-)
+@up.check
+def served(seen: Ready) -> Finding:
+    return Finding(len(seen.output_ids) == 2, f"{seen.url} gave {len(seen.output_ids)} of 2 tokens")

@@ -1,103 +1,101 @@
-"""What a flow is, and where the flows are."""
+"""What a flow is: a function that acts and records, what it declares, and its checks."""
 
-import importlib
-import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from splitrig.envhelpers import InputError
-from splitrig.flows import _builtin as _flows
-from splitrig.flows._core.parameters import Options
-from splitrig.flows._core.profiles import Profile
+from splitrig.flows._core.evidence import Check, wanted_by
+from splitrig.flows._core.flags import COMMON, ENGINE, FLEET, RESERVED, Flags, flags_of
+from splitrig.flows._core.profiles import Profile, layered
+from splitrig.pdserver.seams import Placement, spec_from
 
 if TYPE_CHECKING:
-    from splitrig.flows._core.run import Run
-    from splitrig.pdserver._engines.sglang.argv import ProcessPlan
+    from splitrig.flows._core.job import Part
 
-# What a run recorded with ``Run.see``. Reading a key that it never reached fails the check.
-Seen = Mapping[str, Any]
-Progress = Callable[[str], None]
+AnyCheck = TypeVar("AnyCheck", bound=Check)
+FleetFields = Mapping[str, Any] | Callable[..., Mapping[str, Any]]
+Variants = Mapping[str, Sequence[Mapping[str, Any]]]
 
-
-@dataclass(frozen=True)
-class Finding:
-    """A check's answer. ``ok`` is taken as ``bool`` takes it, so None and 0 fail."""
-
-    ok: bool
-    summary: str
-    details: Mapping[str, Any] = field(default_factory=dict)
-    ran: bool = field(default=True, init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "ok", bool(self.ok))
-
-    @classmethod
-    def skipped(cls, why: str, details: Mapping[str, Any] | None = None) -> "Finding":
-        """For a check that this host gives no way to run."""
-        finding = cls(False, f"not run: {why}", details or {})
-        object.__setattr__(finding, "ran", False)
-        return finding
-
-
-Check = Callable[[Seen], Finding]
+_SHARED_CHECKS = ("nothing_left", "rdma_used", "kv_crossed_link")
 
 
 @dataclass(frozen=True)
-class Job:
-    """A flow as it was asked for, with its profile settled."""
+class Flow:
+    drive: Callable[..., object]
+    name: str
+    fleet: FleetFields | None
+    uses: Sequence[type["Part"]]
+    needs: frozenset[str]
+    minutes: int
+    variants: Variants
+    parameters: Flags
+    checks: dict[str, Check] = field(default_factory=dict)
 
-    flow: "Flow"
-    profile: Profile
-    options: Options
-    environ: Mapping[str, str]
-    dry: bool = False
+    def check(self, function: AnyCheck, name: str | None = None) -> AnyCheck:
+        """Add a check. It gets its evidence by annotation, and returns a ``Finding``."""
+        name = name or function.__name__
+        if name in (*self.checks, *_SHARED_CHECKS):
+            raise InputError(f"{self.name} has a check named {name} already; rename this one")
+        wanted_by(function)
+        self.checks[name] = function
+        return function
 
     @property
-    def simulated_engine(self) -> bool:
-        return self.options.engine == "sim"
+    def summary(self) -> str:
+        return (inspect.getdoc(self.drive) or "").partition("\n")[0]
+
+    @property
+    def serves(self) -> bool:
+        """Whether it runs engines, in a fleet or as servers of its own."""
+        return self.fleet is not None or "engine" in self.needs
+
+    def flags(self) -> Flags:
+        shared = FLEET if self.fleet is not None else ENGINE if self.serves else {}
+        kinds = (kind for part in self.uses for kind in part._kinds())
+        parts = {name: found for kind in kinds for name, found in flags_of(kind).items()}
+        return COMMON | shared | parts | self.parameters
+
+    def takes(self, profile: Profile) -> bool:
+        trains = any(part._trains for part in self.uses)
+        on_device = all(profile.device in part.devices for part in self.uses)
+        return on_device and (trains or profile.trainer is None)
 
 
-def profile_model(job: Job) -> str | None:
-    return job.profile.model
+def flow(
+    *,
+    fleet: FleetFields | None = None,
+    uses: Sequence[type["Part"]] = (),
+    needs: Collection[str] = (),
+    minutes: int = 15,
+    variants: Variants | None = None,
+) -> Callable[[Callable[..., object]], Flow]:
+    """Make a flow of a function that takes a ``Run``. Its keyword parameters become flags.
 
+    ``fleet`` has fields of ``FleetSpec``, or is a function that gives them; ``{}`` is the profile's
+    fleet. ``uses`` lists parts, such as the reference. ``needs`` names what it does to the engines.
+    ``minutes`` is its CI timeout, and ``variants`` gives the flags of each CI job, by device.
+    """
+    if isinstance(needs, str):
+        raise InputError(f"needs takes a set, such as {{{needs!r}}}")
+    needed = frozenset(needs).union(*(part.needs for part in uses))
+    for need in needed - Placement.capabilities:
+        raise InputError(
+            f"needs has {need!r}; choose from {', '.join(sorted(Placement.capabilities))}"
+        )
+    if isinstance(fleet, Mapping):
+        spec_from(layered({"model": "", "ray_address": "auto"}, fleet))
 
-@dataclass(frozen=True, kw_only=True)
-class Flow:
-    """``drive`` acts and records; ``checks`` judge the record; every run adds ``nothing_left``."""
+    def decorate(drive: Callable[..., object]) -> Flow:
+        name, parameters = drive.__name__, flags_of(drive)
+        kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction)
+        if any(is_kind(drive) for is_kind in kinds):
+            raise InputError(f"{name} must be a plain function, without async or yield")
+        if len(inspect.signature(drive).parameters) != len(parameters) + 1:
+            raise InputError(f"{name} must take the run, and then only parameters with defaults")
+        for taken in sorted(parameters.keys() & RESERVED):
+            raise InputError(f"rename the parameter {taken!r} of {name}: splitrig has that flag")
+        return Flow(drive, name, fleet, uses, needed, minutes, variants or {}, parameters)
 
-    name: str
-    summary: str
-    drive: Callable[["Run"], None]
-    checks: Mapping[str, Check]
-    plan: Callable[["Run"], Sequence["ProcessPlan"]]  # for --dry-run; starts nothing
-    profiles: tuple[str, ...] = ("gpu", "cpu")  # largest first
-    options: frozenset[str] = frozenset()  # those it takes, beyond the common ones
-    minutes: int = 15  # a CI job's timeout
-    # profile -> the options of each of its CI jobs, where one job with none will not do
-    variants: Mapping[str, Sequence[Mapping[str, str]]] = field(default_factory=dict)
-    gpus: Callable[[Job], Mapping[str, int]] = lambda job: {}  # by role
-    vendors: tuple[str, ...] = ("nvidia",)
-    model: Callable[[Job], str | None] = lambda job: None  # the default for --model
-    # Why this host cannot run it, beyond GPUs. Asked before anything is installed, so it must not
-    # go by what our own environment has; `require` may, and raises UnfitError.
-    lacks: Callable[[Job], Sequence[str]] = lambda job: ()
-    require: Callable[[Job], None] = lambda job: None
-    validate: Callable[[Job], object] = lambda job: None  # raises InputError, before all else
-    prepare: Callable[[Job, Progress], object] = lambda job, progress: None  # beyond the model
-
-
-def flow_names() -> list[str]:
-    modules = pkgutil.iter_modules(_flows.__path__)
-    return sorted(module.name for module in modules if not module.name.startswith("_"))
-
-
-def find_flow(name: str) -> Flow:
-    if name not in flow_names():
-        raise InputError(f"there is no flow {name!r}; choose from {', '.join(flow_names())}")
-    flow: Flow = importlib.import_module(f"{_flows.__name__}.{name}").FLOW
-    return flow
-
-
-def all_flows() -> list[Flow]:
-    return [find_flow(name) for name in flow_names()]
+    return decorate

@@ -1,23 +1,140 @@
-"""The profiles: all that differs between a laptop and a GPU node."""
+"""Profiles and listed flows: the built-in ones, and ``[tool.splitrig]`` of a pyproject.toml."""
 
-from dataclasses import dataclass
-from typing import Literal
+import tomllib
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from splitrig.envhelpers import InputError
+from splitrig.pdserver import FleetSpec
+from splitrig.pdserver.seams import spec_from
+
+_LARGEST_BYTES = 2**20
+_PATHS = ("engine_python", "sglang_src")
+_TOP = {"flows": list[str], "profiles": dict[str, dict[str, Any]]}
+_PROFILE = {
+    "extends": str,
+    "model": str,
+    "trainer": str,
+    "train_gpus": typing.Annotated[int, msgspec.Meta(ge=0)],
+    "fleet": dict[str, Any],
+    "ci": dict[str, Any],
+}
+_CI = {
+    "runner": str | list[str],
+    "labels": list[str],
+    "factor": typing.Annotated[float, msgspec.Meta(gt=0, le=1000)],
+}
+_FLEET = typing.get_type_hints(FleetSpec) | dict.fromkeys(_PATHS, str)
+del _FLEET["model"]  # it stands beside `fleet`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """All that differs between a laptop and a GPU node."""
+
+    name: str
+    model: str | None = None
+    trainer: str | None = None  # one that names a trainer is only for flows that train
+    train_gpus: int = 0
+    fleet: Mapping[str, Any] = field(default_factory=dict)  # fields of FleetSpec
+    ci: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def device(self) -> str:
+        return str(self.fleet.get("device", "cpu"))
 
 
 @dataclass(frozen=True)
-class Profile:
-    name: str
-    device: Literal["cpu", "cuda"]
-    model: str
-    train_gpus: int
-    engine_args: tuple[str, ...] = ()
+class Project:
+    flows: list[Path]
+    profiles: dict[str, Profile]
+    built_in: list[str]  # only these are ever chosen unasked
 
 
-PROFILES = {
-    profile.name: profile
-    for profile in (
-        Profile("slime", "cuda", "Qwen/Qwen3-4B", 4, ("--trust-remote-code",)),
-        Profile("gpu", "cuda", "Qwen/Qwen3-0.6B", 1),
-        Profile("cpu", "cpu", "HuggingFaceTB/SmolLM2-135M-Instruct", 0),
-    )
-}
+def read_project() -> Project:
+    """From the nearest pyproject.toml at or above the working directory."""
+    tables = _read(Path(__file__).with_suffix(".toml"))["profiles"]
+    built_in, flows = list(tables), []
+    files = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
+    if path := next((file for file in files if file.is_file()), None):
+        own = _read(path)
+        flows = [path.parent / file for file in own.get("flows", ())]
+        for name, table in own.get("profiles", {}).items():
+            tables[name] = _over(tables.get(name, {}), table)
+    profiles = {}
+    for name in tables:
+        try:
+            profiles[name] = Profile(name=name, **_resolved(tables, [name]))
+            spec_from({"model": "", **profiles[name].fleet})
+        except InputError as error:
+            raise InputError(f"{path}, profile {name}: {error}") from None
+    return Project(flows, profiles, built_in)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _LARGEST_BYTES:
+            raise InputError(f"it is larger than the limit of {_LARGEST_BYTES >> 20} MiB")
+        tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {})
+        top = _checked(msgspec.convert(tools, dict).get("splitrig", {}), _TOP, "tool.splitrig")
+        for name, table in top.get("profiles", {}).items():
+            where = f"tool.splitrig.profiles.{name}"
+            fleet = _checked(table, _PROFILE, where).get("fleet", {})
+            _checked(fleet, _FLEET, f"{where}.fleet")
+            _checked(table.get("ci", {}), _CI, f"{where}.ci")
+            for key in fleet.keys() & _PATHS:  # a bare interpreter is looked up on PATH
+                if key != "engine_python" or "/" in fleet[key]:
+                    fleet[key] = str(path.parent / Path(fleet[key]).expanduser())
+            if table.get("model") and (path.parent / table["model"]).is_dir():
+                table["model"] = str(path.parent / table["model"])
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, ValueError, RuntimeError, InputError, msgspec.ValidationError) as error:
+        raise InputError(f"{path}: {error}") from None
+    return top
+
+
+def _checked(table: object, kinds: Mapping[str, Any], where: str) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise InputError(f"{where} must be a table")
+    for key, value in table.items():
+        if key not in kinds:
+            raise InputError(f"{where} has the unknown key {key!r}; choose from {', '.join(kinds)}")
+        try:
+            msgspec.convert(value, kinds[key])
+        except msgspec.ValidationError as error:
+            raise InputError(f"{where}.{key}: {error}") from None
+    return table
+
+
+def _resolved(tables: Mapping[str, dict[str, Any]], chain: list[str]) -> dict[str, Any]:
+    table = dict(tables[chain[-1]])
+    if (parent := table.pop("extends", None)) is None:
+        return table
+    if parent in chain:
+        raise InputError(f"it extends itself: {' -> '.join([*chain, parent])}")
+    if parent not in tables:
+        raise InputError(f"it extends {parent!r}; choose from {', '.join(tables)}")
+    return _over(_resolved(tables, [*chain, parent]), table)
+
+
+def _over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    fleet = layered(below.get("fleet", {}), above.get("fleet", {}))
+    return {**below, **above, "fleet": fleet, "ci": {**below.get("ci", {}), **above.get("ci", {})}}
+
+
+def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields of a fleet, the later over the earlier. Arguments add up, and so do variables."""
+    fields: dict[str, Any] = {}
+    for key, value in (item for layer in layers for item in layer.items()):
+        if key.endswith("_args") and not isinstance(value, str):
+            value = [*fields.get(key, ()), *value]
+        elif key.endswith("_env"):
+            value = {**fields.get(key, {}), **value}
+        fields[key] = value
+    return fields

@@ -1,84 +1,96 @@
 """A run in progress, as a flow sees it."""
 
-from collections.abc import Mapping
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TypeVar
 
-from splitrig.envhelpers import Device, Guardian, Lease, Process
-from splitrig.flows._core.flow import Job
+from splitrig.envhelpers import InputError, Process
+from splitrig.flows._core.evidence import encode
+from splitrig.flows._core.job import Job, Part
+from splitrig.flows._core.shared_checks import tracing_kv
+from splitrig.flows._record import events as ev
 from splitrig.flows._record.store import Record
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan
-from splitrig.pdserver._engines.sglang.preload import Templates
-from splitrig.pdserver._fleet.watch import Watch
-from splitrig.pdserver._placement.site import start_process
+from splitrig.pdserver import Fleet, FleetSpec, Rig
+from splitrig.pdserver.seams import FleetPlan, Placement, ProcessPlan, Watch
 
-if TYPE_CHECKING:
-    from splitrig.pdserver._placement.ray.reserve import Cluster
+AnyPart = TypeVar("AnyPart", bound=Part)
 
 
 class Run:
-    """In a dry run the directories are only named, and nothing may be started."""
+    """What a flow acts through. Whatever it starts this way is gone when the run ends."""
 
     def __init__(
-        self,
-        job: Job,
-        record: Record,
-        guardian: Guardian,
-        lease: Lease,
-        gpus: Mapping[str, tuple[Device, ...]],
-        model: Path | None,
-        cluster: "Cluster | None" = None,
+        self, job: Job, record: Record, rig: Rig, placement: Placement, model: Path | None
     ) -> None:
-        self.job, self.options, self.profile = job, job.options, job.profile
-        self.guardian, self.lease, self.gpus = guardian, lease, gpus
+        self.job, self.placement = job, placement
+        self.watch: Watch = placement.watch  # waits that end at once when a process dies
         self.dir = record.dir
         self.logs = record.dir / "logs"
-        self.work = work_dir(record)  # for large files; removed when the run passes
-        self.cluster = cluster  # with one, `gpus` and `lease` are only this host's own
-        self._record = record
-        self.watch = Watch(self.add)
-        self.templates = Templates(lease)
-        self._model = model
+        self.work = job.work  # for large files; removed when the run passes
+        self._record, self._rig, self._model = record, rig, model
 
     @property
     def model(self) -> Path:
-        assert self._model is not None, "this flow names no model"
+        """The directory of the model that the engines serve."""
+        if self._model is None:
+            raise self._undeclared("has no model", "fleet={}")
         return self._model
 
-    def add(self, event: dict[str, Any]) -> None:
-        """Record an event. One about a process on another host is labelled with that host."""
-        name = event.get("name") or event.get("process")
-        if self.cluster and name in self.cluster.homes:
-            event = {**event, "host": self.cluster.homes[name].name}
-        self._record.add(event)
+    @property
+    def spec(self) -> FleetSpec:
+        return dataclasses.replace(self.job.spec, model=self.model)
 
-    def step(self, text: str) -> None:
-        """Begin the next step. The terminal shows it, and the result times it."""
-        self.watch.emit("step", text=text)
+    @cached_property
+    def plan(self) -> FleetPlan:
+        """The fleet's processes and their URLs, which are known before it starts."""
+        if self.job._flow.fleet is None:
+            raise self._undeclared("has no fleet", "fleet={}")
+        return self._rig.plan(self.spec, on=self.placement)
 
-    def see(self, key: str, value: Any) -> None:
-        """Record an observation for the checks. A later one of the same key replaces it."""
-        self.watch.emit("seen", key=key, value=value)
+    @contextlib.contextmanager
+    def fleet(self, plan: FleetPlan | None = None) -> Iterator[Fleet]:
+        """The flow's fleet: ready within the block, and gone after it."""
+        if plan is None:
+            self.step("starting the fleet")
+        plan = plan or self.plan
+        with self._rig.fleet(plan) as fleet, tracing_kv(fleet, plan, self._expect, self.see):
+            yield fleet
 
-    def note(self, topic: str, text: str) -> None:
-        """Record a choice and its reason."""
-        self.watch.emit("note", topic=topic, text=text)
-
-    def warn(self, text: str) -> None:
-        self.watch.emit("warning", text=text)
-
-    def simulated(self, part: str) -> None:
-        """Mark the verdict as resting on a stand-in. Engines and GPUs are marked already."""
-        self.watch.emit("simulated", part=part)
-
-    def expect(self, check: str) -> None:
-        """Add one of the shared checks to this run."""
-        self.watch.emit("expect", check=check)
+    def use(self, kind: type[AnyPart]) -> AnyPart:
+        """One of the parts that the flow lists in ``uses``."""
+        for part in self.job._parts:
+            if isinstance(part, kind):
+                return part
+        raise self._undeclared(f"does not use {kind.__name__}", f"uses=[{kind.__name__}]")
 
     def start(self, plan: ProcessPlan, *, may_finish: bool = True) -> Process:
         """Start a process. Its death, other than by status 0 if it may finish, ends the run."""
-        return start_process(self.lease, plan, self.logs, self.watch, may_finish=may_finish)
+        return self.placement.start(plan, may_finish=may_finish)
 
+    def see(self, evidence: object) -> None:
+        """Record an instance of a dataclass, for the checks that take its class."""
+        self._record.add(encode(evidence))
 
-def work_dir(record: Record) -> Path:
-    return record.dir / "work"
+    def step(self, text: str) -> None:
+        """Begin the next step. The terminal shows it, and the result times it."""
+        self._record.add(ev.Step(str(text)))
+
+    def note(self, topic: str, text: str) -> None:
+        """Record a choice and its reason."""
+        self._record.add(ev.Note(str(topic), str(text)))
+
+    def warn(self, text: str) -> None:
+        self._record.add(ev.Warned(str(text)))
+
+    def simulated(self, part: str) -> None:
+        """Mark the verdict as resting on a stand-in. Engines and GPUs are marked already."""
+        self._record.add(ev.Simulated(part))
+
+    def _expect(self, check: str) -> None:
+        self._record.add(ev.Expect(check))
+
+    def _undeclared(self, fact: str, cure: str) -> InputError:
+        return InputError(f"{self.job._flow.name} {fact}; declare it with @flow({cure})")

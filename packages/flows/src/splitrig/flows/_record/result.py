@@ -25,8 +25,8 @@ class Result(msgspec.Struct, kw_only=True):
     hosts: list[ev.Host]
 
 
-def not_reached(name: str) -> Judged:
-    summary = "not reached: the run ended before this was seen"
+def not_reached(name: str, evidence: str = "this") -> Judged:
+    summary = f"not reached: the run ended before {evidence} was seen"
     return Judged(name=name, ok=False, evidence={"summary": summary, "reached": False})
 
 

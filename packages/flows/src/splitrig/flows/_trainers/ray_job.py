@@ -10,7 +10,7 @@ from pathlib import Path
 
 from splitrig.envhelpers import Device, UnfitError, join_host_port
 from splitrig.flows._core.run import Run
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan, is_loopback
+from splitrig.pdserver.seams import ProcessPlan, is_loopback
 
 Env = Mapping[str, str | None]
 
@@ -59,12 +59,12 @@ class RayHead:
         self, run: Run, python: str, env: Env, gpus: Sequence[Device], address: str = LOOPBACK
     ) -> None:
         self._run, self._python = run, python
-        self._temp = run.lease.scratch()
+        self._temp = run.placement.lease.scratch()
         if len(os.fsencode(self._temp)) > _LONGEST_TEMP_DIR:
             raise UnfitError(f"Ray's sockets do not fit below {self._temp}; set TMPDIR=/tmp")
         self._home = run.job.environ.get("HOME") or str(Path.home())
         count = len(_PORT_FLAGS) + 1 + _WORKER_PORTS
-        base = run.lease.add_ports(range(count), host=address)
+        base = run.placement.lease.add_ports(range(count), host=address)
         ports = range(base, base + count)
         self._url = f"http://{join_host_port(LOOPBACK, base)}"
         self._client_env: Env = {

@@ -4,25 +4,24 @@ import atexit
 import contextlib
 import dataclasses
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
 from splitrig.envhelpers import Device, InputError, UnfitError, visible_devices
 from splitrig.pdserver._dropin.server import Server, Sinks
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan, plan_engine, plan_router
-from splitrig.pdserver._engines.sglang.plugin import FORK_VARIABLE
+from splitrig.pdserver._engines.base import engine_of
 from splitrig.pdserver._fleet.client import Client
 from splitrig.pdserver._fleet.fleet import FIRST_TOKEN_SECONDS
 from splitrig.pdserver._fleet.member import PROBE_SECONDS, healthy
-from splitrig.pdserver._fleet.rig import Rig, death_in, model_argument, spec_from
-from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, Role, engine_gpus, flag_value
-from splitrig.pdserver._fleet.watch import FleetError, MemberDied, Watch, in_background
+from splitrig.pdserver._fleet.plan import FleetPlan, ProcessPlan
+from splitrig.pdserver._fleet.rig import Rig, model_argument
+from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, Role, engine_gpus, flag_value, spec_from
+from splitrig.pdserver._fleet.watch import MemberDied
+from splitrig.pdserver._placement.base import placement_of
+from splitrig.pdserver._placement.local import Local
 
-_LEASE_SECONDS = 3600.0
 _BOOTSTRAP, _NCCL = "--disaggregation-bootstrap-port", "--nccl-port"
 _MODE, _BACKEND = "--disaggregation-mode", "--disaggregation-transfer-backend"
 _BASE_GPU = "--base-gpu-id"
@@ -30,11 +29,11 @@ _FIRST_REQUEST = {"input_ids": [7, 5, 3], "sampling_params": {"max_new_tokens": 
 
 
 @cache
-def _rig() -> Rig:
-    """One for the process, so that later classes fork from the first one's SGLang."""
+def _rig() -> tuple[Rig, dict[str, str]]:
+    """One for the process, so that all classes fork from one SGLang; and its environment."""
     exits = contextlib.ExitStack()
     atexit.register(exits.close)
-    return exits.enter_context(Rig())
+    return exits.enter_context(Rig()), dict(os.environ)
 
 
 def _without(args: Sequence[str], *flags: str) -> list[str]:
@@ -69,21 +68,30 @@ class Bench:
             fields["device"] = "cuda" if visible_devices() else "cpu"
         self._spec = spec = spec_from(fields)
         gpus = len(visible_devices()) if spec.device == "cuda" else 0
-        self._exits = contextlib.ExitStack()
-        self.site = self._exits.enter_context(_rig()._site(spec, gpus, _LEASE_SECONDS, os.environ))
-        self.watch = Watch()
+        if "engine" not in placement_of(spec).capabilities:
+            raise InputError(
+                "this class launches on this host; use the pd_fleet fixture for a cluster"
+            )
+        rig, _ = _rig()
+        rig._environ = dict(os.environ)  # classes set variables before they call us
+        with contextlib.ExitStack() as exits:
+            site = exits.enter_context(rig.reserve(spec, gpus={"spare": gpus}, share=True))
+            assert isinstance(site, Local)
+            self.site, self.watch = site, site.watch
+            self.fleet = exits.enter_context(rig.fleet(FleetPlan(spec, site, [])))
+            self._exits = exits.pop_all()
+        self.fleet._halts = lambda: False  # until the class asks for it
         self.servers: dict[str, Server] = {}  # by URL
         self.bootstrap_ports: dict[str, int] = {}  # by URL: the default, then the port in use
-        self.closed: Future[None] = Future()
+        self.closed = False
         self._launched = 0
-        self._lock = threading.RLock()  # some classes launch from several threads
+        self._lock = self.fleet._changing  # some classes launch from several threads
 
     def close(self) -> None:
         with self._lock:
-            if not self.closed.done():
-                self.closed.set_result(None)
-                with self._exits:
-                    self._stop(list(self.servers.values()))
+            self.closed = True
+            with self._exits:
+                self._stop(list(self.servers.values()))
 
     def running(self) -> bool:
         return any(server.poll() is None for server in self.servers.values())
@@ -111,7 +119,8 @@ class Bench:
         if backend == "mooncake" and self.site.host.fabric is None:
             backend = "mooncake_tcp"
         host = dataclasses.replace(self.site.host, address=address, backend=backend)
-        plan = plan_engine(spec, host, role, role, port, self._gpus(spec, role, args, env))
+        gpus = self._gpus(spec, role, args, env)
+        plan = engine_of(spec)._plan_engine(spec, host, role, role, port, gpus)
         # The class may have made up this port, and then those above it are not ours.
         nccl = _number(args, _NCCL, 0) or self.site.take_ports((0,))
         bootstrap = _number(args, _BOOTSTRAP, self.bootstrap_ports.get(url, 0))
@@ -128,12 +137,13 @@ class Bench:
             ProcessPlan("decode", (), role="decode", url=decode_url),
         ]
         host = dataclasses.replace(self.site.host, address=address)
-        return self._launch(plan_router(self._spec, host, port, engines), url, (None, None))
+        plan = engine_of(self._spec)._plan_router(self._spec, host, port, engines)
+        return self._launch(plan, url, (None, None))
 
     def await_url(self, url: str, timeout: float, also: Callable[[], None] = lambda: None) -> None:
         """Wait for a 200, which must come from our own server if the port is one's."""
         port = _address(url)[1]
-        ours = next((s for s in self.servers.values() if s._plan.ports[0] == port), None)
+        ours = next((s for s in self.servers.values() if s._member._plan.ports[0] == port), None)
         path = urlsplit(url)._replace(scheme="", netloc="").geturl()
 
         def probe() -> bool:
@@ -155,43 +165,26 @@ class Bench:
 
     def forgive(self) -> None:
         """Excuse the deaths so far."""
-        while isinstance(death := death_in(self.watch), MemberDied):
+        while isinstance(death := self.watch.death(), MemberDied):
             for server in self.servers.values():
-                if server._plan.name == death.name:
+                if server._member.name == death.name:
                     self.watch.excuse(server._process)
-
-    def halt_on_death(self, expected: Callable[[], bool]) -> None:
-        """Answer the next death by stopping the other servers, which ends every call to them."""
-
-        def halt() -> None:
-            try:
-                self.watch.done(self.closed, None)
-            except MemberDied as death:
-                with self._lock:
-                    if not (self.closed.done() or expected()) and death_in(self.watch) is death:
-                        self._stop([s for s in self.servers.values() if s._plan.name != death.name])
-            except FleetError:
-                pass  # the guardian is gone, and the servers with it
-
-        in_background(halt)
 
     def relaunch(self) -> None:
         """Start every server anew, behind the same handles."""
         with self._lock:
             self._stop(list(self.servers.values()))
             for server in self.servers.values():
-                server._start()
+                server._member._start()
         for url in self.servers:
             self.await_url(f"{url}/health", self._spec.start_timeout)
         for url, server in self.servers.items():
-            if server._plan.role == "router":
+            if server._member.role == "router":
                 self.await_token(url)
 
     def _stop(self, servers: Sequence[Server]) -> None:
-        for server in servers:
-            self.watch.excuse(server._process)
-        for stopping in [in_background(server._stop) for server in servers]:
-            stopping.result()
+        self.fleet._end([server._member for server in servers])
+        self.copy_output()
 
     def _gpus(
         self, spec: FleetSpec, role: Role, args: Sequence[str], env: Mapping[str, str]
@@ -218,23 +211,17 @@ class Bench:
 
     def _launch(self, plan: ProcessPlan, url: str, sinks: Sinks) -> Server:
         # Classes set variables in os.environ before they launch, and the guardian's is older.
-        before, now = _rig()._environ, dict(os.environ)
+        before, now = _rig()[1], dict(os.environ)
         names = (before.keys() | now.keys()) - {"PYTEST_CURRENT_TEST"}
         changed = {name: now.get(name) for name in names if now.get(name) != before.get(name)}
         plan = dataclasses.replace(plan, env={**changed, **plan.env})
-        logs = self.site.lease.scratch()
         with self._lock:
-            template = None
-            if plan.env.get(FORK_VARIABLE):
-                template, _ = self.site._templates.for_plan(plan, logs / "preload.log")
-                if template.ready.exception(self._spec.start_timeout):
-                    template = None
-                    plan = dataclasses.replace(plan, env={**plan.env, FORK_VARIABLE: None})
-            if replaced := self.servers.pop(url, None):
-                replaced._stop()
-            if any(server._plan.name == plan.name for server in self.servers.values()):
+            if replaced := self.servers.get(url):
+                self._stop([replaced])
+                del self.servers[url]
+            if any(server._member.name == plan.name for server in self.servers.values()):
                 plan = dataclasses.replace(plan, name=f"{plan.name}-{self._launched}")
             self._launched += 1
-            log = logs / f"{plan.role}-{self._launched}.log"
-            self.servers[url] = Server(plan, self.site, self.watch, template, log, sinks)
+            log = self.site.lease.scratch() / f"{plan.role}-{self._launched}.log"
+            self.servers[url] = Server(plan, self.fleet, log, sinks)
             return self.servers[url]

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
 
-from splitrig.envhelpers import Process, Template
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan
-from splitrig.pdserver._fleet.member import Member
-from splitrig.pdserver._fleet.watch import Watch, in_background
-from splitrig.pdserver._placement.site import Site
+from splitrig.envhelpers import Process
+from splitrig.pdserver._fleet.fleet import Fleet
+from splitrig.pdserver._fleet.plan import ProcessPlan
+from splitrig.pdserver._fleet.work import in_background
+from splitrig.pdserver._placement.base import Tap
 
 Sinks = tuple[TextIO | None, TextIO | None]
 
@@ -82,19 +82,14 @@ class Server:
 
     stdin = stdout = stderr = None
 
-    def __init__(
-        self,
-        plan: ProcessPlan,
-        site: Site,
-        watch: Watch,
-        template: Template | None,
-        log: Path,
-        sinks: Sinks,
-    ) -> None:
-        self.args = list(plan.argv)
-        self._plan, self._site, self._watch, self._template = plan, site, watch, template
-        self._output = _Output(log, sinks)
-        self._start()
+    def __init__(self, plan: ProcessPlan, fleet: Fleet, log: Path, sinks: Sinks) -> None:
+        self.args, self._fleet = list(plan.argv), fleet
+        self._output = output = _Output(log, sinks)
+        self._member = fleet._launch(plan, Tap(log, output.files, output.follow))
+
+    @property
+    def _process(self) -> Process:
+        return self._member._process
 
     @property
     def pid(self) -> int:
@@ -116,7 +111,7 @@ class Server:
     def send_signal(self, sig: int) -> None:
         """Signal the server and its workers."""
         if sig in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGKILL):
-            self._watch.excuse(self._process)
+            self._fleet._watch.excuse(self._process)
         if self.poll() is None:
             self._process.send_signal(sig)
 
@@ -125,20 +120,3 @@ class Server:
 
     def kill(self) -> None:
         self.send_signal(signal.SIGKILL)
-
-    def _start(self) -> None:
-        plan, output = self._plan, self._output
-        out, err = output.files
-        offset = output.log.stat().st_size
-        self._process = process = self._site.lease.spawn(
-            plan.name, plan.argv, plan.env, out, template=self._template, stderr_log=err
-        )
-        process.log = output.log  # a cause of death may be on either stream
-        output.follow(process)  # before the watch, which reads the log's end at the death
-        self._watch.add(process, plan.role, log_offset=offset)
-        self._member = Member(plan, self._site, process)
-
-    def _stop(self) -> None:
-        self._watch.excuse(self._process)
-        self._process.stop(grace=0)
-        self._output.copy()

@@ -1,12 +1,16 @@
 """HTTP calls to a router or an engine."""
 
+import contextlib
 import functools
+import socket
 import ssl
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
+
+from splitrig.pdserver._fleet.work import when_given_up
 
 REQUEST_SECONDS = 120.0
 
@@ -35,6 +39,11 @@ def _no_certificates() -> ssl.SSLContext:
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
+def _hang_up(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):  # it has closed already
+        connection.shutdown(socket.SHUT_RDWR)
+
+
 class Client:
     """Talks to one server, never through a proxy. It holds no connection, so needs no closing."""
 
@@ -46,9 +55,17 @@ class Client:
     ) -> Any:
         """The reply's JSON, or its text if it is not JSON. Any status but 2xx is an error."""
         call = f"{method} {self.url}{path}"
+
+        def trace(event: str, info: Mapping[str, Any]) -> None:
+            if event == "connection.connect_tcp.complete":
+                connection = info["return_value"].get_extra_info("socket")
+                exits.enter_context(when_given_up(lambda: _hang_up(connection)))
+
+        http = httpx.Client(trust_env=False, verify=_no_certificates(), timeout=timeout)
         try:
-            with httpx.Client(trust_env=False, verify=_no_certificates(), timeout=timeout) as http:
-                reply = http.request(method, self.url + path, json=body)
+            with http, contextlib.ExitStack() as exits:
+                url = self.url + path
+                reply = http.request(method, url, json=body, extensions={"trace": trace})
         except httpx.TimeoutException as error:
             raise RequestError(f"{call} got no answer in {timeout:g} s") from error
         except httpx.HTTPError as error:

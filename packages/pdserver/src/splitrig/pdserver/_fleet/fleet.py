@@ -1,57 +1,33 @@
 """A running fleet."""
 
+import contextlib
 import dataclasses
 import itertools
 import secrets
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, as_completed, wait
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import wait
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import InputError, split_host_port
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan
+from splitrig.pdserver._engines.base import engine_of
 from splitrig.pdserver._fleet.client import REQUEST_SECONDS, Generation
-from splitrig.pdserver._fleet.member import (
-    Member,
-    awake,
-    healthy,
-    idle_probe,
-    listed_workers,
-    routed_to,
-    until_forgotten,
-)
+from splitrig.pdserver._fleet.member import Member, awake, healthy, idle_probe, listed_workers
+from splitrig.pdserver._fleet.plan import FleetPlan, ProcessPlan
 from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, Role, role_args, role_count, role_env
-from splitrig.pdserver._fleet.watch import FleetError, MemberDied, Watch, in_background
-from splitrig.pdserver._placement.site import Place
+from splitrig.pdserver._fleet.watch import MemberDied
+from splitrig.pdserver._fleet.work import in_background
+from splitrig.pdserver._placement.base import Tap
 
 # Engines turn healthy after their warm-up, so a first token need not get all of `start_timeout`.
 FIRST_TOKEN_SECONDS = 120.0
+_STOP_SECONDS = 120.0  # a process that outlasts this is reported when its lease is released
+_SLACK_SECONDS = 5.0  # so that a request's own timeout, which says more, comes first
+_LONGEST_SECONDS = 86_400.0
 _GREETING = "Hello"
-
-
-@dataclasses.dataclass(frozen=True)
-class FleetPlan:
-    spec: FleetSpec
-    sites: Mapping[str, Place]  # where each role runs
-    router: ProcessPlan
-    engines: Sequence[ProcessPlan]
-
-    @property
-    def processes(self) -> list[ProcessPlan]:
-        return [self.router, *self.engines]
-
-
-def plan_fleet(spec: FleetSpec, sites: Mapping[str, Place]) -> FleetPlan:
-    engines = [
-        sites[role].plan_engine(spec, f"{role}-{index}", role)
-        for role in ROLES
-        for index in range(role_count(spec, role))
-    ]
-    return FleetPlan(spec, sites, sites["router"].plan_router(engines), engines)
 
 
 class Fleet:
@@ -60,12 +36,14 @@ class Fleet:
     Every call here ends at once with ``MemberDied`` when a member dies unasked.
     """
 
-    def __init__(self, planned: FleetPlan, logs: Path, watch: Watch) -> None:
+    def __init__(self, planned: FleetPlan) -> None:
         self.spec = spec = planned.spec
-        self._sites, self._logs, self._watch = planned.sites, logs, watch
+        self._planned, self._placement = planned, planned.placement
+        self._watch = planned.placement.watch
         self._members: dict[str, Member] = {}
         self._numbers = {role: itertools.count(role_count(spec, role)) for role in ROLES}
-        self._adding = threading.Lock()
+        self._changing = threading.RLock()
+        self._halts: Callable[[], bool] = lambda: True  # whether a death stops the others
 
     @property
     def url(self) -> str:
@@ -89,6 +67,17 @@ class Fleet:
         """Raise ``MemberDied`` if a member has died unasked."""
         self._watch.check()
 
+    def listed(self) -> dict[str, bool]:
+        """The engines that the router lists, each with whether it holds it to be healthy."""
+        self._need_rust_router("list them")
+        ask = partial(listed_workers, self["router"])
+        workers = self._watch.call(ask, REQUEST_SECONDS, "the router's workers")
+        return {m.name: workers[m.url]["is_healthy"] for m in self.engines if m.url in workers}
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """Few values for ``via`` that take in every engine between them."""
+        return self._pairs(self.engines)
+
     def generate(
         self,
         prompt: str | Sequence[int],
@@ -99,34 +88,24 @@ class Fleet:
         via: tuple[str, str] | None = None,
     ) -> Generation:
         """Generate through the router, or ``via`` the named prefill and decode engines alone."""
-
-        def ask(member: Member, extra: Mapping[str, object] | None = None) -> Generation:
-            return member.client.generate(
-                prompt,
-                max_new_tokens=max_new_tokens,
-                temperature=temperature,
-                timeout=timeout,
-                extra=extra,
-            )
-
-        if via is None:
-            return self._watch.call(lambda: ask(self["router"]), None, "a generation")
-        pair = [self[name] for name in via]
-        if tuple(member.role for member in pair) != ROLES:
-            raise InputError(f"via is {via}; name a prefill engine, then a decode engine")
-        room = {
-            "bootstrap_host": split_host_port(pair[0].url.removeprefix("http://"))[0],
-            "bootstrap_port": pair[0].bootstrap_port,
-            "bootstrap_room": secrets.randbits(63),
-        }
-
-        def ask_both() -> Generation:
-            first, second = (in_background(partial(ask, member, room)) for member in pair)
-            for half in as_completed([first, second]):
-                half.result()  # when one half fails, the other would wait minutes for it
-            return dataclasses.replace(second.result(), input_ids=first.result().input_ids)
-
-        return self._watch.call(ask_both, None, "a generation")
+        asked, room = [self[name] for name in via or ["router"]], {}
+        if via is not None:
+            if tuple(member.role for member in asked) != ROLES:
+                raise InputError(f"via is {via}; name a prefill engine, then a decode engine")
+            room = {
+                "bootstrap_host": split_host_port(asked[0].url.removeprefix("http://"))[0],
+                "bootstrap_port": asked[0].bootstrap_port,
+                "bootstrap_room": secrets.randbits(63),
+            }
+        settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature}
+        calls = [
+            partial(m.client.generate, prompt, timeout=timeout, extra=room, **settings)
+            for m in asked
+        ]
+        answers = self._watch.gather(
+            calls, (timeout or _LONGEST_SECONDS) + _SLACK_SECONDS, "a generation"
+        )
+        return dataclasses.replace(answers[-1], input_ids=answers[0].input_ids)
 
     def kill(self, name: str) -> None:
         """SIGKILL a member and its workers. The router is not told.
@@ -149,11 +128,11 @@ class Fleet:
         self._end([member])
         if member.role != "router":
             self._withdraw(member)
-        if member.role == "prefill" and self.spec.engine == "sglang":
-            decodes = [m for m in self.engines if m.role == "decode" and m.alive]
-            self._watch.pause(max((until_forgotten(member, m) for m in decodes), default=0))
-        member._process = member._site.start(member._plan, self._logs, self._watch)
-        member._frozen, member._down_since = False, None
+        if member.role == "prefill":
+            decodes = (m._plan for m in self.engines if m.role == "decode" and m.alive)
+            remembered = max(map(engine_of(self.spec)._seconds_to_forget, decodes), default=0)
+            self._watch.pause((member._down_since or 0) + remembered - time.monotonic())
+        member._start()
         self._admit([member])
 
     def add(
@@ -172,10 +151,10 @@ class Fleet:
             f"{role}_args": [*role_args(self.spec, role), *args],
             f"{role}_env": {**role_env(self.spec, role), **(env or {})},
         }
-        spec = dataclasses.replace(self.spec, **changes)
-        with self._adding:
+        spec: FleetSpec = dataclasses.replace(self.spec, **changes)
+        with self._changing:
             name = f"{role}-{next(self._numbers[role])}"
-            plan = self._sites[role].plan_engine(spec, name, role)
+            plan = self._placement.plan_engine(spec, name, role)
             try:
                 self._admit([self._launch(plan)])
             except BaseException:
@@ -183,44 +162,48 @@ class Fleet:
                 raise
         return self[name]
 
-    def drain(self, name: str, *, timeout: float = REQUEST_SECONDS) -> None:
-        """Take an engine off the router, let its requests finish, then stop it."""
+    def drain(self, name: str, *, timeout: float = REQUEST_SECONDS, stop: bool = True) -> None:
+        """Take an engine off the router and let its requests finish; then, by default, stop it."""
         self._need_rust_router("drain")
         member = self[name]
         if member.role == "router":
             raise InputError("only an engine can be drained; kill or restart the router")
-        if not any(m.role == member.role and m is not member and awake(m) for m in self.engines):
+        if not any(m.role == member.role and m is not member for m in self._serving()):
             raise InputError(f"{name} is the fleet's last {member.role}; add another first")
         self._withdraw(member)
+        member._drained = True
         if awake(member):
             self._watch.until(idle_probe(member), timeout, f"{name} to finish its requests")
-        self._dismiss(member._plan)
+        if stop:
+            self._dismiss(member._plan)
 
-    def _start(self, plans: Sequence[ProcessPlan]) -> None:
-        for plan in plans:
-            self._launch(plan)
-        self._admit(self.members)
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Ready within the block, and gone after it. A death is raised on the way out."""
+        try:
+            self._admit([self._launch(plan) for plan in self._planned.processes])
+            with self._watch._answering(self._halt):
+                try:
+                    yield
+                except Exception as error:  # a death is the cause of whatever else went wrong
+                    if (death := self._watch.death(after_error=True)) and death is not error:
+                        raise death from error
+                    raise
+            self.check()
+        finally:
+            self._end(self.members)
+            for member in self.engines:
+                if member._plan not in self._planned.engines:  # those may start again
+                    self._placement.give_back(member._plan)
 
-    def _stop(self) -> None:
-        self._end(self.members)
+    def _halt(self) -> None:
+        """Answer a death by stopping the rest, which ends every call to them."""
+        with self._changing:  # an engine that dies while it joins is dismissed by then
+            if isinstance(death := self._watch.death(), MemberDied) and self._halts():
+                self._end([member for member in self.members if member.name != death.name])
 
-    def _halt_on_death(self, over: Future[None]) -> None:
-        """Until ``over``, answer a death by stopping the rest, which ends every call to them."""
-        while not over.done():
-            try:
-                self._watch.done(over, None)
-            except FleetError:
-                with self._adding:  # an engine that dies while it joins is dismissed by then
-                    try:
-                        self.check()
-                    except FleetError as failure:
-                        dead = failure.name if isinstance(failure, MemberDied) else None
-                        self._end([m for m in self.members if dead and m.name != dead])
-                        return
-
-    def _launch(self, plan: ProcessPlan) -> Member:
-        site = self._sites[plan.role]
-        self._members[plan.name] = Member(plan, site, site.start(plan, self._logs, self._watch))
+    def _launch(self, plan: ProcessPlan, tap: Tap | None = None) -> Member:
+        self._members[plan.name] = Member(plan, self._placement, tap)
         return self._members[plan.name]
 
     def _signal(self, member: Member, number: signal.Signals) -> None:
@@ -234,7 +217,7 @@ class Fleet:
         # Engines keep nothing worth saving, and SGLang answers TERM with a five-second drain.
         for member in members:
             self._watch.excuse(member._process)
-        wait([in_background(partial(member._process.stop, grace=0)) for member in members])
+        wait([in_background(partial(m._process.stop, grace=0)) for m in members], _STOP_SECONDS)
         for member in members:
             member._down_since = member._down_since or time.monotonic()
 
@@ -242,11 +225,14 @@ class Fleet:
         if member := self._members.get(plan.name):
             self._end([member])
             del self._members[plan.name]
-        self._sites[plan.role].give_back(plan)
+        self._placement.give_back(plan)
 
     def _need_rust_router(self, verb: str) -> None:
         if self.spec.router != "rust":
             raise InputError(f"the mini router's workers are fixed; use router='rust' to {verb}")
+
+    def _serving(self) -> list[Member]:
+        return [member for member in self.engines if awake(member) and not member._drained]
 
     def _admit(self, started: Sequence[Member]) -> None:
         """Wait until ``started`` serve, and prove it as far as the other members' state allows."""
@@ -265,6 +251,10 @@ class Fleet:
         for member in started:
             until(partial(healthy, member), f"{member.name} to be healthy (see {member.log})")
             self._watch.emit("healthy", name=member.name)
+        if self._planned.router is None:  # each engine stands alone
+            for member in started:
+                until(partial(member.client.generate, _GREETING), f"a token from {member.name}")
+            return
         router, whole = self["router"], all(map(awake, self.members))
         engines = [member for member in started if member is not router]
         # Health checks pass on engines that cannot move KV, so each must also pass a token. In a
@@ -273,19 +263,18 @@ class Fleet:
             for pair in self._pairs(engines):
                 pass_token(pair, " and ".join(pair))
         if self.spec.router == "rust" and awake(router):
-            unlisted = self.engines if router in started else engines
-            for member in filter(lambda member: member.alive, unlisted):
+            unlisted = [m for m in (self.engines if router in started else engines) if m.alive]
+            for member in filter(lambda member: not member._drained, unlisted):
                 self._enlist(member)
-            urls = {member.url for member in unlisted if awake(member)}
-            until(lambda: urls <= routed_to(router), "the router to list its engines")
+            names = [member.name for member in self._serving() if member in unlisted]
+            until(lambda: all(map(self.listed().get, names)), "the router to list its engines")
         if whole:  # or the router might choose an engine that was killed on purpose
             pass_token(None, "router, prefill and decode")
 
     def _pairs(self, engines: Sequence[Member]) -> list[tuple[str, str]]:
-        """Few (prefill, decode) pairs that take in each of ``engines``."""
         prefill, decode = (
             [m.name for m in engines if m.role == role]
-            or [m.name for m in self.engines if m.role == role and awake(m)][:1]
+            or [m.name for m in self._serving() if m.role == role][:1]
             for role in ROLES
         )
         count = max(len(prefill), len(decode)) if engines and prefill and decode else 0
@@ -296,7 +285,7 @@ class Fleet:
         if engine.bootstrap_port:
             worker["bootstrap_port"] = engine.bootstrap_port
         router = self["router"].client
-        self._watch.call(lambda: router.post("/workers", worker), None, "the router")
+        self._watch.call(lambda: router.post("/workers", worker), REQUEST_SECONDS, "the router")
 
     def _withdraw(self, engine: Member) -> None:
         router = self["router"]
@@ -308,5 +297,5 @@ class Fleet:
                 router.client.request("DELETE", f"/workers/{worker['id']}")
 
         what = f"the router to drop {engine.name}"
-        self._watch.call(withdraw, None, what)
-        self._watch.until(lambda: engine.url not in listed_workers(router), REQUEST_SECONDS, what)
+        self._watch.call(withdraw, REQUEST_SECONDS, what)
+        self._watch.until(lambda: engine.name not in self.listed(), REQUEST_SECONDS, what)

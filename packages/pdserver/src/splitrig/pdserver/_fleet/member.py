@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from splitrig.envhelpers import Process
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan
 from splitrig.pdserver._fleet.client import Client, RequestError
+from splitrig.pdserver._fleet.plan import ProcessPlan
 from splitrig.pdserver._fleet.watch import FleetError
-from splitrig.pdserver._placement.site import Place
+from splitrig.pdserver._placement.base import Placement, Tap
 
 PROBE_SECONDS = 10.0
 _QUIET_SECONDS = 1.0
@@ -18,13 +17,17 @@ _QUIET_SECONDS = 1.0
 class Member:
     """One server of a fleet: ``router``, ``prefill-0``, ``decode-0`` and so on."""
 
-    def __init__(self, plan: ProcessPlan, site: Place, process: Process) -> None:
-        self._plan, self._site, self._process = plan, site, process
-        self._frozen = False
-        self._down_since: float | None = None
+    def __init__(self, plan: ProcessPlan, placement: Placement, tap: Tap | None) -> None:
+        self._plan, self._placement, self._tap = plan, placement, tap
         self.name, self.role, self.url = plan.name, plan.role, str(plan.url)
         self.bootstrap_port = plan.bootstrap_port
         self.client = Client(self.url)
+        self._start()
+
+    def _start(self) -> None:
+        self._process = self._placement.start_server(self._plan, self._tap)
+        self._frozen = self._drained = False
+        self._down_since: float | None = None
 
     @property
     def pid(self) -> int:
@@ -48,18 +51,6 @@ def awake(member: Member) -> bool:
     return member.alive and not member._frozen
 
 
-def until_forgotten(prefill: Member, decode: Member) -> float:
-    """Seconds until a decode has missed enough heartbeats to drop a dead prefill's addresses.
-
-    If the prefill is back sooner, the decode keeps calling the old process's inner ports.
-    """
-    env = decode._plan.env
-    interval = float(env.get("SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL") or 5)
-    misses = int(env.get("SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE") or 2)
-    now = time.monotonic()
-    return max(0.0, (prefill._down_since or now) + max(interval, 2) * misses + 1 - now)
-
-
 def healthy(member: Member, path: str = "/health") -> bool:
     """True, or a ``RequestError``. An answer from anyone but the member is a ``FleetError``."""
     refusal = None
@@ -70,7 +61,7 @@ def healthy(member: Member, path: str = "/health") -> bool:
             raise
         refusal = error
     port = member._plan.ports[0]
-    if stranger := member._site.stranger_on(port, member._process):
+    if stranger := member._placement.stranger_on(port, member._process):
         raise FleetError(
             f"port {port} of {member.name} is answered by {stranger}, which this fleet did "
             "not start and has left running"
@@ -108,8 +99,3 @@ def listed_workers(router: Member) -> dict[str, dict[str, Any]]:
     """The Rust router's workers, by URL."""
     listed = router.client.get("/workers", timeout=PROBE_SECONDS)["workers"]
     return {worker["url"]: worker for worker in listed}
-
-
-def routed_to(router: Member) -> set[str]:
-    """The URLs of the workers that the Rust router holds to be healthy."""
-    return {url for url, worker in listed_workers(router).items() if worker["is_healthy"]}

@@ -74,7 +74,8 @@ def pd_fleet(request: pytest.FixtureRequest, pd_rig: Rig) -> Iterator[Fleet]:
 def _spec(request: pytest.FixtureRequest) -> FleetSpec:
     """The nearest marker wins, field by field; the options fill what no marker names."""
     from splitrig.envhelpers import InputError
-    from splitrig.pdserver._fleet.rig import spec_from
+    from splitrig.pdserver._engines.base import engine_of
+    from splitrig.pdserver._fleet.spec import spec_from
 
     given = {name: request.config.getoption(f"pd_{name}") for name in (*_OPTIONS, "spread")}
     fields = {name: value for name, value in given.items() if value}
@@ -82,12 +83,13 @@ def _spec(request: pytest.FixtureRequest) -> FleetSpec:
         if marker.args:
             raise InputError("write @pytest.mark.pd_fleet(model=..., decode=2), with keywords")
         fields |= marker.kwargs
-    if fields.get("engine") == "sim":
-        fields.setdefault("model", "simulated")
-        request.node.user_properties.append(("pd_simulated", True))
-    if "model" not in fields:
+    spec = spec_from({"model": "simulated", **fields})
+    engine = engine_of(spec)
+    if "model" not in fields and engine.write_model is None:
         raise InputError("name a model: @pytest.mark.pd_fleet(model=...), or --pd-model=...")
-    return spec_from(fields)
+    if engine.simulated:
+        request.node.user_properties.append(("pd_simulated", True))
+    return spec
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -98,11 +100,9 @@ def pytest_runtest_makereport(
     report = (yield).get_result()
     if call.when != "call" or _FLEET not in item.stash:
         return
-    from splitrig.pdserver._fleet.rig import death_in
-
     fleet = item.stash[_FLEET]
     raised = call.excinfo.value if call.excinfo else None
-    if death := death_in(fleet._watch, after_error=report.failed):
+    if death := fleet._watch.death(after_error=report.failed):
         item.stash[_REPORTED] = True
         if raised is not death:
             if report.failed:

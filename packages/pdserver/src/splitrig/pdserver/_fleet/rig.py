@@ -1,152 +1,170 @@
-"""Starts fleets from this host."""
+"""The one way to bring a fleet up: reserve a placement, plan on it, start the plan."""
 
 import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from splitrig.envhelpers import Guardian, InputError, UnfitError
+from splitrig.pdserver._engines.base import Survey, engine_of
 from splitrig.pdserver._engines.sglang.preload import Templates
-from splitrig.pdserver._engines.sglang.survey import survey
-from splitrig.pdserver._fleet.fleet import Fleet, FleetPlan, plan_fleet
-from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, gpu_roles
-from splitrig.pdserver._fleet.watch import FleetError, Watch, in_background
-from splitrig.pdserver._placement.site import Place, Site
+from splitrig.pdserver._fleet.fleet import Fleet
+from splitrig.pdserver._fleet.plan import FleetPlan, Plugin
+from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, gpu_roles, role_count
+from splitrig.pdserver._fleet.watch import Listener
+from splitrig.pdserver._placement.base import Order, Placement, placement_of
 
-# A broken connection arrives before news of the death that broke it.
-_NEWS_SECONDS = 0.3
+_GRACE_SECONDS = 1.0
+# The pid of whatever runs us, such as nox: if that is killed, the guardian ends everything too.
+_OWNER_VARIABLE = "SPLITRIG_OWNER_PID"
+# The fields of a spec that a survey depends on.
+_SURVEYED = (
+    "engine",
+    "device",
+    "transfer",
+    "require_rdma",
+    "launch",
+    "engine_python",
+    "sglang_src",
+)
 
 
-def everywhere(site: Site) -> dict[str, Site]:
-    """The placement of a fleet that has one host."""
-    return dict.fromkeys(("router", *ROLES), site)
-
-
-@contextlib.contextmanager
-def running(planned: FleetPlan, logs: Path, watch: Watch) -> Iterator[Fleet]:
-    """A ready fleet on leases that the caller holds. A member's death is raised on the way out."""
-    fleet = Fleet(planned, logs, watch)
-    try:
-        fleet._start(planned.processes)
-        try:
-            yield fleet
-        except Exception:
-            watch.pause(_NEWS_SECONDS)  # a death is the cause of whatever else went wrong
-            raise
-        fleet.check()
-    finally:
-        fleet._stop()
+def _say(event: dict[str, Any]) -> None:
+    if event["event"] in ("progress", "warning"):
+        print(f"splitrig: {event['text']}", file=sys.stderr)
 
 
 class Rig:
-    """A guardian for any number of fleets. Later fleets fork from the SGLang of the first."""
+    """A guardian for any number of fleets. Later fleets fork from the SGLang of the first.
 
-    def __init__(self, *, environ: Mapping[str, str] | None = None) -> None:
+    ``listener`` hears of every step, choice and process. Without one, warnings go to stderr.
+    """
+
+    def __init__(
+        self, *, environ: Mapping[str, str] | None = None, listener: Listener | None = None
+    ) -> None:
         self._environ = dict(os.environ if environ is None else environ)
-        self._exits = contextlib.ExitStack()
-        self._open: tuple[Guardian, Templates] | None = None
+        self._listener = listener or _say
+        self._surveys: dict[object, Survey] = {}
+        self._guardian: Guardian | None = None
+        self._templates: Templates | None = None
 
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as exits:
-            guardian = exits.enter_context(Guardian(grace=1.0, environ=self._environ))
-            self._open = guardian, Templates(guardian.lease(label="preloaded SGLang"))
-            self._exits = exits.pop_all()
+        self._guardian = self._new_guardian({})
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._open = None
-        self._exits.close()
+    def __exit__(self, *_: object) -> None:
+        guardian, self._guardian, self._templates = self._guardian, None, None
+        if guardian:
+            guardian.close()
 
     @contextlib.contextmanager
     def fleet(
-        self, spec: FleetSpec, *, logs: str | Path | None = None, lease_timeout: float = 3600.0
+        self,
+        spec: FleetSpec | FleetPlan,
+        *,
+        logs: str | Path | None = None,
+        lease_timeout: float = 3600.0,
     ) -> Iterator[Fleet]:
         """A ready fleet, gone when the block ends. Without ``logs``, its logs go with it.
 
         When a member dies unasked the others are stopped, and the block raises ``MemberDied``.
+        A plan starts on the placement that it was made on, and its logs go there.
         """
-        spec = dataclasses.replace(spec, model=model_argument(spec))
-        gpus = 0 if spec.ray_address else sum(gpu_roles(spec).values())
-        with self._site(spec, gpus, lease_timeout) as site:
-            folder = Path(logs).expanduser().absolute() if logs else site.lease.scratch() / "logs"
-            with (
-                self._placement(site, folder, lease_timeout) as sites,
-                running(plan_fleet(spec, sites), folder, Watch()) as fleet,
-            ):
-                over: Future[None] = Future()
-                in_background(lambda: fleet._halt_on_death(over))
-                try:
-                    yield fleet
-                finally:
-                    over.set_result(None)
+        with contextlib.ExitStack() as exits:
+            if isinstance(spec, FleetSpec):
+                spec = dataclasses.replace(spec, model=model_argument(spec))
+                held = self.reserve(spec, logs=logs, lease_timeout=lease_timeout, share=True)
+                spec = self.plan(spec, on=exits.enter_context(held))
+            fleet = Fleet(spec)
+            with spec.placement.explaining(), fleet._running():
+                yield fleet
 
-    def _placement(
-        self, site: Site, logs: Path, timeout: float | None
-    ) -> contextlib.AbstractContextManager[Mapping[str, Place]]:
-        if site.spec.ray_address is None:
-            return contextlib.nullcontext(everywhere(site))
-        from splitrig.pdserver._placement.ray.sites import cluster_sites
+    def plan(self, spec: FleetSpec, *, on: Placement | None = None) -> FleetPlan:
+        """What ``fleet`` would start. With no placement it takes no GPU, and cannot start."""
+        if on is None:
+            with self.reserve(spec, dry=True) as placement:
+                return self.plan(spec, on=placement)
+        engines = [
+            on.plan_engine(spec, f"{role}-{index}", role)
+            for role in ROLES
+            for index in range(role_count(spec, role))
+        ]
+        return FleetPlan(spec, on, engines, on.plan_router(spec, engines))
 
-        return cluster_sites(site, logs, self._environ, timeout, _say)
+    def require(self, spec: FleetSpec) -> None:
+        """Raise ``UnfitError`` if software for the fleet is missing. The rig need not be open."""
+        for problem in self._survey(spec).problems:
+            raise UnfitError(problem)
+        placement_of(spec).require(spec)
 
     @contextlib.contextmanager
-    def _site(
+    def reserve(
         self,
-        spec: FleetSpec,
-        gpus: int,
-        timeout: float | None,
-        environ: Mapping[str, str] | None = None,
-    ) -> Iterator[Site]:
-        if self._open is None:
+        spec: FleetSpec | None,
+        *,
+        gpus: Mapping[str, int] | None = None,
+        logs: str | Path | None = None,
+        lease_timeout: float = 3600.0,
+        label: str = "fleet",
+        plugins: Sequence[Plugin] = (),
+        shared: Path | None = None,
+        dry: bool = False,
+        share: bool = False,
+    ) -> Iterator[Placement]:
+        """Hold room for engines of ``spec``, if any, and for whatever runs beside them.
+
+        ``gpus`` is by role, and by default the fleet's. Every host must see the directory
+        ``shared``. With ``share``, the imported SGLang stays with the rig for later fleets.
+        """
+        if self._guardian is None:
             raise InputError("this rig is not open: use it as `with Rig() as rig`")
-        guardian, templates = self._open
-        environ = self._environ if environ is None else environ
-        found = survey(spec, environ)
-        if found.problems:
-            raise UnfitError(found.problems[0])
-        for warning in found.warnings:
-            _say(warning)
-        with guardian.lease(gpus=gpus, timeout=timeout, label="fleet", on_wait=_say) as lease:
-            yield Site(spec, found, lease, lease.gpus, templates, environ)
+        if spec and not dry:
+            self.require(spec)
+        if share and not self._templates:
+            self._templates = Templates(self._guardian.lease(label="preloaded SGLang"))
+        order = Order(
+            spec=spec,
+            survey=self._survey(spec) if spec else None,
+            gpus=(gpu_roles(spec) if spec else {}) if gpus is None else gpus,
+            logs=Path(logs).expanduser().absolute() if logs else None,
+            timeout=lease_timeout,
+            label=label,
+            plugins=plugins,
+            shared=shared,
+            dry=dry,
+            environ=self._environ,
+            listener=self._listener,
+            guardian=self._guardian,
+            new_guardian=self._new_guardian,
+            templates=self._templates if share else None,
+        )
+        with placement_of(spec).reserved(order) as placement:
+            yield placement
 
+    def _new_guardian(self, changes: Mapping[str, str]) -> Guardian:
+        owner = self._environ.get(_OWNER_VARIABLE, "")
+        watched = int(owner) if owner.isdecimal() else None
+        return Guardian(_GRACE_SECONDS, {**self._environ, **changes}, also_watch=watched)
 
-def _say(line: str) -> None:
-    print(f"splitrig: {line}", file=sys.stderr)
-
-
-def spec_from(fields: Mapping[str, Any]) -> FleetSpec:
-    known = [field.name for field in dataclasses.fields(FleetSpec)]
-    if unknown := sorted(fields.keys() - known):
-        raise InputError(f"a fleet has no option {unknown[0]!r}; choose from {', '.join(known)}")
-    return FleetSpec(**fields)
-
-
-def death_in(watch: Watch, *, after_error: bool = False) -> FleetError | None:
-    """The first death so far. ``after_error`` gives news of one the time to arrive."""
-    try:
-        watch.pause(_NEWS_SECONDS if after_error else 0)
-    except FleetError as death:
-        return death
-    return None
+    def _survey(self, spec: FleetSpec) -> Survey:
+        kind = placement_of(spec)
+        key = (kind, frozenset(self._environ.items()), *(getattr(spec, n) for n in _SURVEYED))
+        if key not in self._surveys:
+            self._surveys[key] = kind.survey(spec, self._environ)
+        return self._surveys[key]
 
 
 def model_argument(spec: FleetSpec) -> str:
-    """A path in full; anything else is a name on the Hub, which SGLang fetches."""
+    """A path in full; anything else is a name, which the engine looks up."""
     path = Path(spec.model).expanduser()
     if spec.model and path.exists():
         return str(path.absolute())
     meant_as_path = isinstance(spec.model, Path) or spec.model[:1] in ("", "/", ".", "~")
-    if meant_as_path and spec.engine != "sim":
+    if meant_as_path and engine_of(spec).write_model is None:
         raise InputError(
             f"there is no model at {str(spec.model)!r}; give a directory or a Hub name"
         )

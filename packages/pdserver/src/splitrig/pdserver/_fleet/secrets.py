@@ -1,7 +1,8 @@
 """Masks secrets in what is printed or recorded."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 MASK = "***"
 _SECRET_NAME = re.compile(
@@ -12,24 +13,25 @@ _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _JSON_FIELD = re.compile(r'("([\w.-]+)"\s*:\s*)"((?:[^"\\]|\\.)*)"')
 
 
-def _masked(name: str, value: str) -> str:
+def masked(value: Any, name: str = "") -> Any:
+    """A value without its secrets. ``name`` is its flag or variable; a list is a command line."""
+    if isinstance(value, Mapping):
+        return {key: masked(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(_words(value, name))
+    if not isinstance(value, str):
+        return value
     if value and _SECRET_NAME.search(name):
         return MASK
-    value = _JSON_FIELD.sub(lambda m: f'{m[1]}"{_masked(m[2], m[3])}"', value)
+    value = _JSON_FIELD.sub(lambda m: f'{m[1]}"{masked(m[3], m[2])}"', value)
     return _URL_LOGIN.sub(MASK, value)
 
 
-def mask_env(env: Mapping[str, str | None]) -> dict[str, str]:
-    return {name: _masked(name, value) for name, value in env.items() if value is not None}
-
-
-def mask_argv(argv: Sequence[str]) -> list[str]:
-    masked, flag = [], ""
+def _words(argv: Sequence[Any], flag: str) -> Iterator[Any]:
     for arg in argv:
-        if arg.startswith("--"):
+        if isinstance(arg, str) and arg.startswith("--"):
             name, equals, value = arg.partition("=")
-            masked.append(name + equals + _masked(name, value))
+            yield name + equals + masked(value, name)
             flag = "" if equals else name
         else:
-            masked.append(_masked(flag, arg))
-    return masked
+            yield masked(arg, flag)

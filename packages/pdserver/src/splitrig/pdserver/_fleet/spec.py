@@ -1,20 +1,21 @@
 """What a fleet should be, apart from any host."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from splitrig.envhelpers import InputError, split_host_port
 
 Role = Literal["prefill", "decode"]
-Engine = Literal["sglang", "sim"]
+EngineName = Literal["sglang", "sim"]
 DeviceKind = Literal["cpu", "cuda"]
 Transfer = Literal["auto", "mooncake", "nixl"]
 Router = Literal["rust", "mini"]
 Launch = Literal["auto", "fast", "stock"]
 
 ROLES: tuple[Role, ...] = get_args(Role)
+ENGINE_ROLES = (*ROLES, "spare")  # the keys of `gpu_roles`
 MOST_ENGINES = 128
 
 # Flags that an extra argument may not change, each with the way out.
@@ -32,15 +33,6 @@ _OWNED = {
 }
 
 
-@dataclass(frozen=True)
-class Plugin:
-    """One self-contained file of SGLang entry points, for interpreters that lack splitrig."""
-
-    name: str
-    file: Path
-    groups: Mapping[str, str]  # entry point group -> function in the file
-
-
 @dataclass(frozen=True, kw_only=True)
 class FleetSpec:
     """``prefill`` + ``decode`` engines of one model behind a router."""
@@ -48,7 +40,7 @@ class FleetSpec:
     model: str | Path
     prefill: int = 1
     decode: int = 1
-    engine: Engine = "sglang"
+    engine: EngineName = "sglang"
     device: DeviceKind = "cpu"
     prefill_args: Sequence[str] = ()
     decode_args: Sequence[str] = ()
@@ -70,7 +62,7 @@ class FleetSpec:
 
     def __post_init__(self) -> None:
         choices = {
-            "engine": Engine,
+            "engine": EngineName,
             "device": DeviceKind,
             "router": Router,
             "transfer": Transfer,
@@ -92,10 +84,17 @@ class FleetSpec:
                 if flag in _OWNED:
                     raise InputError(f"remove {flag} from the {role} arguments: {_OWNED[flag]}")
             engine_gpus(self, role)
-        check_cluster(self.ray_address, self.spread)
+        _check_cluster(self.ray_address, self.spread)
 
 
-def check_cluster(ray_address: str | None, spread: bool) -> None:
+def spec_from(given: Mapping[str, Any]) -> FleetSpec:
+    known = [entry.name for entry in fields(FleetSpec)]
+    if unknown := sorted(given.keys() - known):
+        raise InputError(f"a fleet has no option {unknown[0]!r}; choose from {', '.join(known)}")
+    return FleetSpec(**given)
+
+
+def _check_cluster(ray_address: str | None, spread: bool) -> None:
     if spread and ray_address is None:
         raise InputError("spread needs a cluster to spread over: give its Ray address")
     if ray_address not in (None, "auto"):

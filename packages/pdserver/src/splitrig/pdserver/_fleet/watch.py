@@ -1,15 +1,17 @@
 """Waits that have a deadline and end at once when a watched process dies."""
 
+import contextlib
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
 from splitrig.envhelpers import Process, describe_exit
 from splitrig.pdserver._fleet.client import RequestError
+from splitrig.pdserver._fleet.work import Work, in_background, when_given_up
 
 T = TypeVar("T")
 Listener = Callable[[dict[str, Any]], None]
@@ -19,14 +21,8 @@ _LOG_POLL_SECONDS = 0.1
 _TAIL_LINES = 20
 _TAIL_BYTES = 64 * 1024
 _LINE_WIDTH = 400
-# SGLang's launcher can outlive the worker that logged one of these. A bare "Traceback" is not
-# enough: healthy engines log some.
-_FATAL = re.compile(
-    rb"^.{0,80}?((?:Scheduler|Controller|Manager|Router) hit an exception"
-    rb"|Received sigquit from a child|SIGQUIT received)",
-    re.MULTILINE,
-)
 _TRACEBACK_SECONDS = 0.2
+_NEWS_SECONDS = 0.5  # a broken connection arrives before news of the death that broke it
 
 
 class FleetError(RuntimeError):
@@ -54,28 +50,18 @@ def log_tail(log: Path | None) -> str:
     return "\n".join(line[:_LINE_WIDTH] for line in lines[-_TAIL_LINES:])
 
 
-def in_background(function: Callable[[], T]) -> Future[T]:
-    """Run on a daemon thread, so that a call which hangs cannot hold up our exit."""
-    future: Future[T] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return future
-
-
 class Watch:
-    """The processes that a run depends on. ``listener`` hears of their starts and ends."""
+    """The processes that a run depends on. ``listener`` hears of their starts and ends.
+
+    Every wait raises the first death at once. However it ends, it stops the work that it awaited.
+    """
 
     def __init__(self, listener: Listener | None = None) -> None:
         self._listener = listener
         self._changed = threading.Condition()
         self._watched: dict[Process, str] = {}
         self._failures: dict[Process, FleetError] = {}
+        self._answers: list[Callable[[], None]] = []
 
     def emit(self, event: str, **fields: Any) -> None:
         if self._listener:
@@ -87,11 +73,12 @@ class Watch:
         role: str,
         *,
         may_finish: bool = False,
-        log_offset: int | None = None,
+        fatal: bytes | None = None,
+        log_offset: int = 0,
     ) -> None:
         """From now on the process's death fails every wait; status 0 does not, if it may finish.
 
-        With ``log_offset``, so does a fatal line in its log from that byte on.
+        So does a match of ``fatal`` in its log, from ``log_offset`` on.
         """
         with self._changed:
             self._watched[process] = role
@@ -107,8 +94,8 @@ class Watch:
                 self._fail(process, MemberDied(process.name, role, status, process.log))
 
         process.exited.add_done_callback(ended)
-        if log_offset is not None and (log := process.log):
-            in_background(lambda: self._scan(process, role, log, log_offset))
+        if fatal and (log := process.log):
+            in_background(lambda: self._scan(process, role, fatal, log, log_offset))
 
     def excuse(self, process: Process) -> None:
         """Its end, past or to come, is no failure."""
@@ -116,68 +103,104 @@ class Watch:
             self._watched.pop(process, None)
             self._failures.pop(process, None)
 
-    def check(self) -> None:
-        """Raise the first failure, if there has been one."""
+    def death(self, *, after_error: bool = False) -> FleetError | None:
+        """The first death so far. ``after_error`` gives news of one the time to arrive."""
         with self._changed:
-            for failure in self._failures.values():
-                raise failure
+            self._changed.wait_for(lambda: self._failures, _NEWS_SECONDS if after_error else 0)
+            return next(iter(self._failures.values()), None)
+
+    def check(self) -> None:
+        """Raise the first death, if there has been one."""
+        if death := self.death():
+            raise death
 
     def processes(self) -> list[Process]:
         with self._changed:
             return [process for process in self._watched if not process.exited.done()]
 
-    def done(self, future: Future[Any], timeout: float | None) -> bool:
-        """Whether the future is done within ``timeout`` seconds."""
-        future.add_done_callback(lambda _: self._wake())
-        with self._changed:
-            self._changed.wait_for(lambda: future.done() or self._failures, timeout)
-        self.check()
+    def done(self, future: Future[Any], timeout: float) -> bool:
+        """Whether the future is done within ``timeout`` seconds. This gives nothing up."""
+        future.add_done_callback(self._wake)
+        self._sleep(future.done, timeout)
         return future.done()
 
-    def wait(self, future: Future[T], timeout: float | None, what: str) -> T:
-        if not self.done(future, timeout):
-            raise FleetError(f"waited {timeout:g} s for {what}")
-        if isinstance(future.exception(), RequestError):
-            self.pause(0.5)  # a broken connection arrives before news of the death that broke it
-        return future.result()
+    def pause(self, seconds: float) -> None:
+        self._sleep(lambda: False, seconds)
 
-    def call(self, function: Callable[[], T], timeout: float | None, what: str) -> T:
-        """The result of a blocking call, unless a process dies first."""
+    def wait(self, future: Future[T], timeout: float, what: str) -> T:
+        return self._all([future], timeout, lambda: what)[0]
+
+    def call(self, function: Callable[[], T], timeout: float, what: str) -> T:
+        """The result of a blocking call."""
         return self.wait(in_background(function), timeout, what)
 
-    def pause(self, seconds: float | None) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._failures, seconds)
-        self.check()
+    def gather(self, functions: Sequence[Callable[[], T]], timeout: float, what: str) -> list[T]:
+        """The results of calls made at once. The first that fails ends the others."""
+        return self._all([in_background(f) for f in functions], timeout, lambda: what)
 
     def until(self, probe: Callable[[], T], timeout: float, what: str) -> T:
         """Repeat ``probe`` until it gives a true value; a ``RequestError`` counts as not yet."""
-        over = threading.Event()
-        last: list[str] = []
+        last = ""
 
-        def poll() -> T | None:
-            while not over.is_set():
+        def poll() -> T:
+            nonlocal last
+            while True:
                 began = time.monotonic()
                 try:
                     if value := probe():
                         return value
                 except RequestError as error:
-                    last[:] = [f"; last, {error}"]
+                    last = f"; last, {error}"
                 # Leave the cores to the servers: rest ten times as long as a quick probe took.
-                over.wait(min(0.15, max(_POLL_SECONDS, 10 * (time.monotonic() - began))))
-            return None
+                self.pause(min(0.15, max(_POLL_SECONDS, 10 * (time.monotonic() - began))))
 
-        future = in_background(poll)
+        return self._all([in_background(poll)], timeout, lambda: what + last)[0]
+
+    def _all(self, futures: list[Future[T]], timeout: float, what: Callable[[], str]) -> list[T]:
+        def errors() -> list[BaseException]:
+            return [error for f in futures if f.done() and (error := f.exception())]
+
         try:
-            if not self.done(future, timeout):
-                raise FleetError(f"waited {timeout:.0f} s for {what}{''.join(last)}")
+            for future in futures:
+                future.add_done_callback(self._wake)
+            self._sleep(lambda: errors() or all(f.done() for f in futures), timeout)
+            for error in errors():
+                raise self.death(after_error=isinstance(error, RequestError)) or error
+            if not all(future.done() for future in futures):
+                raise FleetError(f"waited {round(timeout, 1):g} s for {what()}")
+            return [future.result() for future in futures]
         finally:
-            over.set()
-        value = future.result()
-        assert value is not None
-        return value
+            for future in futures:
+                if isinstance(future, Work):
+                    future.give_up()
 
-    def _wake(self) -> None:
+    def _sleep(self, reached: Callable[[], object], timeout: float) -> None:
+        given_up = threading.Event()
+
+        def stop() -> None:
+            given_up.set()
+            self._wake()
+
+        with when_given_up(stop), self._changed:
+            self._changed.wait_for(
+                lambda: reached() or self._failures or given_up.is_set(), timeout
+            )
+        self.check()
+        if given_up.is_set():
+            raise FleetError("the wait was given up")
+
+    @contextlib.contextmanager
+    def _answering(self, answer: Callable[[], None]) -> Iterator[None]:
+        """Have ``answer`` called, on another thread, at each death in the block."""
+        self._answers.append(answer)
+        try:
+            answer()  # for a death just before
+            yield
+        finally:
+            with self._changed:
+                self._answers.remove(answer)
+
+    def _wake(self, *_: object) -> None:
         with self._changed:
             self._changed.notify_all()
 
@@ -186,8 +209,10 @@ class Watch:
             if process in self._watched:
                 self._failures[process] = failure
                 self._changed.notify_all()
+                for answer in self._answers:
+                    in_background(answer)
 
-    def _scan(self, process: Process, role: str, log: Path, offset: int) -> None:
+    def _scan(self, process: Process, role: str, fatal: bytes, log: Path, offset: int) -> None:
         ended = threading.Event()
         process.exited.add_done_callback(lambda _: ended.set())
         pending = b""
@@ -200,7 +225,7 @@ class Watch:
             except FileNotFoundError:
                 continue
             pending = text.rpartition(b"\n")[2][:_LINE_WIDTH]
-            if _FATAL.search(text):
+            if re.search(fatal, text):
                 if not ended.wait(_TRACEBACK_SECONDS):
                     self._fail(process, MemberDied(process.name, role, None, log))
                 return

@@ -6,23 +6,25 @@ from typing import Any
 
 import typer
 
+from splitrig.flows._cli.flow_flags import with_flags
 from splitrig.flows._cli.output import UNFIT, JsonFlag, print_json
-from splitrig.flows._core.parameters import Options, with_options
+from splitrig.flows._core.flags import ENGINE
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(doctor)
+    app.command()(
+        with_flags(doctor, {name: ENGINE[name] for name in ("engine_python", "sglang_src")})
+    )
 
 
-@with_options({"engine_python", "sglang_src"})
-def doctor(as_json: JsonFlag = False, **options: Any) -> None:
+def doctor(named: dict[str, Any], as_json: JsonFlag = False) -> None:
     """Show what this host has, which flows it can run, and what the others lack.
 
     Exits with 3 when a part of the host cannot be read, such as a broken GPU driver.
     """
     from splitrig.flows._cli.examine import examine, report_lines
 
-    report = examine(Options(**options), os.environ)
+    report = examine(named, os.environ)
     if as_json:
         print_json(report)
     else:

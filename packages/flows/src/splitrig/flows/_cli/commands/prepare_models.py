@@ -2,45 +2,39 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
+from splitrig.flows._cli.flow_flags import Command, flags_for, with_flags
 from splitrig.flows._cli.output import JsonFlag, print_json
-from splitrig.flows._core.parameters import Options, with_options
+
+_DEFAULT = "external_pd"
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(prepare_models)
+def _make(args: Sequence[str] | None) -> Command:
+    shown, hidden, _ = ({}, {}, "") if args is None else flags_for([*args, "--", _DEFAULT])
+    return with_flags(prepare_models, shown, hidden)
 
 
-@with_options(
-    {
-        "profile",
-        "model",
-        "prompts",
-        "lease_timeout",
-        "slime_dir",
-        "slime_python",
-        "megatron_dir",
-        "train_arg",
-    }
-)
+OF_FLOWS = {"prepare-models": _make}
+
+
 def prepare_models(
-    flow: Annotated[str, typer.Option(help="The flow to prepare for.")] = "external_pd",
+    named: dict[str, Any],
+    flow: Annotated[str, typer.Option(help="The flow to prepare for.")] = _DEFAULT,
     as_json: JsonFlag = False,
-    **options: Any,
 ) -> None:
     """Fetch and verify what a flow needs, so that it runs without the network."""
-    from splitrig.flows._core.flow import find_flow
-    from splitrig.flows._core.runner import prepare
-    from splitrig.flows._core.settle import candidates, settle
+    from splitrig.flows._core.discovery import find_flow
+    from splitrig.flows._core.runner import jobs_for, prepare
+    from splitrig.flows._core.settle import settle, validate
 
-    wanted, given = find_flow(flow), Options(**options)
-    jobs = candidates(wanted, given, os.environ, dry=False)
+    jobs = jobs_for(find_flow(flow), named, os.environ)
     # A machine without the GPUs may fill the cache of one that has them.
-    job = jobs[0] if len(jobs) == 1 else settle(wanted, given, os.environ)[0]
-    wanted.validate(job)
+    job = jobs[0] if len(jobs) == 1 else settle(jobs)[0]
+    validate(job)
     model = prepare(job, lambda line: print(line, file=sys.stderr, flush=True))
     if as_json:
         print_json({"flow": flow, "profile": job.profile.name, "model": model and str(model)})

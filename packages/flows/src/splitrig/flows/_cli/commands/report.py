@@ -20,7 +20,7 @@ def report(
 
     An existing result.json is kept as it is. Exits 0 whatever the run's verdict.
     """
-    from splitrig.flows._builtin._released import judge_released
+    from splitrig.flows._cli.released import judge_released
     from splitrig.flows._record.rebuild import rebuild
 
     result, written = rebuild(run_dir.expanduser().absolute(), judge_released)

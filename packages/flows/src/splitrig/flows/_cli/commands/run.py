@@ -4,44 +4,63 @@ import contextlib
 import os
 import shlex
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from splitrig.envhelpers import InputError, UnfitError
+from splitrig.flows._cli.flow_flags import Command, flags_for, with_flags
 from splitrig.flows._cli.output import JsonFlag, print_json
-from splitrig.flows._core.parameters import ALL, COMMON, FLEET, Options, with_options
+from splitrig.flows._core.flags import COMMON, FLEET
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(run)
-    app.command()(up)
+    app.command()(with_flags(up, COMMON | FLEET))
 
 
-@with_options(ALL)
+def _make_run(args: Sequence[str] | None) -> Command:
+    shown, hidden, about = ({}, {}, "") if args is None else flags_for(args)
+    command = with_flags(run, shown, hidden)
+    command.__doc__ = about or command.__doc__
+    return command
+
+
+OF_FLOWS = {"run": _make_run}
+
+
 def run(
-    flow: Annotated[str, typer.Argument(help="`splitrig doctor` lists the flows.")],
+    named: Mapping[str, Any],
+    flow: Annotated[
+        str, typer.Argument(help="A name that `splitrig doctor` lists, or FILE.py:NAME.")
+    ],
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan and start nothing.")
     ] = False,
     as_json: JsonFlag = False,
-    **options: Any,
+    print_extras: Annotated[
+        bool,
+        typer.Option("--print-extras", help="Print the extras that this call needs, and stop."),
+    ] = False,
 ) -> None:
-    """Run one flow, and keep its record."""
+    """Run one flow, and keep its record. `splitrig run FLOW --help` adds that flow's flags."""
     from splitrig.flows._core import runner as _runner
-    from splitrig.flows._core.flow import find_flow
+    from splitrig.flows._core.discovery import find_flow
     from splitrig.flows._record import terminal as _terminal
     from splitrig.flows._record.result import exit_status, to_json
     from splitrig.flows._record.step_summary import step_summary
 
+    if print_extras:
+        print("" if dry_run else ",".join(_extras(flow, named)))
+        return
     if dry_run:
-        plan = _runner.dry_run(find_flow(flow), Options(**options), os.environ)
+        plan = _runner.dry_run(find_flow(flow), named, os.environ)
         (print_json if as_json else _print_plan)(plan)
         return
-    with _terminal.Progress() as progress:
-        result, directory = _runner.execute(
-            find_flow(flow), Options(**options), os.environ, progress
-        )
+    aside = contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout)  # a flow may print
+    with aside, _terminal.Progress() as progress:
+        result, directory = _runner.execute(find_flow(flow), named, os.environ, progress)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with contextlib.suppress(OSError), Path(summary).open("a", encoding="utf-8") as file:
             file.write(step_summary(result))
@@ -53,16 +72,29 @@ def run(
     sys.exit(exit_status(result))
 
 
-@with_options(COMMON | FLEET | {"prefill", "decode"})
-def up(as_json: JsonFlag = False, **options: Any) -> None:
+def _extras(flow: str, named: Mapping[str, Any]) -> list[str]:
+    """None for a call that would be refused: nothing large should be installed for it."""
+    from splitrig.flows._core import settle
+    from splitrig.flows._core.discovery import find_flow
+    from splitrig.flows._core.runner import jobs_for
+
+    try:
+        job, _ = settle.settle(jobs_for(find_flow(flow), named, os.environ))
+        settle.validate(job)
+        return settle.extras(job)
+    except (InputError, UnfitError):
+        return []
+
+
+def up(named: Mapping[str, Any], as_json: JsonFlag = False) -> None:
     """Keep a fleet up until interrupted. Prints one line of JSON when it is ready."""
-    from splitrig.flows._cli.up import UP
+    from splitrig.flows._cli.up import up as flow
     from splitrig.flows._core import runner as _runner
     from splitrig.flows._record import terminal as _terminal
     from splitrig.flows._record.result import exit_status, first_cause
 
     with _terminal.Progress() as progress:
-        result, directory = _runner.execute(UP, Options(**options), os.environ, progress)
+        result, directory = _runner.execute(flow, named, os.environ, progress)
     _terminal.print_error(result, directory)
     if result.error is None and (cause := first_cause(result)):
         print(f"splitrig: {cause}", file=sys.stderr)

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 
 from splitrig.envhelpers import InputError
-from splitrig.flows._core.flow import Job
-from splitrig.flows._trainers.training import Flags, train_flags
+from splitrig.flows._trainers.base import Flags, Trainer, train_flags
 
 # A flag's value is "" when it takes none.
 _MODEL = {
@@ -99,25 +98,25 @@ _OWNED = {
 }
 
 
-def overrides(job: Job) -> Flags:
-    given = train_flags(job.options.train_arg)
+def overrides(trainer: Trainer) -> Flags:
+    given = train_flags(trainer.train_arg)
     for flag in given:
         if flag in _OWNED:
             raise InputError(f"remove {flag} from --train-arg: {_OWNED[flag]}")
     return given
 
 
-def model_flags(job: Job) -> Flags:
+def model_flags(trainer: Trainer) -> Flags:
     """The model's shape, which the conversion and the training must agree on."""
     flags = _flags(_MODEL)
-    if base := job.environ.get("MODEL_ARGS_ROTARY_BASE"):
+    if base := trainer.job.environ.get("MODEL_ARGS_ROTARY_BASE"):
         flags["--rotary-base"] = [base]
-    return flags | {flag: values for flag, values in overrides(job).items() if flag in flags}
+    return flags | {flag: values for flag, values in overrides(trainer).items() if flag in flags}
 
 
-def training_flags(job: Job, of_this_run: Flags) -> Flags:
+def training_flags(trainer: Trainer, of_this_run: Flags) -> Flags:
     fixed = _flags(_ROLLOUT | _OPTIMIZER | _GRPO | _PERFORMANCE | _DELTA | _MISC)
-    return model_flags(job) | fixed | of_this_run | overrides(job)
+    return model_flags(trainer) | fixed | of_this_run | overrides(trainer)
 
 
 def _flags(table: Mapping[str, str]) -> Flags:

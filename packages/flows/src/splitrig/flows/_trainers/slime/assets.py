@@ -3,16 +3,17 @@
 import hashlib
 import shutil
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from splitrig.envhelpers import Guardian, UnfitError, describe_exit
+from splitrig.envhelpers import UnfitError, describe_exit
 from splitrig.flows._assets.drafts import drafted
-from splitrig.flows._assets.models import derived_folder, locate_model, prepare_model
-from splitrig.flows._core.flow import Job, Progress
-from splitrig.flows._core.runner import OWNER_VARIABLE
-from splitrig.flows._trainers.slime import arguments, installation
-from splitrig.flows._trainers.training import as_argv
+from splitrig.flows._assets.models import Progress, derived_folder, locate_model, prepare_model
+from splitrig.flows._trainers.base import Trainer, as_argv
+from splitrig.flows._trainers.slime import arguments
+from splitrig.flows._trainers.slime.installation import Installation
+from splitrig.pdserver import Rig
 
 DATASET, DATA_FILE = "zhuzilin/gsm8k", "train.parquet"
 _COLUMNS = {"messages", "label"}
@@ -20,18 +21,13 @@ _TRACKER = "latest_checkpointed_iteration.txt"
 _CONVERSION_SECONDS = 3600
 
 
-def prepare(job: Job, progress: Progress) -> None:
+def prepare(trainer: Trainer, found: Installation, progress: Progress) -> None:
     """Downloads come first, so that a host without GPUs or slime still fills the cache."""
-    given = arguments.overrides(job)
-    if uses_dataset(job):
+    given = arguments.overrides(trainer)
+    if not trainer.prompts and "--prompt-data" not in given:
         _fetch_dataset(progress)
     if "--ref-load" not in given:
-        located = locate_model(job.options.model or job.profile.model)
-        _convert(job, prepare_model(located), progress)
-
-
-def uses_dataset(job: Job) -> bool:
-    return not job.options.prompts and "--prompt-data" not in arguments.overrides(job)
+        _convert(trainer, found, prepare_model(locate_model(trainer.job.spec.model)), progress)
 
 
 def dataset_path() -> Path:
@@ -41,11 +37,11 @@ def dataset_path() -> Path:
     return hub.locate(DATASET, "dataset") / DATA_FILE
 
 
-def converted_path(job: Job, model: Path) -> Path:
+def converted_path(trainer: Trainer, model: Path) -> Path:
     """Named after all that the conversion depends on, so that a stale one is never found."""
     files = [(file.name, file.stat()) for file in sorted(model.glob("*.safetensors"))]
     weights = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files]
-    source = repr((model.resolve(), weights, arguments.model_flags(job)))
+    source = repr((model.resolve(), weights, arguments.model_flags(trainer)))
     key = hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
     return derived_folder("torch-dist-v1") / key
 
@@ -73,11 +69,11 @@ def _fetch_dataset(progress: Progress) -> None:
         raise UnfitError(f"slime cannot read {DATA_FILE} of {DATASET}: {fault}. Give --prompts")
 
 
-def _convert(job: Job, model: Path, progress: Progress) -> None:
-    done = converted_path(job, model)
+def _convert(trainer: Trainer, found: Installation, model: Path, progress: Progress) -> None:
+    done = converted_path(trainer, model)
     if _is_whole(done):
         return
-    found = installation.require(job, "torch")
+    found.require("torch")
     lock = FileLock(done.with_suffix(".lock"), timeout=_CONVERSION_SECONDS)
     try:
         held = lock.acquire(timeout=0)
@@ -95,7 +91,7 @@ def _convert(job: Job, model: Path, progress: Progress) -> None:
         for stale in (done, *done.parent.glob(f".{done.name}.*")):
             shutil.rmtree(stale, ignore_errors=True)
         with drafted(done) as draft:
-            _run_converter(job, found, model, draft, done.with_suffix(".log"), progress)
+            _run_converter(trainer, found, model, draft, done.with_suffix(".log"), progress)
     progress(f"converted the model: {done}")
 
 
@@ -105,24 +101,32 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _run_converter(
-    job: Job,
-    found: installation.Installation,
+    trainer: Trainer,
+    found: Installation,
     model: Path,
     save: Path,
     log: Path,
     progress: Progress,
 ) -> None:
-    owner, gpus = job.environ.get(OWNER_VARIABLE, ""), job.profile.train_gpus
-    guardian = Guardian(environ=job.environ, also_watch=int(owner) if owner.isdecimal() else None)
-    timeout, label = job.options.lease_timeout, "Megatron conversion"
-    with guardian, guardian.lease(gpus, 1, timeout, label, progress) as lease:
-        flags = arguments.model_flags(job) | {"--hf-checkpoint": [model], "--save": [save]}
+    job, gpus = trainer.job, trainer.job.profile.train_gpus
+
+    def listener(event: dict[str, Any]) -> None:
+        if event["event"] == "progress":
+            progress(event["text"])
+
+    timeout, label = job.flags["lease_timeout"], "Megatron conversion"
+    with (
+        Rig(environ=job.environ, listener=listener) as rig,
+        rig.reserve(None, gpus={"train": gpus}, lease_timeout=timeout, label=label) as placement,
+    ):
+        lease = placement.lease
+        flags = arguments.model_flags(trainer) | {"--hf-checkpoint": [model], "--save": [save]}
         argv = (
             *(found.python, "-m", "torch.distributed.run", "--nproc-per-node", str(gpus)),
-            *("--master-addr", "127.0.0.1", "--master-port", str(lease.ports[0])),
+            *("--master-addr", "127.0.0.1", "--master-port", str(lease.add_ports())),
             *(str(found.slime / "tools/convert_hf_to_torch_dist.py"), *as_argv(flags)),
         )
-        env = {**lease.environment, "PYTHONPATH": found.ahead_of(job.environ)}
+        env = {**lease.environment, "PYTHONPATH": found.extended_pythonpath}
         env["TMPDIR"] = str(lease.scratch())
         log.unlink(missing_ok=True)
         progress(f"converting the model for Megatron on {gpus} GPUs; the log is {log}")

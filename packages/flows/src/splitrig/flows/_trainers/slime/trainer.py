@@ -1,55 +1,86 @@
-"""slime as the trainer of ``external_pd``. Its launch helpers kill by name, so none is called."""
+"""slime as the trainer. Its launch helpers kill by name, so none is called."""
 
 import contextlib
 import json
 import re
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Annotated, Any
 
 from splitrig.envhelpers import Device, InputError
 from splitrig.flows._assets.prompts import read_prompts
-from splitrig.flows._core.flow import Job
 from splitrig.flows._core.run import Run
+from splitrig.flows._trainers.base import Flags, Trainer, as_argv, refusals
 from splitrig.flows._trainers.ray_job import LOOPBACK, RayHead, job_plan
-from splitrig.flows._trainers.slime import arguments, assets, installation
-from splitrig.flows._trainers.training import ROLLOUTS, Flags, Folders, as_argv, refusals
+from splitrig.flows._trainers.slime import arguments, assets
+from splitrig.flows._trainers.slime.installation import Installation
 from splitrig.pdserver import FleetError
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan, child_env
-from splitrig.pdserver._fleet.fleet import FleetPlan
-from splitrig.weightsync._checkpoint import INDEX
+from splitrig.pdserver.seams import ProcessPlan, engine_of
+from splitrig.weightsync import INDEX
 
 _FLAG_CHECK = Path(__file__).with_name("flag_check.py")
 _EXTERNAL_RAY, _SUBMIT = "SLIME_SCRIPT_EXTERNAL_RAY", "SLIME_SCRIPT_ENABLE_RAY_SUBMIT"
 _PROXIES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 _BOXED = "\nGive the final answer in \\boxed{}."  # slime's math reward reads nothing else
+_PROMPTS = "prompts.jsonl"
 _CHECK_SECONDS = 900
 _ROLLOUT_SECONDS = 1800
 _LOOK_SECONDS = 0.5
 
 
-def validate(job: Job) -> None:
-    arguments.overrides(job)
-    if job.options.launcher == "direct":
-        raise InputError("slime runs only on Ray; leave --launcher out")
-    if job.simulated_engine and not job.options.model:
-        raise InputError("slime cannot convert the simulator's model; name one with --model")
-
-
-class SlimeTrainer:
+@dataclass
+class Slime(Trainer):
     """Ray starts beside the engines. The job follows them, as slime calls them while it parses."""
 
-    exports = None
+    slime_dir: Annotated[Path | None, "slime's checkout. Default: its image's."] = None
+    slime_python: Annotated[
+        Path | None, "The interpreter that has slime. Default: its image's."
+    ] = None
+    megatron_dir: Annotated[Path | None, "Megatron-LM's checkout. Default: as for slime."] = None
 
-    def __init__(self, run: Run, planned: FleetPlan, folders: Folders) -> None:
-        self._run, self._deltas = run, folders.deltas
-        self._found = found = installation.locate(run.job)
-        self._prompts = run.work / "prompts.jsonl"
-        environ, gpus = run.job.environ, run.gpus["train"]
+    @cached_property
+    def _found(self) -> Installation:
+        return Installation(self.slime_dir, self.megatron_dir, self.slime_python, self.job.environ)
+
+    @property
+    def _hub_model(self) -> bool:
+        """Whether the engine serves real checkpoints, which slime can convert."""
+        return engine_of(self.job.asked).write_model is None
+
+    def fleet(self) -> dict[str, Any]:
+        """slime's patched SGLang is the engine, unless another was named."""
+        own = self._hub_model and not self.job.asked.engine_python and self._found.interpreter
+        return super().fleet() | ({"engine_python": own} if own else {})
+
+    def lacks(self) -> list[str]:
+        missing = self._found.lacks()
+        if "profile" in self.job.named:
+            return [] if self.job.dry else missing
+        return missing or ([] if self._hub_model else ["must be named to run on the simulator"])
+
+    def validate(self) -> None:
+        arguments.overrides(self)
+        if self.launcher == "direct":
+            raise InputError("slime runs only on Ray; leave --launcher out")
+        if not self._hub_model and "model" not in self.job.named:
+            raise InputError("slime cannot convert the simulator's model; name one with --model")
+        super().validate()
+
+    def require(self) -> None:
+        self._found.require("ray")
+
+    def prepare(self, progress: Callable[[str], None]) -> None:
+        assets.prepare(self, self._found, progress)
+
+    def plan(self, run: Run) -> list[ProcessPlan]:
+        found, environ, gpus = self._found, self.job.environ, run.placement.gpus["train"]
         master = environ.get("MASTER_ADDR") or LOOPBACK
         router = environ.get("SLIME_HOST_IP") or LOOPBACK
-        env = {**child_env(planned.sites["router"].host, gpus), **dict.fromkeys(_PROXIES)}
+        env = {**run.placement.env(gpus), **dict.fromkeys(_PROXIES)}
         direct = ",".join(dict.fromkeys([*str(env["no_proxy"]).split(","), master, router]))
         env |= {"no_proxy": direct, "NO_PROXY": direct}
         job_env = {
@@ -62,7 +93,7 @@ class SlimeTrainer:
             "no_proxy": direct,
             "NO_PROXY": direct,
         }
-        argv = as_argv(arguments.training_flags(run.job, self._flags(planned, folders, router)))
+        argv = as_argv(arguments.training_flags(self, self._flags(run, router)))
         check = (found.python, str(_FLAG_CHECK), *argv)
         self._check = ProcessPlan("flag-check", check, env | job_env, gpus=gpus)
 
@@ -74,23 +105,22 @@ class SlimeTrainer:
         else:
             self._head = RayHead(run, found.python, env, gpus, master)
             job = self._head.job(command, job_env)
-        self._job = job if _is_on(environ, _SUBMIT, default=True) else None
-        self.plans = [p for p in (self._check, self._head and self._head.plan, self._job) if p]
+        self._submitted = job if _is_on(environ, _SUBMIT, default=True) else None
+        return [p for p in (self._check, self._head and self._head.plan, self._submitted) if p]
 
-    def _flags(self, planned: FleetPlan, folders: Folders, router: str) -> Flags:
-        run = self._run
+    def _flags(self, run: Run, router: str) -> Flags:
         flags: Flags = {
             "--hf-checkpoint": [run.model],
-            "--ref-load": [assets.converted_path(run.job, run.model)],
-            "--prompt-data": [self._prompts if run.options.prompts else assets.dataset_path()],
-            "--num-rollout": [ROLLOUTS],
+            "--ref-load": [assets.converted_path(self, run.model)],
+            "--prompt-data": [run.work / _PROMPTS if self.prompts else assets.dataset_path()],
+            "--num-rollout": [self.rollouts],
             "--rollout-external-engine-addrs": [
-                str(engine.url).removeprefix("http://") for engine in planned.engines
+                str(engine.url).removeprefix("http://") for engine in run.plan.engines
             ],
-            "--sglang-router-port": [run.lease.add_ports(host=router)],
-            "--update-weight-disk-dir": [folders.deltas],
-            "--update-weight-local-checkpoint-dir": [folders.local],
-            "--actor-num-gpus-per-node": [len(run.gpus["train"])],
+            "--sglang-router-port": [run.placement.lease.add_ports(host=router)],
+            "--update-weight-disk-dir": [self.deltas],
+            "--update-weight-local-checkpoint-dir": [self.local],
+            "--actor-num-gpus-per-node": [len(run.placement.gpus["train"])],
         }
         if run.job.environ.get("WANDB_API_KEY"):  # wandb reads it there; --wandb-key is printed
             commit = run.job.environ.get("GITHUB_COMMIT_NAME")
@@ -104,20 +134,21 @@ class SlimeTrainer:
         return flags
 
     @contextlib.contextmanager
-    def started(self) -> Iterator[None]:
-        run, found = self._run, self._found
+    def started(self, run: Run) -> Iterator[None]:
+        found = self._found
+        self.plan(run)
         run.note("slime", f"{found.slime} with {found.megatron}, run by {found.python}")
         if self._head is None:
             run.warn(
                 f"{_EXTERNAL_RAY} is set, so the job runs on your Ray, outside the lease: keep "
                 "that Ray off the engines' GPUs"
             )
-        if run.options.prompts:
+        if self.prompts:
             rows = (
                 {"messages": [{"role": "user", "content": p.question + _BOXED}], "label": p.label}
-                for p in read_prompts(run.options.prompts)
+                for p in read_prompts(self.prompts)
             )
-            self._prompts.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            (run.work / _PROMPTS).write_text("".join(json.dumps(row) + "\n" for row in rows))
         with (
             refusals("flag-check"),
             refusals("trainer"),
@@ -126,17 +157,16 @@ class SlimeTrainer:
             self._checking = run.start(self._check)
             yield
 
-    def train(self) -> None:
-        run = self._run
+    def train(self, run: Run) -> None:
+        """The replies pass through slime's own router, so their versions are not seen."""
         run.step("checking slime's flags")
         run.watch.wait(self._checking.exited, _CHECK_SECONDS, "slime to parse its arguments")
-        if self._job is None:
+        if self._submitted is None:
             raise FleetError(f"{_SUBMIT} is off, so no job was submitted and nothing was trained")
-        run.see("rollout_versions", None)  # they pass through slime's router, unseen
-        process = run.start(self._job)
-        for version in range(1, ROLLOUTS + 1):
-            run.step(f"rollout {version}/{ROLLOUTS}")
-            published = self._deltas / f"weight_v{version:06}" / INDEX
+        process = run.start(self._submitted)
+        for version in range(1, self.rollouts + 1):
+            run.step(f"rollout {version}/{self.rollouts}")
+            published = self.deltas / f"weight_v{version:06}" / INDEX
             deadline = time.monotonic() + _ROLLOUT_SECONDS
             while not published.exists() and not run.watch.done(process.exited, _LOOK_SECONDS):
                 if time.monotonic() > deadline:

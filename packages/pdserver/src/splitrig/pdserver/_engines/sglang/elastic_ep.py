@@ -1,33 +1,37 @@
-"""Drives an elastic expert-parallel deployment: start it, scale it up, and probe its ranks."""
+"""Drives an elastic expert-parallel deployment: scales it up, and probes its ranks."""
 
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from splitrig.envhelpers import Device, InputError, Process, UnfitError
-from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS, ProcessPlan
+from splitrig.envhelpers import InputError, UnfitError
+from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS
 from splitrig.pdserver._engines.sglang.elastic_ep_plan import (
     RENDEZVOUS_PORTS,
     SHAPES,
-    ElasticPlan,
-    Settings,
     Step,
     plan_elastic,
+    read_settings,
 )
-from splitrig.pdserver._engines.sglang.install import Install
+from splitrig.pdserver._engines.sglang.install import find_install
 from splitrig.pdserver._fleet.client import Client, RequestError
-from splitrig.pdserver._fleet.watch import FleetError, Watch, in_background
-from splitrig.pdserver._placement.site import Site
+from splitrig.pdserver._fleet.fleet import Fleet
+from splitrig.pdserver._fleet.member import PROBE_SECONDS
+from splitrig.pdserver._fleet.plan import FleetPlan
+from splitrig.pdserver._fleet.spec import FleetSpec
+from splitrig.pdserver._fleet.watch import FleetError
+from splitrig.pdserver._fleet.work import in_background
+from splitrig.pdserver._placement.base import Placement
+from splitrig.pdserver._placement.local import Local
 
 # Longer than SGLang's own --elastic-ep-scale-timeout, so that its account of a stall comes first.
 SCALE_SECONDS = 660.0
 
 _REQUEST_SECONDS = 60.0
-_PROBE_SECONDS = 10.0
 _PING_REST_SECONDS = 0.02
 _PASSAGE = (
     "The answer is simple. Water boils at one hundred degrees, a week has seven days, and the "
@@ -47,77 +51,70 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Scaling:
+    """One scale-up: the size that was asked for, and the size and phase that it came to rest in."""
+
+    new: int
+    size: int
+    phase: str
     seconds: float
     phases: tuple[str, ...]  # those that polling saw
     traffic: Traffic
 
 
-def require_elastic_ep(install: Install) -> None:
-    if not install.release.elastic_ep:
-        raise UnfitError(f"SGLang {install.version} has no elastic scale-up; use 0.5.23 or later")
+class ElasticEp:
+    """A primary and its joiners, planned on a placement's GPUs of the role ``ranks``.
 
+    Give ``plan`` to ``Rig.fleet``, then call ``scale`` for each size of the shape but the first.
+    """
 
-def lease_plans(
-    site: Site, settings: Settings, shapes: Sequence[str], gpus: Sequence[Device]
-) -> dict[str, ElasticPlan]:
-    """A plan for each shape. They share the GPUs, so they run one after another."""
-    require_elastic_ep(site.host.install)
-    return {
-        shape: plan_elastic(
-            site.spec,
-            site.host,
-            settings,
+    SHAPES: Mapping[str, tuple[int, ...]] = SHAPES
+
+    def __init__(
+        self, placement: Placement, spec: FleetSpec, shape: str, environ: Mapping[str, str]
+    ) -> None:
+        assert isinstance(placement, Local), "only this host offers the capability `engine`"
+        self.require(spec, environ)
+        planned = plan_elastic(
+            spec,
+            placement.host,
+            read_settings(environ),
             shape,
-            gpus=gpus,
-            rendezvous=site.take_ports(RENDEZVOUS_PORTS),
-            blocks=[site.take_ports(ENGINE_PORTS) for _ in SHAPES[shape]],
+            gpus=placement.gpus.get("ranks", ()),
+            rendezvous=placement.take_ports(RENDEZVOUS_PORTS),
+            blocks=[placement.take_ports(ENGINE_PORTS) for _ in SHAPES[shape]],
         )
-        for shape in shapes
-    }
+        self.plan = FleetPlan(spec, placement, [planned.primary])
+        self.processes = planned.processes
+        self.url = str(planned.primary.url)
+        self._steps = {step.new: step for step in planned.steps}
+        self._client, self._watch = Client(self.url), placement.watch
 
+    @staticmethod
+    def model(environ: Mapping[str, str]) -> str:
+        """The model that SGLang's own test would take. Wrong variables of that test raise."""
+        return read_settings(environ).model
 
-class Deployment:
-    """A primary and its joiners. Every call ends at once when any of them dies."""
+    @staticmethod
+    def require(spec: FleetSpec, environ: Mapping[str, str]) -> None:
+        install = find_install(spec.engine_python, spec.sglang_src, environ)
+        if not install.release.elastic_ep:
+            raise UnfitError(
+                f"SGLang {install.version} has no elastic scale-up; use 0.5.23 or later"
+            )
 
-    def __init__(self, plan: ElasticPlan, site: Site, logs: Path, watch: Watch) -> None:
-        self.plan, self._site, self._logs, self._watch = plan, site, logs, watch
-        self._processes: list[Process] = []
-        self.client = Client(str(plan.primary.url))
-
-    def start(self) -> None:
-        """Start the primary; returns once it has generated."""
-        primary = self.plan.primary
-        process = self._launch(primary)
-
-        def serves() -> object:
-            self.client.get("/health", timeout=_PROBE_SECONDS)
-            if stranger := self._site.stranger_on(primary.ports[0], process):
-                raise FleetError(f"{primary.url} is answered by {stranger}, not by {primary.name}")
-            return self.client.generate("Hello", max_new_tokens=4, timeout=_REQUEST_SECONDS)
-
-        what = f"{primary.name} to serve (see {process.log})"
-        self._watch.until(serves, self._site.spec.start_timeout, what)
-        self._watch.emit("healthy", name=primary.name)
-
-    def stop(self) -> None:
-        """Joiners go first, newest to oldest, so that none outlives what it joined."""
-        for process in self._processes:
-            self._watch.excuse(process)
-        while self._processes:
-            self._processes.pop().stop(grace=0)
-
-    def scale(self, step: Step, *, timeout: float = SCALE_SECONDS) -> Scaling:
-        """Start the step's joiner and scale under traffic. Any other end is a ``FleetError``."""
+    def scale(self, fleet: Fleet, size: int, *, timeout: float | None = None) -> Scaling:
+        """Start a joiner and scale under traffic. A refusal, error or stall is a ``FleetError``."""
+        step, timeout = self._steps[size], timeout or SCALE_SECONDS
         if step.log:
-            _link_log(self._logs / f"{step.joiner.name}.log", step.log)
-        joiner = self._launch(step.joiner)
+            _link_log(self.plan.placement.logs / f"{step.joiner.name}.log", step.log)
+        joiner = fleet._launch(step.joiner)
         self._watch.pause(step.delay)
         began = time.monotonic()
         with self._traffic(timeout) as traffic:
             self._request_scale(step)
-            phases = self._await_scale(step, timeout, joiner)
+            reached, phases = self._await_scale(step, timeout, joiner.log)
             seconds = time.monotonic() - began
-        return Scaling(seconds, phases, traffic)
+        return Scaling(size, reached, phases[-1], seconds, phases, traffic)
 
     def prompt_logprobs(self, rank: int) -> list[float]:
         """One rank's logprobs for a fixed passage.
@@ -140,14 +137,8 @@ class Deployment:
                 return logprobs
         raise RequestError(f"the reply has no logprobs for the prompt: {str(reply)[:300]}")
 
-    def _launch(self, plan: ProcessPlan) -> Process:
-        self._processes.append(self._site.start(plan, self._logs, self._watch))
-        return self._processes[-1]
-
     def _post(self, path: str, body: object) -> Any:
-        return self._watch.call(
-            lambda: self.client.post(path, body, timeout=_REQUEST_SECONDS), None, path
-        )
+        return self._watch.call(lambda: self._client.post(path, body), _REQUEST_SECONDS, path)
 
     def _request_scale(self, step: Step) -> None:
         try:
@@ -157,12 +148,12 @@ class Deployment:
         if (reply.get("old_ep_size"), reply.get("new_ep_size")) != (step.old, step.new):
             raise FleetError(f"asked to scale from {step.old} to {step.new}, it said {reply}")
 
-    def _await_scale(self, step: Step, timeout: float, joiner: Process) -> tuple[str, ...]:
+    def _await_scale(self, step: Step, timeout: float, log: Path) -> tuple[int, tuple[str, ...]]:
         phases: list[str] = []
         what = f"the scale from {step.old} to {step.new}"
 
         def settled() -> Any:
-            state = self.client.get("/is_scaling_elastic_ep", timeout=_PROBE_SECONDS)
+            state = self._client.get("/is_scaling_elastic_ep", timeout=PROBE_SECONDS)
             if state["scale_phase"] not in phases[-1:]:
                 phases.append(state["scale_phase"])
             return state if state["last_error"] or not state["is_scaling_elastic_ep"] else None
@@ -172,14 +163,12 @@ class Deployment:
         except FleetError as error:
             self._watch.check()
             stuck = f"it stayed in the phase {phases[-1]}" if phases else "it reported no phase"
-            raise FleetError(f"{error}: {stuck}. See {joiner.log}") from None
+            raise FleetError(f"{error}: {stuck}. See {log}") from None
         # A failure also reads "not scaling", and its size is wrong too: the cause comes first.
         phase, size = state["scale_phase"], state["effective_ep_size"]
         if state["last_error"]:
             raise FleetError(f"{state['last_error']} ({what} ended in {phase}, at size {size})")
-        if (phase, size) != ("serving_expanded", step.new):
-            raise FleetError(f"{what} ended in {phase}, at size {size}, and gave no error")
-        return tuple(phases)
+        return size, tuple(phases)
 
     @contextlib.contextmanager
     def _traffic(self, timeout: float) -> Iterator[Traffic]:
@@ -190,7 +179,7 @@ class Deployment:
             while True:
                 began = time.monotonic()
                 try:
-                    self.client.generate("ping", max_new_tokens=1, timeout=timeout)
+                    self._client.generate("ping", max_new_tokens=1, timeout=timeout)
                     traffic.served += 1
                 except RequestError as error:
                     traffic.failed += 1
@@ -204,7 +193,7 @@ class Deployment:
             yield traffic
         finally:
             over.set()
-        self._watch.wait(pinging, None, "the last request of the scale-up")
+        self._watch.wait(pinging, timeout + PROBE_SECONDS, "the last request of the scale-up")
 
 
 def _link_log(link: Path, target: Path) -> None:

@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from splitrig.envhelpers import Device, InputError, join_host_port, split_host_port
+from splitrig.pdserver._engines.base import Host, engine_of
 from splitrig.pdserver._engines.sglang.argv import (
     ENGINE_PORTS,
-    Host,
-    ProcessPlan,
+    FATAL,
     bus_ids,
     engine_command,
     engine_env,
 )
+from splitrig.pdserver._fleet.plan import ProcessPlan
 from splitrig.pdserver._fleet.spec import _OWNED, FleetSpec
 
 MODEL = "lmsys/sglang-ci-dsv3-test"
@@ -171,7 +172,7 @@ def plan_elastic(
         port = settings.ports[index] or blocks[index]
         address = "127.0.0.1" if index else settings.host
         argv = [
-            *engine_command(spec, host),
+            *engine_command(host),
             *("--model-path", str(spec.model), "--host", address, "--port", str(port)),
             *("--nccl-port", str(blocks[index] + 1), "--tp-size", str(new - old)),
             *host.install.release.attention_dp_args(new - old),
@@ -186,7 +187,7 @@ def plan_elastic(
             ports += [dist_port + offset for offset in RENDEZVOUS_PORTS]
         if host.fabric and (devices := host.fabric.ib_device(bus_ids(own))):
             argv += ["--mooncake-ib-device", devices]
-        return ProcessPlan(
+        planned = ProcessPlan(
             name=f"{shape}-joiner-{index}" if index else f"{shape}-primary",
             argv=(*argv, *settings.extra_args),
             env={**engine_env(spec, host, own), _DISPATCH_TOKENS: settings.dispatch_tokens},
@@ -195,7 +196,9 @@ def plan_elastic(
             ports=tuple(ports),
             gpus=tuple(own),
             nics=host.fabric.nics(bus_ids(own)) if host.fabric else (),
+            fatal=FATAL,
         )
+        return engine_of(spec)._adapt(planned, host)
 
     def log(index: int) -> Path | None:
         path = settings.joiner_log

@@ -101,7 +101,8 @@ def _source_tree(given: Path) -> str:
 def _git(path: str, *args: str) -> str:
     if shutil.which("git") is None:
         return ""
-    done = subprocess.run(["git", "-C", path, *args], capture_output=True, text=True)
+    argv = ["git", "-C", path, *args]
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=_PROBE_SECONDS)
     return done.stdout.strip() if done.returncode == 0 else ""
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from splitrig.pdserver._fleet.spec import Plugin
+from splitrig.pdserver._fleet.plan import Plugin
 
 _FILE = Path(__file__).with_name("plugin.py")
 FLEET_PLUGINS = (

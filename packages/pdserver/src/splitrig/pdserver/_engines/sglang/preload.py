@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from splitrig.envhelpers import Lease, Template
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan
 from splitrig.pdserver._engines.sglang.overlay import write_overlay
-from splitrig.pdserver._fleet.spec import Plugin
+from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan
 
 _MODULES = (
     "sglang.srt.entrypoints.http_server",

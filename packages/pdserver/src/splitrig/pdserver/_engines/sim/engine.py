@@ -3,9 +3,10 @@
 import argparse
 import asyncio
 import itertools
-import os
-import pkgutil
+import runpy
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -38,6 +39,7 @@ _NO_PEER = "2.2.2.2"
 def parse_flags(argv: list[str]) -> argparse.Namespace:
     parser = server.common_flags("engine")
     add = parser.add_argument
+    add("--sim-plugin", action="append", default=[], help="a file with ROUTE and handle")
     add("--model-path", "--model", required=True)
     add("--served-model-name")
     add("--dtype", default="auto")
@@ -107,8 +109,9 @@ class Engine:
             "POST /update_weights_from_disk": self._update_weights,
             "GET,POST /weights_checker": self._check_weights,
         }
-        if os.environ.get("SPLITRIG_SIM_PULL"):
-            routes["POST /pull_weights"] = self._pull_weights
+        for plugin in map(runpy.run_path, self._args.sim_plugin):
+            if "ROUTE" in plugin:
+                routes[f"POST {plugin['ROUTE']}"] = partial(self._serve_plugin, plugin["handle"])
         return routes | self._ranks.routes() | server.fault_route(self._faults)
 
     async def _health(self, request: web.Request) -> web.Response:
@@ -287,10 +290,11 @@ class Engine:
             {"success": True, "message": "Success.", "ranks": ranks, "per_engine_checksum": overall}
         )
 
-    async def _pull_weights(self, request: web.Request) -> web.Response:
-        pull = pkgutil.resolve_name(os.environ["SPLITRIG_SIM_PULL"])
+    async def _serve_plugin(
+        self, handle: Callable[[object, str], tuple[int, object]], request: web.Request
+    ) -> web.Response:
         body = await read_json(request)
-        status, reply = await asyncio.to_thread(pull, body, self._args.model_path)
+        status, reply = await asyncio.to_thread(handle, body, self._args.model_path)
         return web.json_response(reply, status=status)
 
 

@@ -1,6 +1,6 @@
 """Fleets across the nodes of a Ray cluster.
 
-    driver (sites, nodes)  <->  relay  <-- Ray -->  actor  <->  agent (a Site and its Guardian)
+    driver (placement, nodes)  <->  relay  <-- Ray -->  actor  <->  agent (a Local and its Guardian)
 
 Ray places the work and carries the messages. Only the relay imports it, in a process of its own,
 because Ray ends a driver that loses its cluster. The agent is apart from its actor for a like

@@ -5,6 +5,7 @@ It does what one host does, at the driver's word, and ends all of it when that w
 
 import contextlib
 import dataclasses
+import math
 import os
 import signal
 import socket
@@ -19,11 +20,13 @@ from typing import Any
 import psutil
 
 from splitrig.envhelpers import Guardian, InputError, Process, UnfitError, visible_devices
-from splitrig.pdserver._engines.sglang.argv import Host, ProcessPlan, is_loopback
-from splitrig.pdserver._engines.sglang.preload import Templates
-from splitrig.pdserver._engines.sglang.survey import survey
-from splitrig.pdserver._fleet.spec import FleetSpec, Plugin, Role
-from splitrig.pdserver._fleet.watch import Watch, in_background
+from splitrig.pdserver._engines.base import Host, Survey, engine_of
+from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan, is_loopback
+from splitrig.pdserver._fleet.spec import FleetSpec, Role
+from splitrig.pdserver._fleet.watch import Watch
+from splitrig.pdserver._fleet.work import in_background
+from splitrig.pdserver._placement.base import Order
+from splitrig.pdserver._placement.local import Local, describe
 from splitrig.pdserver._placement.ray.wire import (
     GRACE_SECONDS,
     HELLO_SECONDS,
@@ -32,7 +35,6 @@ from splitrig.pdserver._placement.ray.wire import (
     Outbox,
     build,
 )
-from splitrig.pdserver._placement.site import Site, proportional_bytes, release_and_look
 
 _LOG_SECONDS = 0.1
 _CHUNK_BYTES = 64 * 1024
@@ -46,13 +48,16 @@ class _Reporter(Watch):
         pass
 
 
+class _Share(Local):
+    def _announce(self, spec: FleetSpec, found: Survey) -> None:
+        pass  # the driver does, for all nodes at once
+
+
 class Agent:
     """The driver calls these methods by name, each on a thread of its own."""
 
     def __init__(self, guardian: Guardian, outbox: Outbox, environ: Mapping[str, str]) -> None:
         self._guardian, self._outbox, self._environ = guardian, outbox, environ
-        self._watch = _Reporter(partial(outbox.send, "event"))
-        self._lease = guardian.lease()  # until `open` takes the real one
         self._processes: dict[int, Process] = {}
         self._logs: Path | None = None
         self._sent: dict[Path, int] = {}
@@ -67,7 +72,8 @@ class Agent:
         shared: str | None,
     ) -> list[str]:
         """Why this node cannot serve. ``files`` maps each path that it needs to a size, if any."""
-        self._found = survey(spec, self._environ, address)
+        engine = engine_of(spec)
+        self._found = engine._survey(spec, self._environ, address)
         problems = list(self._found.problems)
         if shared and not _appears(Path(shared)):
             problems.append(
@@ -79,35 +85,45 @@ class Agent:
                 f"it lacks {missing[0]}, or has another file there: "
                 "every node needs the model and splitrig at the same paths as the driver"
             )
-        vendors = {device.vendor for device in visible_devices(self._environ)} if gpus else set()
-        if spec.engine == "sglang" and vendors - {"nvidia"}:
-            problems.append(f"it needs nvidia GPUs, not {vendors.pop()} ones")
-        return problems
+        devices = visible_devices(self._environ) if gpus else []
+        return problems + [f"it {lack}" for lack in engine.lacks(spec, devices, math.inf)]
 
     def open(
         self,
         spec: FleetSpec,
         gpus: int,
-        timeout: float | None,
+        timeout: float,
         plugins: Sequence[Plugin],
-        peers: Sequence[str],
+        peers: tuple[str, ...],
     ) -> tuple[Host, dict[str, Any]]:
-        def waiting(line: str) -> None:
-            self._watch.emit("progress", text=line)
+        def listener(event: dict[str, Any]) -> None:
+            if event["event"] != "step":
+                self._outbox.send("event", event)
 
-        self._lease.release()
-        self._lease = lease = self._guardian.lease(gpus, 0, timeout, "a fleet on Ray", waiting)
-        found, templates = self._found, Templates(lease)
-        self._site = Site(spec, found, lease, lease.gpus, templates, self._environ, plugins, peers)
-        os.chdir(lease.scratch())  # the engines inherit it: see sites.NODE_FOLDER
-        self._logs = lease.scratch() / "logs"
+        order = Order(
+            spec=spec,
+            survey=self._found,
+            gpus={"spare": gpus} if gpus else {},
+            timeout=timeout,
+            label="a fleet on Ray",
+            environ=self._environ,
+            listener=listener,
+            guardian=self._guardian,
+            plugins=plugins,
+        )
+        self._site = site = _Share(order)
+        site.watch, site.host = _Reporter(listener), dataclasses.replace(site.host, peers=peers)
+        os.chdir(site.lease.scratch())  # the engines inherit it: see `OnRay.local_folder`
+        self._logs = site.logs
         facts = {
-            **self._site.describe(),
-            "warnings": [*found.warnings, *_priority_warnings()],
-            "gpus": [{"index": g.index, "uuid": g.uuid, "vendor": g.vendor} for g in lease.gpus],
-            "folder": str(lease.scratch()),
+            **describe(spec, self._found),
+            "warnings": [*self._found.warnings, *_priority_warnings()],
+            "gpus": [
+                {"index": g.index, "uuid": g.uuid, "vendor": g.vendor} for g in site.lease.gpus
+            ],
+            "folder": str(site.lease.scratch()),
         }
-        return self._site.host, facts
+        return site.host, facts
 
     def plan_engine(self, spec: FleetSpec, name: str, role: Role) -> ProcessPlan:
         plan, host = self._site.plan_engine(spec, name, role), self._site.host
@@ -124,12 +140,10 @@ class Agent:
         self._site.give_back(plan)
 
     def preload(self, plan: ProcessPlan) -> None:
-        assert self._logs
-        self._site.preload(plan, self._logs, self._watch)
+        self._site.preload(plan)
 
     def start(self, key: int, plan: ProcessPlan) -> int:
-        assert self._logs
-        process = self._processes[key] = self._site.start(plan, self._logs, self._watch)
+        process = self._processes[key] = self._site.start_server(plan)
 
         def ended(_: object) -> None:
             self.copy_logs()  # first, so that the driver has the end of the log for its error
@@ -145,7 +159,7 @@ class Agent:
         return self._processes[key].pids()
 
     def memory(self, key: int) -> int:
-        return proportional_bytes(self._processes[key])
+        return self._site.memory(self._processes[key])
 
     def send_signal(self, key: int, number: int, group_only: bool) -> None:
         self._processes[key].send_signal(number, group_only=group_only)
@@ -174,7 +188,7 @@ class Agent:
 
     def release(self) -> dict[str, Any]:
         self.copy_logs()
-        return release_and_look(self._lease)
+        return self._site.release()[""] if self._logs else {}
 
     def copy_logs(self) -> None:
         with self._copying, contextlib.suppress(FileNotFoundError):  # they go with the lease

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import InputError, Process, UnfitError
-from splitrig.pdserver._engines.sglang.argv import ProcessPlan
-from splitrig.pdserver._fleet.watch import FleetError, Listener, in_background
+from splitrig.pdserver._fleet.plan import ProcessPlan
+from splitrig.pdserver._fleet.watch import FleetError, Listener
+from splitrig.pdserver._fleet.work import in_background
 from splitrig.pdserver._placement.ray.layout import Machine, Share
 from splitrig.pdserver._placement.ray.wire import GRACE_SECONDS, HELLO_SECONDS, SILENCE_SECONDS
 
-_CALL_SECONDS = 1800.0  # the slowest call digests a checkpoint
+CALL_SECONDS = 1800.0  # the slowest call digests a checkpoint
 _ERRORS = {"unfit": UnfitError, "input": InputError, "error": FleetError}
 
 
@@ -38,12 +39,12 @@ class Node:
         share: Share,
         send: Callable[[bytes], None],
         listener: Listener,
-        logs: Path | None,
     ) -> None:
         self.name, self.address, self.share = machine.name, machine.address, share
         self.build: Future[str] = Future()
         self.lost: NodeLost | None = None
-        self._send, self._listener, self._logs = send, listener, logs
+        self._send, self._listener = send, listener
+        self.logs: Path | None = None  # where copies of its logs go
         self._keys = itertools.count()
         self._mutex = threading.Lock()
         self._expected: dict[int, Future[Any]] = {-1: self.build}
@@ -61,9 +62,9 @@ class Node:
 
     def call(self, method: str, *args: object) -> Any:
         try:
-            return self.ask(method, *args).result(_CALL_SECONDS)
+            return self.ask(method, *args).result(CALL_SECONDS)
         except TimeoutError:
-            raise FleetError(f"waited {_CALL_SECONDS:g} s for '{method}' on {self}") from None
+            raise FleetError(f"waited {CALL_SECONDS:g} s for '{method}' on {self}") from None
 
     def start(self, plan: ProcessPlan, log: Path) -> "RemoteProcess":
         key, exited = self._expect()
@@ -90,10 +91,9 @@ class Node:
                 self._settle(key, _ERRORS[kind](f"{self}: {text}"))
             case "event", event:
                 self._listener({**event, "host": self.name})
-            case "log", name, chunk if self._logs:
-                self._logs.mkdir(parents=True, exist_ok=True)
+            case "log", name, chunk if self.logs:
                 name += f"@{self.name.replace('/', '_')}" if name == "preload" else ""
-                with (self._logs / f"{name}.log").open("ab") as file:
+                with (self.logs / f"{name}.log").open("ab") as file:
                     file.write(chunk)
             case "lost", reason:
                 self.lose(reason)
@@ -111,7 +111,7 @@ class Node:
 
         def left() -> dict[str, Any]:
             try:
-                return dict(reply.result(_CALL_SECONDS))
+                return dict(reply.result(CALL_SECONDS))
             except (FleetError, UnfitError, InputError, TimeoutError) as error:
                 within = SILENCE_SECONDS + GRACE_SECONDS
                 return {"unknown": f"{error}. It ends what it started within {within:g} s"}
@@ -152,13 +152,10 @@ class RemoteProcess(Process):
     def pids(self) -> list[int]:
         return list(self.call("pids"))
 
-    def memory(self) -> int:
-        return int(self.call("memory"))
-
     def send_signal(self, number: int, *, group_only: bool = False) -> None:
         self.call("send_signal", int(number), group_only)
 
     def stop(self, grace: float | None = None) -> None:
         with contextlib.suppress(NodeLost):  # then the node stops it
             self.call("stop", grace)
-        self.exited.exception()
+        self.exited.exception(CALL_SECONDS)

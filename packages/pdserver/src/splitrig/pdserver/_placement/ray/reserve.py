@@ -15,9 +15,10 @@ from typing import Any
 
 from splitrig.envhelpers import Guardian, Lease, UnfitError, describe_exit, split_host_port
 from splitrig.pdserver._fleet.spec import FleetSpec
-from splitrig.pdserver._fleet.watch import Listener, in_background, log_tail
+from splitrig.pdserver._fleet.watch import Listener, log_tail
+from splitrig.pdserver._fleet.work import in_background
 from splitrig.pdserver._placement.ray.layout import Machine, lay_out
-from splitrig.pdserver._placement.ray.nodes import Node, NodeLost
+from splitrig.pdserver._placement.ray.nodes import CALL_SECONDS, Node, NodeLost
 from splitrig.pdserver._placement.ray.wire import (
     BEAT_SECONDS,
     GRACE_SECONDS,
@@ -41,8 +42,11 @@ _RELAY_ENV = {
 class Cluster:
     nodes: Sequence[Node]
     driver_environ: Mapping[str, str]  # what shows the driver just the GPUs that Ray kept for it
-    lease_timeout: float | None
-    homes: dict[str, Node] = dataclasses.field(default_factory=dict)  # of each engine, by its name
+
+    def log_to(self, logs: Path) -> None:
+        logs.mkdir(parents=True, exist_ok=True)
+        for node in self.nodes:
+            node.logs = logs
 
     def ask_all(self, method: str, *args: object) -> dict[str, Future[Any]]:
         return {node.name: node.ask(method, *args) for node in self.nodes}
@@ -53,7 +57,9 @@ class Cluster:
         try:
             yield
         except Exception as error:
-            wait(self.ask_all("ping").values())  # each is answered, or its node is given up
+            wait(
+                self.ask_all("ping").values(), CALL_SECONDS
+            )  # each is answered, or its node is given up
             losses = (node.lost for node in self.nodes if node.lost)
             first = min(losses, key=lambda lost: lost.when, default=error)
             if first is error:
@@ -86,7 +92,7 @@ def reserve(
     environ: Mapping[str, str],
     listener: Listener,
     logs: Path | None,
-    timeout: float | None = None,
+    timeout: float,
     driver_gpus: int = 0,
 ) -> Iterator[Cluster]:
     """Nodes for all of the fleet, or ``UnfitError`` and none. ``timeout`` limits the wait."""
@@ -105,13 +111,13 @@ def reserve(
         by_id, outbox = {machine.id: machine for machine in machines}, Outbox(relay.channel)
         end.callback(outbox.close)
         nodes = {
-            index: Node(by_id[placed[index]], share, partial(outbox.send, index), listener, logs)
+            index: Node(by_id[placed[index]], share, partial(outbox.send, index), listener)
             for index, share in enumerate(shares)
             if share.engines
         }
         relay.serve(nodes, here=next(machine.name for machine in machines if machine.here))
         _require_our_build(list(nodes.values()))
-        cluster = Cluster(list(nodes.values()), driver_environ, timeout)
+        cluster = Cluster(list(nodes.values()), driver_environ)
         try:
             yield cluster
         finally:
@@ -130,7 +136,7 @@ def _require_our_build(nodes: Sequence[Node]) -> None:
     ours, problems = build(), []
     for node in nodes:
         try:
-            if (theirs := node.build.result()) != ours:
+            if (theirs := node.build.result(CALL_SECONDS)) != ours:
                 node.lose("it has another splitrig")  # it might misread anything that we send
                 problems.append(
                     f"{node} has other splitrig code ({theirs}) than this host ({ours}): "
@@ -203,7 +209,7 @@ class _Relay:
         self._line.shutdown(socket.SHUT_WR)
         wait([self._process.exited], GRACE_SECONDS)
         self._process.stop(grace=0)
-        wait(self._listening)  # it must be off the channel before that closes
+        wait(self._listening, _RAY_SECONDS)  # it must be off the channel before that closes
 
     def _last_words(self) -> str:
         if not wait([self._process.exited], GRACE_SECONDS).done:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from splitrig import envhelpers, pdserver, rdma
-from splitrig.pdserver._fleet.watch import in_background
+from splitrig.pdserver._fleet.work import in_background
 
 BEAT_SECONDS = 1.0
 # Either end gives the other up after this long without a message.

@@ -1,0 +1,106 @@
+"""Finds flows: by entry point, in the files that a project lists, and as ``file.py:name``."""
+
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
+import itertools
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from splitrig.envhelpers import InputError
+from splitrig.flows._core.flow import Flow
+from splitrig.flows._core.profiles import read_project
+
+_GROUP = "splitrig.flows"
+
+
+def list_flows() -> list[str]:
+    """The flows that ``splitrig run`` finds by name from the working directory."""
+    return sorted(_loaders())
+
+
+def all_flows() -> list[Flow]:
+    return [load() for _, load in sorted(_loaders().items())]
+
+
+def built_in_flows() -> list[Flow]:
+    points = importlib.metadata.entry_points(group=_GROUP)
+    return [_load_point(point) for point in points if point.module.startswith("splitrig.")]
+
+
+def find_flow(name: str) -> Flow:
+    file, colon, wanted = name.rpartition(":")
+    if colon or name.endswith(".py"):
+        found = _load_file(Path(file or name).expanduser().absolute())
+        if wanted not in found:
+            has = f"its flows are {', '.join(found)}" if found else "it has no @flow() at all"
+            fault = f"{file} has no flow {wanted!r}" if colon else f"name a flow, as in {name}:NAME"
+            raise InputError(f"{fault}; {has}")
+        return found[wanted]
+    if name not in (loaders := _loaders()):
+        raise InputError(
+            f"there is no flow {name!r}; choose from {', '.join(sorted(loaders))}, "
+            "or give FILE.py:NAME"
+        )
+    return loaders[name]()
+
+
+def _loaders() -> dict[str, Callable[[], Flow]]:
+    sources: dict[str, str] = {}
+    loaders: dict[str, Callable[[], Flow]] = {}
+
+    def add(name: str, source: str, load: Callable[[], Flow]) -> None:
+        if sources.setdefault(name, source) != source:
+            raise InputError(
+                f"two flows are named {name}, in {sources[name]} and {source}; rename one"
+            )
+        loaders[name] = load
+
+    for point in importlib.metadata.entry_points(group=_GROUP):
+        add(point.name, point.module, functools.partial(_load_point, point))
+    for path in read_project().flows:
+        for name, found in _load_file(path).items():
+            if found.drive.__code__.co_filename == str(path) or name not in loaders:  # or imported
+                add(name, str(path), functools.partial(find_flow, f"{path}:{name}"))
+    return loaders
+
+
+def _load_point(point: importlib.metadata.EntryPoint) -> Flow:
+    with _importing(point.value):
+        found = point.load()
+    if not isinstance(found, Flow) or found.name != point.name:
+        raise InputError(f"the entry point {point.name} = {point.value} is no flow of that name")
+    return found
+
+
+@functools.cache
+def _load_file(path: Path) -> dict[str, Flow]:
+    names = (f"{path.stem}_py{number or ''}".replace(".", "_") for number in itertools.count())
+    name = next(name for name in names if name not in sys.modules)
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"there is no Python file at {path}")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # last, so that its neighbours hide no installed module
+    with _importing(str(path)):
+        spec.loader.exec_module(module)
+    return {value.name: value for value in vars(module).values() if isinstance(value, Flow)}
+
+
+@contextlib.contextmanager
+def _importing(source: str) -> Iterator[None]:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # stdout may be due to hold JSON alone
+            yield
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if frame.filename == source] or frames[-1:]
+        file, line, said = own[-1].filename, own[-1].lineno, str(error)
+        if isinstance(error, SyntaxError):
+            file, line, said = error.filename or source, error.lineno, error.msg
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        where = f"line {line}" if file == source else f"{file}, line {line}"
+        raise InputError(f"{source} does not import: {where}: {kind}{said}") from error

@@ -1,0 +1,146 @@
+"""Evidence, and the checks that judge it. Nothing here looks at the host."""
+
+import dataclasses
+import inspect
+import json
+import math
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from splitrig.envhelpers import InputError
+from splitrig.flows._record.events import Judged, Seen
+from splitrig.flows._record.result import not_reached
+from splitrig.flows._record.store import plain
+
+_LARGEST_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A check's answer. ``ok`` is taken as ``bool`` takes it, so None and 0 fail."""
+
+    ok: bool
+    summary: str
+    details: Mapping[str, Any] = field(default_factory=dict)
+    ran: bool = field(default=True, init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ok", bool(self.ok))
+
+    @classmethod
+    def skipped(cls, why: str, details: Mapping[str, Any] | None = None) -> "Finding":
+        """For a check that this host gives no way to run."""
+        finding = cls(False, f"not run: {why}", details or {})
+        object.__setattr__(finding, "ran", False)
+        return finding
+
+
+Check = Callable[..., Finding]
+
+
+def key_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def encode(evidence: object) -> Seen:
+    """Evidence that would not read back as its class is refused here, not at the run's end."""
+    kind = type(evidence)
+    if not dataclasses.is_dataclass(kind):
+        raise InputError(f"run.see takes an instance of a dataclass, not {evidence!r:.80}")
+    try:
+        value = _strict(msgspec.to_builtins(evidence, enc_hook=_to_builtin, str_keys=True))
+        _decode(value, kind)
+    except (TypeError, NameError, RecursionError, msgspec.ValidationError) as error:
+        raise InputError(
+            f"{kind.__name__} cannot be recorded as it is annotated: {error}"
+        ) from None
+    if len(json.dumps(value)) > _LARGEST_BYTES:
+        raise InputError(
+            f"{kind.__name__} is larger than the limit of {_LARGEST_BYTES >> 20} MiB; "
+            "keep large data in run.dir, and record what the checks need of it"
+        )
+    return Seen(key=key_of(kind), value=value)
+
+
+def _to_builtin(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # numpy's and torch's
+        return value.tolist()
+    if isinstance(value, Path):
+        return str(value)
+    raise TypeError(f"a {type(value).__name__} is not plain data")
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity. As text, they read back as the floats that they were."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _decode(value: Any, kind: type) -> Any:
+    def hook(wanted: type, found: Any) -> Any:
+        if wanted is Path:
+            return Path(found)
+        raise TypeError(f"{wanted.__name__} is not plain data; annotate it as a list or a number")
+
+    return msgspec.convert(value, kind, strict=False, str_keys=True, dec_hook=hook)
+
+
+def wanted_by(check: Check) -> list[tuple[type, bool]]:
+    """For each parameter, its kind of evidence, and whether it takes a list of them all."""
+    hints, wanted = typing.get_type_hints(check), []
+    for name in inspect.signature(check).parameters:
+        many = typing.get_origin(hint := hints.get(name)) is list
+        kind = typing.get_args(hint)[0] if many else hint
+        if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+            raise InputError(
+                f"annotate the check's parameter {name!r} with a dataclass of evidence"
+            )
+        wanted.append((kind, many))
+    if not wanted:
+        raise InputError("a check needs a parameter, annotated with the evidence that it judges")
+    return wanted
+
+
+def judge(seen: Sequence[Seen], checks: Mapping[str, Check]) -> list[Judged]:
+    return [_judge_one(name, check, seen) for name, check in checks.items()]
+
+
+def _judge_one(name: str, check: Check, seen: Sequence[Seen]) -> Judged:
+    """Evidence that was seen several times is judged each time. Two such kinds go in pairs."""
+    try:
+        columns = []
+        for kind, many in wanted_by(check):
+            values = [_decode(event.value, kind) for event in seen if event.key == key_of(kind)]
+            if not values:
+                return not_reached(name, kind.__name__)
+            columns.append([values] if many else values)
+        times = max(map(len, columns))
+        rows = zip(*(c * times if len(c) == 1 else c for c in columns), strict=True)
+        finding = _together(check(*row) for row in rows)
+        evidence = plain({**finding.details, "summary": str(finding.summary)})
+    except BaseException as error:  # pytest.fail and sys.exit raise no Exception
+        said = f"{type(error).__name__}: {error}".removesuffix(": ")
+        return Judged(name=name, ok=False, evidence={"summary": f"the check raised {said}"})
+    return Judged(name=name, ok=finding.ok if finding.ran else None, evidence=evidence)
+
+
+def _together(answers: Iterable[object]) -> Finding:
+    findings = []
+    for answer in answers:
+        if not isinstance(answer, Finding):
+            raise TypeError(f"it returned {answer!r:.80}, not a Finding")
+        findings.append(answer)
+    ran = [finding for finding in findings if finding.ran]
+    if len(findings) == 1 or not ran:
+        return findings[0]
+    failed = [finding for finding in ran if not finding.ok]
+    summary = "; ".join(str(finding.summary) for finding in failed or findings)
+    return Finding(not failed, summary, {"each": [finding.details for finding in findings]})

@@ -1,0 +1,102 @@
+"""The flags of a run: those that flows share, and how parameters become more."""
+
+import dataclasses
+import inspect
+import re
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+Flags = dict[str, inspect.Parameter]
+
+
+@dataclasses.dataclass
+class _Common:
+    profile: Annotated[
+        str | None,
+        "cpu, gpu, slime or one of yours. Default: the largest that this host is equipped for.",
+    ] = None
+    runs_dir: Annotated[Path, "Gets a directory for each run."] = Path("runs")
+    lease_timeout: Annotated[
+        float, Option(min=0, help="Seconds to wait for GPUs that others hold.")
+    ] = 3600.0
+
+
+@dataclasses.dataclass
+class _Engine:
+    engine: Annotated[
+        Literal["sglang", "sim"], "sim is a simulator, and proves nothing of SGLang."
+    ] = "sglang"
+    model: Annotated[str | None, "A Hub name or a directory. Default: the profile's."] = None
+    require_rdma: Annotated[
+        bool, Option("--require-rdma", help="Refuse TCP, and fail unless the KV moves by RDMA.")
+    ] = False
+    engine_python: Annotated[Path | None, "The interpreter that has your SGLang."] = None
+    sglang_src: Annotated[Path | None, "An SGLang checkout, in place of the installed one."] = None
+
+
+@dataclasses.dataclass
+class _Fleet(_Engine):
+    prefill: Annotated[int, "How many prefill engines."] = 1
+    decode: Annotated[int, "How many decode engines."] = 1
+    prefill_arg: Annotated[list[str] | None, "Passed to each prefill engine; repeatable."] = None
+    decode_arg: Annotated[list[str] | None, "Passed to each decode engine; repeatable."] = None
+    transfer: Annotated[
+        Literal["auto", "mooncake", "nixl"],
+        "What moves the KV cache. auto: Mooncake where it loads, else NIXL.",
+    ] = "auto"
+    launch: Annotated[
+        Literal["auto", "fast", "stock"],
+        "fast forks engines from one import of SGLang. auto: where that is proven.",
+    ] = "auto"
+    ray_address: Annotated[str | None, "Run the engines on this Ray cluster, as HOST:PORT."] = None
+    spread: Annotated[
+        bool, Option("--spread", help="Put prefill and decode on different nodes of the cluster.")
+    ] = False
+
+
+def flags_of(source: Callable[..., object]) -> Flags:
+    """A flag for each parameter with a default. Text in ``Annotated`` is its help."""
+    hints, flags = typing.get_type_hints(source, include_extras=True), {}
+    for name, parameter in inspect.signature(source).parameters.items():
+        if (default := parameter.default) is not parameter.empty:
+            kind = hints.get(name, str if default is None else type(default))
+            if typing.get_origin(kind) is Annotated and isinstance(kind.__metadata__[0], str):
+                kind = Annotated[kind.__origin__, Option(help=kind.__metadata__[0])]
+            flags[name] = parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=kind)
+    return flags
+
+
+COMMON, ENGINE, FLEET = flags_of(_Common), flags_of(_Engine), flags_of(_Fleet)
+RESERVED = {*COMMON, *FLEET, "flow", "dry_run", "json", "as_json", "help", "print_extras", "job"}
+
+
+def fleet_fields(named: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a ``FleetSpec`` that these flags set."""
+    fields = {name: named[name] for name in FLEET if name in named}
+    for name in fields.keys() & {"prefill_arg", "decode_arg"}:
+        fields[f"{name}s"] = passed_on(fields.pop(name))
+    return fields
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def passed_on(values: Sequence[str] | None) -> list[str]:
+    """The arguments of a repeatable flag.
+
+    ``"--page-size 16"`` is split at its spaces; JSON, or what follows a flag's ``=``, is not.
+    """
+    args = []
+    for value in values or ():
+        for part in re.split(r"\s+(?=--\w)", value) if value.startswith("--") else [value]:
+            name, *rest = part.split(maxsplit=1) or [part]
+            if not name.startswith("--") or "=" in name:
+                args.append(part)
+            else:
+                args += [name, *rest] if rest and rest[0][0] in "{[" else part.split()
+    return args

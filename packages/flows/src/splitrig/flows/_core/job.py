@@ -1,0 +1,147 @@
+"""A flow as it was asked for, and the parts that it uses."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from splitrig.envhelpers import InputError
+from splitrig.flows._core.flags import flag, flags_of, fleet_fields
+from splitrig.flows._core.flow import Flow
+from splitrig.flows._core.profiles import Profile, layered
+from splitrig.pdserver import FleetSpec
+from splitrig.pdserver.seams import Plugin, ProcessPlan, engine_of, gpu_roles, spec_from
+
+if TYPE_CHECKING:
+    from splitrig.flows._core.run import Run
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is settled before anything starts."""
+
+    _flow: Flow
+    profile: Profile
+    named: Mapping[str, Any]  # the flags that were given
+    environ: Mapping[str, str]
+    work: Path = Path("work")  # the run's folder for large files, which does not exist yet
+    dry: bool = False
+
+    @cached_property
+    def flags(self) -> Mapping[str, Any]:
+        """Every flag that the flow takes, as given or by default."""
+        return {name: self.named.get(name, p.default) for name, p in self._flow.flags().items()}
+
+    @cached_property
+    def asked(self) -> FleetSpec:
+        """The fleet of the profile and the flags alone, before the flow and its parts add to it."""
+        return self._spec_with()
+
+    @cached_property
+    def spec(self) -> FleetSpec:
+        """The fleet to run. Its model is still a name, if it was given as one."""
+        own = self._flow.fleet or {}
+        if callable(own):
+            known = {**self.flags, "job": self}
+            for name in (wanted := inspect.signature(own).parameters).keys() - known.keys():
+                raise InputError(f"the fleet function takes {name!r}, which is no flag or `job`")
+            own = own(**{name: known[name] for name in wanted})
+        return self._spec_with(*(part.fleet() for part in self._parts), own)
+
+    def _spec_with(self, *layers: Mapping[str, Any]) -> FleetSpec:
+        below = {"model": self.profile.model or "", **self.profile.fleet}
+        spec = spec_from(layered(below, *layers, fleet_fields(self.named)))
+        if engine_of(spec).write_model and "model" not in self.named:
+            return dataclasses.replace(spec, model=self.work / "model")
+        return spec
+
+    @cached_property
+    def _parts(self) -> list["Part"]:
+        kinds = [part._for(self.profile) for part in self._flow.uses]
+        taken = {name for kind in kinds for name in flags_of(kind)} | self._flow.parameters.keys()
+        for part in self._flow.uses:
+            for other in part._kinds():
+                for name in sorted(flags_of(other).keys() & self.named.keys() - taken):
+                    if self.named[name] != flags_of(other)[name].default:
+                        raise InputError(
+                            f"{flag(name)} is for {other._about()}, "
+                            f"which profile {self.profile.name} does not use"
+                        )
+        return [kind(self, **{name: self.flags[name] for name in flags_of(kind)}) for kind in kinds]
+
+    @property
+    def _engines(self) -> FleetSpec | None:
+        return self.spec if self._flow.serves else None
+
+    @cached_property
+    def _gpus(self) -> dict[str, int]:
+        roles = {role: n for part in self._parts for role, n in part.gpus().items() if n}
+        return roles | (gpu_roles(self.spec) if self._flow.fleet is not None else {})
+
+
+@dataclass
+class Part:
+    """Something that a flow uses beside its fleet. Each field with a default is a flag.
+
+    The methods are called in the order in which they stand here, and each may be left out.
+    """
+
+    job: Job
+
+    needs: ClassVar[frozenset[str]] = frozenset()  # as a flow's
+    devices: ClassVar[tuple[str, ...]] = ("cuda", "cpu")  # of the profiles that it runs under
+    _trains: ClassVar = False
+
+    def fleet(self) -> Mapping[str, Any]:
+        """The fields of ``FleetSpec`` that it needs. Go by ``job.asked`` here."""
+        return {}
+
+    def gpus(self) -> Mapping[str, int]:
+        """How many it takes, by a role of its own naming. ``run.placement.gpus`` then has them."""
+        return {}
+
+    def lacks(self) -> Sequence[str]:
+        """Why this host cannot run it, whatever were installed beside splitrig."""
+        return ()
+
+    def validate(self) -> None:
+        """Raise ``InputError`` for a wrong call."""
+
+    def extras(self) -> Sequence[str]:
+        """The extras of splitrig that it needs installed."""
+        return ()
+
+    def require(self) -> None:
+        """Raise ``UnfitError`` if software or data is missing."""
+
+    def prepare(self, progress: Callable[[str], None]) -> None:
+        """Fetch or convert what it needs. ``splitrig prepare-models`` calls this too."""
+
+    def plugins(self) -> Sequence[Plugin]:
+        """What the engines must load."""
+        return ()
+
+    def plan(self, run: "Run") -> Sequence[ProcessPlan]:
+        """Its processes, for ``--dry-run``. It starts nothing and writes nothing."""
+        return ()
+
+    def started(self, run: "Run") -> contextlib.AbstractContextManager[object]:
+        """Encloses the flow, so that slow beginnings overlap with the fleet's."""
+        return contextlib.nullcontext()
+
+    @classmethod
+    def _kinds(cls) -> Sequence[type["Part"]]:
+        """The classes that may stand in for this one."""
+        return [cls]
+
+    @classmethod
+    def _for(cls, profile: Profile) -> type["Part"]:
+        return cls
+
+    @classmethod
+    def _about(cls) -> str:
+        return cls.__name__

@@ -1,0 +1,134 @@
+"""The seam between a flow and its trainer: an outside command that publishes deltas."""
+
+import contextlib
+import importlib.metadata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from splitrig import weightsync
+from splitrig.envhelpers import InputError, UnfitError
+from splitrig.flows._assets.prompts import read_prompts
+from splitrig.flows._core.flags import passed_on
+from splitrig.flows._core.job import Part
+from splitrig.flows._core.profiles import Profile
+from splitrig.flows._core.run import Run
+from splitrig.pdserver import MemberDied
+from splitrig.pdserver.seams import Plugin, placement_of
+
+Flags = dict[str, Sequence[object]]  # flag -> its values
+
+_GROUP = "splitrig.trainers"
+_DEFAULT = "grpo"
+
+
+@dataclass
+class Trainer(Part):
+    """In ``uses``, this stands for the trainer that the profile names.
+
+    A subclass is found by the entry point group ``splitrig.trainers``. One that extends
+    ``fleet`` or ``validate`` calls the method here too.
+    """
+
+    prompts: Annotated[Path | None, "JSONL, JSON, CSV or Parquet. Default: the trainer's own."] = (
+        None
+    )
+    launcher: Annotated[
+        Literal["direct", "ray"] | None,
+        "How the trainer starts. Default: ray for slime, else direct.",
+    ] = None
+    train_arg: Annotated[list[str] | None, "Adds or overrides a trainer argument; repeatable."] = (
+        None
+    )
+
+    rollouts: ClassVar = 3  # each publishes a version
+    needs = frozenset({"weights"})
+    _trains = True
+
+    @property
+    def deltas(self) -> Path:
+        """Where it must publish."""
+        return self.job.work / "deltas"
+
+    @property
+    def local(self) -> Path:
+        """Where it must tell the engines to apply them."""
+        return placement_of(self.job.asked).local_folder(self.job.work / "local")
+
+    @property
+    def exports(self) -> Path | None:
+        """Where it writes its last two versions whole, as ``v<N>/``, if it does."""
+        return None
+
+    def fleet(self) -> dict[str, Any]:
+        env = weightsync.plugin_environment(self.deltas, self.local, self.job.environ)
+        return {"prefill_env": env, "decode_env": env}
+
+    def gpus(self) -> dict[str, int]:
+        return {"train": self.job.profile.train_gpus}
+
+    def validate(self) -> None:
+        if self.prompts:
+            read_prompts(self.prompts)
+
+    def plugins(self) -> list[Plugin]:
+        groups = {"sglang.srt.plugins": "register"}
+        return [Plugin("splitrig_pull_weights", weightsync.plugin_file(), groups)]
+
+    def train(self, run: Run) -> list[list[str | None]] | None:
+        """Train against the fleet, which is up.
+
+        Returns the weight versions that each rollout's replies carried, if it can see them.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define train")
+
+    @classmethod
+    def _kinds(cls) -> list[type[Part]]:
+        points = importlib.metadata.entry_points(group=_GROUP)
+        return [point.load() for point in points] if cls is Trainer else [cls]
+
+    @classmethod
+    def _for(cls, profile: Profile) -> type[Part]:
+        points = importlib.metadata.entry_points(group=_GROUP)
+        if (name := profile.trainer or _DEFAULT) not in points.names:
+            known = ", ".join(sorted(points.names))
+            raise InputError(
+                f"profile {profile.name} has the trainer {name!r}; choose from {known}"
+            )
+        return points[name].load() if cls is Trainer else cls
+
+    @classmethod
+    def _about(cls) -> str:
+        return f"the trainer {cls.__name__.lower()}"
+
+
+def train_flags(given: Sequence[str] | None) -> Flags:
+    """The flags of ``--train-arg``. A value follows its flag after a space, a ``=``, or alone."""
+    flags: Flags = {}
+    values: list[object] | None = None
+    for arg in passed_on(given):
+        if arg.startswith("--"):
+            flag, equals, value = arg.partition("=")
+            flags[flag] = values = [value] if equals else []
+        elif values is None:
+            raise InputError("--train-arg must begin with a flag, as in --train-arg='--lr 1e-5'")
+        else:
+            values.append(arg)
+    return flags
+
+
+def as_argv(flags: Flags) -> list[str]:
+    return [str(word) for flag, values in flags.items() for word in (flag, *values)]
+
+
+@contextlib.contextmanager
+def refusals(name: str) -> Iterator[None]:
+    """The named process's exit statuses 2 and 3 mean what ours do, and its last line says why."""
+    try:
+        yield
+    except MemberDied as died:
+        kind = {2: InputError, 3: UnfitError}.get(died.status or 0)
+        if died.name != name or kind is None:
+            raise
+        raise kind(died.tail.rpartition("\n")[2]) from died

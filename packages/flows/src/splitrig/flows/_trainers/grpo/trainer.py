@@ -1,0 +1,124 @@
+"""The built-in trainer as a run sees it: an outside command and its files."""
+
+import contextlib
+import importlib.util
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from splitrig.envhelpers import InputError, Process, UnfitError
+from splitrig.flows._assets.prompts import generate_prompts, read_prompts
+from splitrig.flows._checks.reference import TORCH_ENV
+from splitrig.flows._core.run import Run
+from splitrig.flows._trainers.base import Trainer, as_argv, refusals, train_flags
+from splitrig.flows._trainers.ray_job import RayHead
+from splitrig.pdserver import FleetError
+from splitrig.pdserver.seams import ProcessPlan, engine_of
+
+_TUNABLE = ("--lr", "--max-new-tokens", "--seed", "--timeout")
+_GENERATED_PROMPTS = 64
+_SILENCE_SECONDS = 1800
+_RELAY_SECONDS = 0.1
+
+
+class Grpo(Trainer):
+    """It starts early, to import and load beside the engines, and waits for its cue."""
+
+    @property
+    def exports(self) -> Path:
+        return self.job.work / "exports"
+
+    def validate(self) -> None:
+        for flag in train_flags(self.train_arg):
+            if flag not in _TUNABLE:
+                raise InputError(
+                    f"the built-in trainer takes {', '.join(_TUNABLE)}, and not {flag}"
+                )
+        super().validate()
+
+    def extras(self) -> list[str]:
+        torch = "engine" if self.job.spec.device == "cpu" else "engine-cuda"
+        return [torch] * self._on_torch() + ["ray"] * (self.launcher == "ray")
+
+    def require(self) -> None:
+        if self._on_torch() and importlib.util.find_spec("transformers") is None:
+            raise UnfitError("the trainer needs torch and transformers: install splitrig[engine]")
+        if self.launcher == "ray" and importlib.util.find_spec("ray") is None:
+            raise UnfitError("--launcher ray needs Ray: install splitrig[ray]")
+
+    def plan(self, run: Run) -> list[ProcessPlan]:
+        router, *engines = run.plan.processes
+        argv: list[object] = [sys.executable, "-m", __package__, "--router", router.url]
+        for engine in engines:
+            argv += ["--engine", engine.url]
+        named = {
+            "--model": run.model,
+            "--prompts": run.work / "prompts.jsonl",
+            "--delta-dir": self.deltas,
+            "--local-checkpoint-dir": self.local,
+            "--export-dir": self.exports,
+            "--events": run.dir / "trainer.jsonl",
+            "--go": run.work / "trainer.go",
+            "--rollouts": self.rollouts,
+            "--device": run.spec.device,
+            "--policy": engine_of(run.spec).policy,
+        }
+        argv += [item for pair in named.items() for item in pair]
+        command = (*map(str, argv), *as_argv(train_flags(self.train_arg)))
+        gpus = run.placement.gpus.get("train", ())
+        env = run.placement.env(gpus) | TORCH_ENV
+        self._head = RayHead(run, sys.executable, env, gpus) if self.launcher == "ray" else None
+        if self._head:
+            return [self._head.plan, self._head.job(command, {})]
+        return [ProcessPlan("trainer", command, env, gpus=gpus)]
+
+    @contextlib.contextmanager
+    def started(self, run: Run) -> Iterator[None]:
+        *_, plan = self.plan(run)
+        given = self.prompts
+        prompts = read_prompts(given) if given else generate_prompts(_GENERATED_PROMPTS, seed=0)
+        rows = ({"question": prompt.question, "label": prompt.label} for prompt in prompts)
+        (run.work / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        if not self._on_torch():
+            run.simulated("trainer")
+        with refusals("trainer"), self._head.running() if self._head else contextlib.nullcontext():
+            self._process = run.start(plan)
+            yield
+
+    def train(self, run: Run) -> list[list[str | None]]:
+        """Give the cue, and copy the trainer's events into the record until it has finished."""
+        run.step("waiting for the trainer")
+        (events := run.dir / "trainer.jsonl").touch()
+        (run.work / "trainer.go").touch()
+        rollouts = []
+        for event in _follow(run, self._process, events):
+            kind = event.pop("event")
+            if kind == "step":
+                run.step(event["text"])
+            else:
+                run.watch.emit("trainer", kind=kind, data=event)
+            if kind == "rollout":
+                rollouts.append(event["weight_versions"])
+        return rollouts
+
+    def _on_torch(self) -> bool:
+        return engine_of(self.job.spec).policy == "torch"
+
+
+def _follow(run: Run, process: Process, path: Path) -> Iterator[dict[str, Any]]:
+    heard = time.monotonic()
+    with path.open("rb") as file:
+        pending = b""
+        while True:
+            finished = run.watch.done(process.exited, _RELAY_SECONDS)
+            *lines, pending = (pending + file.read()).split(b"\n")
+            yield from map(json.loads, lines)
+            if finished:
+                return
+            if lines:
+                heard = time.monotonic()
+            elif time.monotonic() - heard > _SILENCE_SECONDS:
+                raise FleetError(f"the trainer was silent for {_SILENCE_SECONDS} s: {process.log}")

@@ -1,0 +1,122 @@
+"""The seam between a fleet and the programs that serve in it."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from splitrig.envhelpers import Device
+from splitrig.pdserver._engines.sglang.install import Install
+from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan, child_env
+from splitrig.pdserver._fleet.spec import FleetSpec, Role
+from splitrig.rdma import Fabric
+
+_ENGINES = {"sglang": "sglang.adapter:Sglang", "sim": "sim.adapter:Sim"}
+# The variables of the caller's that a plan extends or leaves alone.
+INHERITED = (
+    "GLOO_SOCKET_IFNAME",
+    "MC_TCP_ENABLE_CONNECTION_POOL",
+    "NO_PROXY",
+    "OMP_NUM_THREADS",
+    "PATH",
+    "PYTHONPATH",
+    "SGLANG_PLUGINS",
+    "UCX_NET_DEVICES",
+    "no_proxy",
+)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a spec leaves open, as one host settles it."""
+
+    address: str
+    install: Install
+    backend: str = ""
+    fabric: Fabric | None = None
+    fork: bool = False
+    notes: Mapping[str, str] = field(default_factory=dict)  # topic -> what was chosen, and why
+    warnings: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()  # why the fleet cannot start here; it can still be planned
+
+
+@dataclass(frozen=True)
+class Host:
+    """The facts about one machine that plans are made from."""
+
+    address: str
+    install: Install
+    backend: str  # SGLang's name for the transfer backend
+    scratch: str
+    fabric: Fabric | None = None  # None: KV moves over TCP
+    fork: bool = False
+    overlay: str | None = None
+    plugins: tuple[Plugin, ...] = ()
+    peers: tuple[str, ...] = ()  # the addresses of the fleet's other hosts
+    inherited: Mapping[str, str] = field(default_factory=dict)  # the caller's `INHERITED`
+
+    def env(self, gpus: Sequence[Device] = ()) -> dict[str, str | None]:
+        return child_env(gpus, self.scratch, self.inherited, (self.address, *self.peers))
+
+
+class Engine(ABC):
+    """How to plan and describe an engine and its router, and what a test may expect of them."""
+
+    simulated = False  # marks what is recorded; nothing is decided by it
+    request_seconds = 15  # in which a short request ends, even on a busy host
+    policy = "torch"  # what the built-in trainer can train against it
+    elastic_devices: tuple[str, ...] = ("cuda",)  # where it has elastic expert parallelism
+
+    # An engine that serves no Hub model brings its own: it writes the checkpoint, gives the right
+    # logprobs for (checkpoint, input ids, output ids, temperature), and sets problems to solve.
+    write_model: Callable[[Path], object] | None = None
+    logprobs: Callable[[Path, Sequence[int], Sequence[int], float], list[float]] | None = None
+    problems: Callable[[int], list[tuple[str, str]]] | None = None
+
+    @abstractmethod
+    def lacks(self, spec: FleetSpec, gpus: Sequence[Device], memory: float) -> list[str]:
+        """What a host with these GPUs and bytes of memory lacks, whatever is installed on it."""
+
+    @abstractmethod
+    def extras(self, spec: FleetSpec, environ: Mapping[str, str]) -> list[str]:
+        """The extras of splitrig that would install it."""
+
+    @abstractmethod
+    def kv_bytes(self, model: Path, server_info: Mapping[str, Any]) -> int | None:
+        """The least KV that moves for a token. 0: it moves none. None: it cannot be sized."""
+
+    @abstractmethod
+    def _survey(self, spec: FleetSpec, environ: Mapping[str, str], address: str | None) -> Survey:
+        """For engines; given an ``address``, without their router. May raise ``UnfitError``."""
+
+    @abstractmethod
+    def _survey_router(self, spec: FleetSpec, environ: Mapping[str, str]) -> Survey: ...
+
+    @abstractmethod
+    def _describe(self, install: Install) -> dict[str, Any] | None:
+        """What the record says of the SGLang that runs."""
+
+    @abstractmethod
+    def _plan_engine(
+        self, spec: FleetSpec, host: Host, name: str, role: Role, port: int, gpus: Sequence[Device]
+    ) -> ProcessPlan: ...
+
+    @abstractmethod
+    def _plan_router(
+        self, spec: FleetSpec, host: Host, port: int, engines: Sequence[ProcessPlan]
+    ) -> ProcessPlan: ...
+
+    @abstractmethod
+    def _adapt(self, plan: ProcessPlan, host: Host) -> ProcessPlan:
+        """A plan that was made for SGLang, as this engine runs it."""
+
+    @abstractmethod
+    def _seconds_to_forget(self, decode: ProcessPlan) -> float:
+        """How long a prefill must stay down before this decode can take it for a new one."""
+
+
+def engine_of(spec: FleetSpec) -> Engine:
+    engine: Engine = pkgutil.resolve_name(f"{__package__}.{_ENGINES[spec.engine]}")()
+    return engine

@@ -1,0 +1,104 @@
+"""SGLang and its router as an ``Engine``."""
+
+import dataclasses
+import importlib.util
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from splitrig.envhelpers import Device, UnfitError, pinned_address
+from splitrig.pdserver._engines.base import Engine, Host, Survey
+from splitrig.pdserver._engines.sglang import argv
+from splitrig.pdserver._engines.sglang.install import Install, find_install
+from splitrig.pdserver._engines.sglang.kv import kv_bytes
+from splitrig.pdserver._engines.sglang.survey import choose_launch, choose_transfer
+from splitrig.pdserver._fleet.plan import ProcessPlan
+from splitrig.pdserver._fleet.spec import FleetSpec, Role
+
+_INSTALL_HINT = "run it through ci/nox, install splitrig[engine], or name --engine-python"
+_CPU_MEMORY = 11 * 2**30  # a 16 GB machine reports less than 16
+
+
+class Sglang(Engine):
+    def lacks(self, spec: FleetSpec, gpus: Sequence[Device], memory: float) -> list[str]:
+        missing = []
+        for vendor in {gpu.vendor for gpu in gpus} - {"nvidia"}:
+            if vendor == "sim":
+                missing.append("needs real GPUs, and SPLITRIG_SIM_GPUS is set: add --engine sim")
+            else:
+                missing.append(f"needs nvidia GPUs, not {vendor} ones")
+        if spec.device == "cpu" and platform.machine() != "x86_64":
+            missing.append(f"needs an x86-64 processor, not {platform.machine()}")
+        if spec.device == "cpu" and memory < _CPU_MEMORY:
+            missing.append(f"needs 16 GB of memory, and has {memory / 1e9:.0f}")
+        return missing
+
+    def extras(self, spec: FleetSpec, environ: Mapping[str, str]) -> list[str]:
+        if spec.engine_python and find_install(spec.engine_python, None, environ).has_router:
+            return []
+        return ["engine" if spec.device == "cpu" else "engine-cuda"]
+
+    def kv_bytes(self, model: Path, server_info: Mapping[str, Any]) -> int | None:
+        return kv_bytes(json.loads((model / "config.json").read_bytes()), server_info)
+
+    def _survey(self, spec: FleetSpec, environ: Mapping[str, str], address: str | None) -> Survey:
+        install = find_install(spec.engine_python, spec.sglang_src, environ)
+        release, warnings, problems = install.release, [], []
+        if install.version is None:
+            problems.append(f"{install.python} has no SGLang: {_INSTALL_HINT}")
+        elif install.version != release.version:
+            warnings.append(
+                f"SGLang {install.version} is unknown; treating it as {release.version}"
+            )
+        if spec.device == "cpu" and not release.cpu:
+            raise UnfitError(f"SGLang {release.version} cannot serve on a CPU; use 0.5.23 or later")
+        problems += _router_problems(install) if address is None else ()
+        optional = spec.device == "cpu" and not spec.require_rdma
+        no_rdma = "a CPU fleet uses RDMA only when that is required" if optional else None
+        found = choose_transfer(spec, install, environ, address, no_rdma)
+        fork, launch = choose_launch(spec, install)
+        at = f" at {install.commit[:12]}" if install.commit else ""
+        sglang = f"{install.version}{at} in {install.path}"
+        return dataclasses.replace(
+            found,
+            fork=fork,
+            notes={"sglang": sglang, **found.notes, "launch": launch},
+            warnings=(*warnings, *found.warnings),
+            problems=(*problems, *found.problems),
+        )
+
+    def _survey_router(self, spec: FleetSpec, environ: Mapping[str, str]) -> Survey:
+        install = find_install(spec.engine_python, spec.sglang_src, environ)
+        address = pinned_address(environ) or "127.0.0.1"
+        return Survey(address, install, problems=_router_problems(install))
+
+    def _describe(self, install: Install) -> dict[str, Any] | None:
+        facts = {name: getattr(install, name) for name in ("version", "python", "path", "commit")}
+        return {**facts, "release": install.release.version}
+
+    def _plan_engine(
+        self, spec: FleetSpec, host: Host, name: str, role: Role, port: int, gpus: Sequence[Device]
+    ) -> ProcessPlan:
+        return self._adapt(argv.plan_engine(spec, host, name, role, port, gpus), host)
+
+    def _plan_router(
+        self, spec: FleetSpec, host: Host, port: int, engines: Sequence[ProcessPlan]
+    ) -> ProcessPlan:
+        return self._adapt(argv.plan_router(spec, host, port, engines), host)
+
+    def _adapt(self, plan: ProcessPlan, host: Host) -> ProcessPlan:
+        return plan
+
+    def _seconds_to_forget(self, decode: ProcessPlan) -> float:
+        """A decode keeps a prefill's addresses until enough heartbeats to it have failed."""
+        interval = float(decode.env.get("SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL") or 5)
+        failures = int(decode.env.get("SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE") or 2)
+        return max(interval, 2) * failures + 1
+
+
+def _router_problems(install: Install) -> tuple[str, ...]:
+    if install.has_router or importlib.util.find_spec("sglang_router"):
+        return ()
+    return (f"sglang-router is not installed: {_INSTALL_HINT}",)

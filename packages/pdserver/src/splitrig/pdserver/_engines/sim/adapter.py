@@ -1,0 +1,58 @@
+"""The simulator as an ``Engine``. It takes SGLang's plans, and runs other programs on them."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from splitrig.envhelpers import Device
+from splitrig.pdserver._engines.base import Host, Survey
+from splitrig.pdserver._engines.sglang.adapter import Sglang
+from splitrig.pdserver._engines.sglang.install import Install, find_install
+from splitrig.pdserver._engines.sglang.overlay import FLEET_PLUGINS
+from splitrig.pdserver._engines.sglang.survey import choose_transfer
+from splitrig.pdserver._engines.sim import model
+from splitrig.pdserver._fleet.plan import ProcessPlan
+from splitrig.pdserver._fleet.spec import FleetSpec
+
+
+class Sim(Sglang):
+    simulated = True
+    request_seconds = 3
+    policy = "sim"
+    elastic_devices = ("cuda", "cpu")
+    write_model = staticmethod(model.write_model)
+    logprobs = staticmethod(model.logprobs)
+    problems = staticmethod(model.problems)
+
+    def lacks(self, spec: FleetSpec, gpus: Sequence[Device], memory: float) -> list[str]:
+        return []
+
+    def extras(self, spec: FleetSpec, environ: Mapping[str, str]) -> list[str]:
+        return []
+
+    def kv_bytes(self, model: Path, server_info: Mapping[str, Any]) -> int:
+        return 0
+
+    def _survey(self, spec: FleetSpec, environ: Mapping[str, str], address: str | None) -> Survey:
+        install = find_install(spec.engine_python, spec.sglang_src, environ)
+        install = dataclasses.replace(install, transfers={})  # it loads none, so none fails to
+        return choose_transfer(spec, install, environ, address, "the simulator has no RDMA")
+
+    def _survey_router(self, spec: FleetSpec, environ: Mapping[str, str]) -> Survey:
+        return dataclasses.replace(super()._survey_router(spec, environ), problems=())
+
+    def _describe(self, install: Install) -> None:
+        return None
+
+    def _adapt(self, plan: ProcessPlan, host: Host) -> ProcessPlan:
+        _python, _m, _module, *flags = plan.argv
+        program = ["router"] if plan.role == "router" else ["engine"]
+        for plugin in host.plugins if plan.role != "router" else ():
+            program += [] if plugin in FLEET_PLUGINS else ["--sim-plugin", str(plugin.file)]
+        argv = (sys.executable, "-m", str(__package__), *program, *flags)
+        return dataclasses.replace(plan, argv=argv)
+
+    def _seconds_to_forget(self, decode: ProcessPlan) -> float:
+        return 0

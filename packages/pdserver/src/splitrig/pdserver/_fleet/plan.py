@@ -1,0 +1,95 @@
+"""Plans: values that say what would be started, and start nothing."""
+
+import ipaddress
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from splitrig.envhelpers import Device, device_environment
+from splitrig.pdserver._fleet.secrets import masked
+from splitrig.pdserver._fleet.spec import FleetSpec
+
+if TYPE_CHECKING:
+    from splitrig.pdserver._placement.base import Placement
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """One self-contained file of SGLang entry points, for interpreters that lack splitrig."""
+
+    name: str
+    file: Path
+    groups: Mapping[str, str]  # entry point group -> function in the file
+
+
+@dataclass(frozen=True)
+class ProcessPlan:
+    name: str
+    argv: tuple[str, ...]
+    env: Mapping[str, str | None] = field(default_factory=dict)  # laid over the caller's
+    role: str = ""
+    url: str | None = None
+    ports: tuple[int, ...] = ()  # the first is the HTTP port
+    bootstrap_port: int | None = None
+    gpus: tuple[Device, ...] = ()
+    nics: tuple[str, ...] = ()
+    fatal: bytes | None = None  # a regular expression: a log that matches it counts as a death
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "argv": masked(self.argv),
+            "env": masked({name: value for name, value in self.env.items() if value is not None}),
+            "role": self.role or self.name,
+            "url": self.url,
+            "ports": list(self.ports),
+            "bootstrap_port": self.bootstrap_port,
+            "gpus": [
+                {"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name, "bus_id": gpu.bus_id}
+                for gpu in self.gpus
+            ],
+            "nics": list(self.nics),
+        }
+
+
+@dataclass(frozen=True)
+class FleetPlan:
+    """The servers that a fleet begins with. It can be started while its placement is held."""
+
+    spec: FleetSpec
+    placement: "Placement"
+    engines: Sequence[ProcessPlan]
+    router: ProcessPlan | None = None
+
+    @property
+    def processes(self) -> list[ProcessPlan]:
+        return [*filter(None, [self.router]), *self.engines]
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def extended(listed: str, *items: str) -> str:
+    return ",".join(dict.fromkeys(filter(None, map(str.strip, [*listed.split(","), *items]))))
+
+
+def child_env(
+    gpus: Sequence[Device], scratch: str, environ: Mapping[str, str], peers: Sequence[str]
+) -> dict[str, str | None]:
+    """What every process of a run gets: its GPUs, a scratch folder, and no proxy to its peers."""
+    listed = ",".join(environ.get(name, "") for name in ("no_proxy", "NO_PROXY"))
+    no_proxy = extended(listed, "localhost", "127.0.0.1", *peers)
+    if "*" in no_proxy.split(","):
+        no_proxy = "*"  # clients honour the wildcard only when it stands alone
+    return {
+        **device_environment(gpus),
+        "TMPDIR": scratch,
+        "PYTHONUNBUFFERED": "1",
+        "no_proxy": no_proxy,
+        "NO_PROXY": no_proxy,
+    }

@@ -1,0 +1,210 @@
+"""The seam between a fleet and the hosts that it runs on."""
+
+import contextlib
+import pkgutil
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
+
+from splitrig.envhelpers import (
+    Device,
+    Guardian,
+    Lease,
+    Process,
+    Template,
+    split_devices,
+    visible_devices,
+)
+from splitrig.pdserver._engines.base import Survey
+from splitrig.pdserver._engines.sglang.preload import Templates
+from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan, child_env
+from splitrig.pdserver._fleet.spec import FleetSpec, Role
+from splitrig.pdserver._fleet.watch import Listener, Watch
+
+T = TypeVar("T")
+Counters = dict[str, int | None]  # bytes by port; None where a counter cannot be read
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What ``Rig.reserve`` was asked for, and what the rig lends to it."""
+
+    spec: FleetSpec | None
+    survey: Survey | None
+    gpus: Mapping[str, int]
+    timeout: float
+    label: str
+    environ: Mapping[str, str]
+    listener: Listener
+    guardian: Guardian
+    logs: Path | None = None
+    plugins: Sequence[Plugin] = ()
+    shared: Path | None = None
+    dry: bool = False
+    templates: Templates | None = None
+    new_guardian: Callable[[Mapping[str, str]], Guardian] | None = None
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Keeps a server's two streams apart. ``follow`` must copy both of them to ``log``."""
+
+    log: Path
+    streams: tuple[Path, Path]
+    follow: Callable[[Process], None]
+
+
+class Placement(ABC):
+    """Where plans run, and what may be done to them there.
+
+    Wherever the engines are, what runs beside them runs on this host, under ``lease``.
+    """
+
+    # `engine`: servers of a flow's own, planned and started on this host.
+    capabilities: ClassVar = frozenset(
+        {"generate", "admin", "weights", "faults", "scale", "engine"}
+    )
+    extras: ClassVar[tuple[str, ...]] = ()  # of splitrig, which it needs installed
+
+    def __init__(self, order: Order) -> None:
+        self._order, self.watch = order, Watch(order.listener)
+        roles = self.own_gpus(order.gpus)
+        if count := 0 if order.dry else sum(roles.values()):
+            self.watch.emit("step", text="leasing GPUs")
+        self.lease = order.guardian.lease(
+            count, 0, order.timeout, order.label, lambda t: self.watch.emit("progress", text=t)
+        )
+        planned = order.dry and any(roles.values())
+        devices = visible_devices(order.environ) if planned else self.lease.gpus
+        self.gpus = split_devices(devices, roles)
+        if any(device.vendor == "sim" for device in devices):
+            self.watch.emit("simulated", part="GPUs")
+        self.logs = order.logs or self.lease.scratch() / "logs"
+        # Ours may lack torch when the engines are the user's.
+        self.python = order.survey.install.python if order.survey else sys.executable
+        self._addresses = [order.survey.address] if order.survey else []
+
+    @classmethod
+    @contextlib.contextmanager
+    def reserved(cls, order: Order) -> Iterator[Self]:
+        placement = cls(order)
+        with placement.lease:
+            yield placement
+
+    @classmethod
+    def own_gpus(cls, roles: Mapping[str, int]) -> dict[str, int]:
+        """Those of a run's GPUs that this host must have."""
+        return dict(roles)
+
+    @classmethod
+    @abstractmethod
+    def survey(cls, spec: FleetSpec, environ: Mapping[str, str]) -> Survey:
+        """Of this host, for its part in the fleet."""
+
+    @classmethod  # noqa: B027
+    def require(cls, spec: FleetSpec) -> None:
+        """Raise ``UnfitError`` if the place cannot be reached."""
+
+    @abstractmethod
+    def plan_engine(self, spec: FleetSpec, name: str, role: Role) -> ProcessPlan: ...
+
+    @abstractmethod
+    def plan_router(self, spec: FleetSpec, engines: Sequence[ProcessPlan]) -> ProcessPlan: ...
+
+    @abstractmethod
+    def give_back(self, plan: ProcessPlan) -> None:
+        """Free an engine's GPUs for another plan. Starting it again takes them again."""
+
+    @abstractmethod
+    def start_server(self, plan: ProcessPlan, tap: Tap | None = None) -> Process: ...
+
+    @abstractmethod
+    def stranger_on(self, port: int, process: Process) -> str | None:
+        """Who listens on the port, if that is anyone but ``process`` and its descendants."""
+
+    @abstractmethod
+    def rdma_counters(self) -> Counters: ...
+
+    @abstractmethod
+    def explaining(self) -> contextlib.AbstractContextManager[None]:
+        """Give an error in the block the cause or the hints that only the placement knows."""
+
+    def link_counters(self, sender: str, receiver: str) -> Counters:
+        """Of the ports by which KV reaches one engine from another; none within one host."""
+        return {}
+
+    def host_of(self, name: str) -> str | None:
+        """The host of a process, unless that is this one."""
+        return None
+
+    @classmethod
+    def local_folder(cls, path: Path) -> Path:
+        """One path for a directory that each engine host has to itself; if it can be, this one."""
+        return path
+
+    def on_engine_hosts(
+        self, function: Callable[[Path], T], path: Path, timeout: float
+    ) -> dict[str, T]:
+        """What a module's function returns on each host of engines. This host's name is ""."""
+        return {"": self.watch.call(lambda: function(path), timeout, function.__name__)}
+
+    def env(self, gpus: Sequence[Device] = ()) -> dict[str, str | None]:
+        """For a process beside the engines."""
+        return child_env(gpus, str(self.lease.scratch()), self._order.environ, self._addresses)
+
+    def start(
+        self, plan: ProcessPlan, *, may_finish: bool = True, lease: Lease | None = None
+    ) -> Process:
+        """Start a process here. Its death, other than by status 0 if it may finish, ends waits."""
+        return self._spawn(plan, may_finish=may_finish, lease=lease)
+
+    def memory(self, process: Process) -> int:
+        """Of the whole tree, in proportion: forked engines share most of their pages."""
+        total = 0
+        for pid in process.pids():
+            with contextlib.suppress(OSError):
+                for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines():
+                    if line.startswith("Pss:"):
+                        total += int(line.split()[1]) * 1024
+        return total
+
+    def release(self) -> dict[str, dict[str, Any]]:
+        """End everything. Returns what each host had, and what of that it still shows."""
+        for process in self.watch.processes():
+            self.watch.excuse(process)
+        released = self.lease.release()
+        had = {"processes": released.pids, "ports": released.ports, "gpus": released.gpus}
+        remains = {**released.remains(), "leaks": list(released.leaks)}
+        return {"": {**{kind: len(held) for kind, held in had.items()}, "remains": remains}}
+
+    def _spawn(
+        self,
+        plan: ProcessPlan,
+        may_finish: bool = False,
+        template: Template | None = None,
+        tap: Tap | None = None,
+        lease: Lease | None = None,
+    ) -> Process:
+        self.logs.mkdir(parents=True, exist_ok=True)
+        log = tap.log if tap else self.logs / f"{plan.name}.log"
+        out, err = tap.streams if tap else (log, None)
+        offset = log.stat().st_size if log.exists() else 0
+        process = (lease or self.lease).spawn(
+            plan.name, plan.argv, plan.env, out, template=template, stderr_log=err
+        )
+        if tap:
+            process.log = log  # a cause of death may be on either stream
+            tap.follow(process)  # before the watch, which reads the log's end at the death
+        self.watch.emit("process", **plan.to_json(), pid=process.pid, forked=template is not None)
+        role = plan.role or plan.name
+        self.watch.add(process, role, may_finish=may_finish, fatal=plan.fatal, log_offset=offset)
+        return process
+
+
+def placement_of(spec: FleetSpec | None) -> type[Placement]:
+    name = "ray.placement:OnRay" if spec and spec.ray_address else "local:Local"
+    kind: type[Placement] = pkgutil.resolve_name(f"{__package__}.{name}")
+    return kind

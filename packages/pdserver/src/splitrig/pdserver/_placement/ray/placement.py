@@ -1,0 +1,244 @@
+"""The engines on the nodes of a Ray cluster; the router, and all else, on this host."""
+
+import contextlib
+import dataclasses
+import secrets
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from splitrig.envhelpers import InputError, Process, UnfitError
+from splitrig.pdserver._engines.base import Host, Survey, engine_of
+from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan
+from splitrig.pdserver._fleet.spec import ENGINE_ROLES, FleetSpec, Role, engine_gpus
+from splitrig.pdserver._placement.base import Counters, Order, Tap
+from splitrig.pdserver._placement.local import Local
+from splitrig.pdserver._placement.ray.nodes import CALL_SECONDS, Node, RemoteProcess
+from splitrig.pdserver._placement.ray.reserve import Cluster, require_ray, reserve
+from splitrig.rdma import Fabric
+
+T = TypeVar("T")
+
+# One path that is another directory on each node. Agent and engines work in the node's scratch
+# folder, which its guardian removes however the run ends.
+_NODE_FOLDER = Path("/proc/self/cwd")
+_MODEL_FILES = (".json", ".safetensors")
+_DRY_WAIT_SECONDS = 10.0  # nodes make their own plans, so even a dry run holds them for a moment
+
+
+class OnRay(Local):
+    capabilities = Local.capabilities - {"engine"}
+    extras = ("ray",)
+
+    def __init__(self, order: Order, cluster: Cluster) -> None:
+        def labelled(event: dict[str, Any]) -> None:
+            host = self.host_of(event.get("name", ""))
+            order.listener({**event, "host": host} if host else event)
+
+        self._cluster, self._nodes = cluster, cluster.nodes
+        self._homes: dict[str, Node] = {}  # of each engine, by its name
+        self._placed: dict[str, ProcessPlan] = {}
+        self._cold: set[str] = set()
+        self._hosts: dict[str, Host] = {}
+        super().__init__(dataclasses.replace(order, listener=labelled))
+
+    @classmethod
+    @contextlib.contextmanager
+    def reserved(cls, order: Order) -> Iterator[Self]:
+        assert order.spec
+        assert order.new_guardian
+        order.listener({"event": "step", "text": "reserving nodes"})
+        nodes = reserve(
+            order.spec,
+            environ=order.environ,
+            listener=order.listener,
+            logs=None if order.dry else order.logs,
+            timeout=_DRY_WAIT_SECONDS if order.dry else order.timeout,
+            driver_gpus=sum(cls.own_gpus(order.gpus).values()),
+        )
+        with nodes as cluster, contextlib.ExitStack() as exits:
+            if cluster.driver_environ:
+                guardian = exits.enter_context(order.new_guardian(cluster.driver_environ))
+                order = dataclasses.replace(order, guardian=guardian)
+            placement = cls(order, cluster)
+            with placement.lease:
+                with cluster.blaming():
+                    placement._open_nodes()
+                yield placement
+
+    @classmethod
+    def own_gpus(cls, roles: Mapping[str, int]) -> dict[str, int]:
+        return {role: count for role, count in roles.items() if role not in ENGINE_ROLES}
+
+    @classmethod
+    def survey(cls, spec: FleetSpec, environ: Mapping[str, str]) -> Survey:
+        return engine_of(spec)._survey_router(spec, environ)
+
+    @classmethod
+    def require(cls, spec: FleetSpec) -> None:
+        require_ray(str(spec.ray_address))
+
+    @classmethod
+    def local_folder(cls, path: Path) -> Path:
+        return _NODE_FOLDER / path.name
+
+    def _announce(self, spec: FleetSpec, found: Survey) -> None:
+        pass  # this host has no engine
+
+    def _open_nodes(self) -> None:
+        """Have every node survey itself, and lease only once all of them are fit."""
+        order, nodes = self._order, self._nodes
+        spec, plugins = order.spec, order.plugins
+        assert spec
+        self.watch.emit("step", text="surveying the nodes")
+        files = _files(spec, plugins)
+        with _token_in(None if order.dry else order.shared) as token:
+            asked = [n.ask("survey", spec, n.address, n.share.gpus, files, token) for n in nodes]
+            problems = [line for pair in zip(nodes, asked, strict=True) for line in _lacks(*pair)]
+        if problems:
+            raise UnfitError("; ".join(problems))
+        peers, facts = tuple(node.address for node in nodes), {}
+        self.host = dataclasses.replace(self.host, peers=peers)
+        self._addresses += peers
+        asked = [n.ask("open", spec, n.share.gpus, order.timeout, plugins, peers) for n in nodes]
+        for node, reply in zip(nodes, asked, strict=True):
+            self._hosts[node.name], said = reply.result(order.timeout + CALL_SECONDS)
+            facts[node.name] = {**said, "roles": sorted(set(node.share.engines))}
+        if len({host.backend for host in self._hosts.values()}) > 1:
+            chosen = "; ".join(
+                "{}: {transfer} over {network}".format(name, **said["notes"])
+                for name, said in facts.items()
+            )
+            raise UnfitError(
+                f"the nodes would move KV in different ways ({chosen}). Name one with --transfer, "
+                "or set MC_FORCE_TCP on the nodes that have RDMA"
+            )
+        self._announce_nodes(facts)
+
+    def _announce_nodes(self, facts: Mapping[str, Mapping[str, Any]]) -> None:
+        notes: dict[str, dict[str, str]] = {}
+        for name, said in facts.items():
+            self.watch.emit("host", host=name, **said)
+            for topic, text in {"hosts": " and ".join(said["roles"]), **said["notes"]}.items():
+                notes.setdefault(topic, {})[name] = text
+            for warning in said["warnings"]:
+                self.watch.emit("warning", text=f"{name}: {warning}")
+            if any(gpu["vendor"] == "sim" for gpu in said["gpus"]):
+                self.watch.emit("simulated", part="GPUs")
+        for topic, texts in notes.items():
+            each = "; ".join(f"{name}: {text}" for name, text in texts.items())
+            agreed = set(texts.values())
+            text = agreed.pop() if len(agreed) == 1 and topic != "hosts" else each
+            self.watch.emit("note", topic=topic, text=text)
+
+    def plan_engine(self, spec: FleetSpec, name: str, role: Role) -> ProcessPlan:
+        """On the node that its role has most room on."""
+        placed = [(self._homes[plan.name], plan) for plan in self._placed.values()]
+        engines = Counter(node for node, plan in placed if plan.role == role)
+        gpus = Counter(node for node, plan in placed for _ in plan.gpus)
+
+        def room(node: Node) -> tuple[int, bool]:
+            enough = node.share.gpus - gpus[node] >= engine_gpus(spec, role)
+            return node.share.engines.count(role) - engines[node], enough
+
+        node = max((node for node in self._nodes if role in node.share.engines), key=room)
+        self._placed[name], self._homes[name] = node.call("plan_engine", spec, name, role), node
+        self._cold.add(name)
+        return self._placed[name]
+
+    def give_back(self, plan: ProcessPlan) -> None:
+        self._cold.discard(plan.name)
+        del self._placed[plan.name]
+        self._homes[plan.name].ask("give_back", plan).exception(CALL_SECONDS)
+
+    def start_server(self, plan: ProcessPlan, tap: Tap | None = None) -> Process:
+        self._cluster.log_to(self.logs)
+        while self._cold:  # all nodes import SGLang at once, though engines start one by one
+            name = self._cold.pop()
+            self._homes[name].ask("preload", self._placed[name])
+        if (node := self._homes.get(plan.name)) is None:
+            return super().start_server(plan, tap)
+        self._placed[plan.name], log = plan, self.logs / f"{plan.name}.log"
+        with log.open("ab") as file:
+            file.write(f"splitrig: {plan.name} runs on {node}\n".encode())
+            offset = file.tell()
+        what = f"{node} to start {plan.name}"
+        process = self.watch.call(lambda: node.start(plan, log), CALL_SECONDS, what)
+        self.watch.add(process, plan.role, fatal=plan.fatal, log_offset=offset)
+        return process
+
+    def stranger_on(self, port: int, process: Process) -> str | None:
+        if not isinstance(process, RemoteProcess):
+            return super().stranger_on(port, process)
+        stranger = process.call("stranger_on", port)
+        return f"{stranger} on {process.node}" if stranger else None
+
+    def memory(self, process: Process) -> int:
+        remote = isinstance(process, RemoteProcess) and process
+        return int(remote.call("memory")) if remote else super().memory(process)
+
+    def host_of(self, name: str) -> str | None:
+        return self._homes[name].name if name in self._homes else None
+
+    def _fabric_of(self, name: str) -> Fabric | None:
+        return self._hosts[self._homes[name].name].fabric if name in self._homes else None
+
+    def rdma_counters(self) -> Counters:
+        read = self._ask_all(CALL_SECONDS, "rdma_counters")
+        return {f"{name}/{port}": n for name, ports in read.items() for port, n in ports.items()}
+
+    def link_counters(self, sender: str, receiver: str) -> Counters:
+        return dict(self._homes[receiver].call("link_counters", self._homes[sender].address))
+
+    def on_engine_hosts(
+        self, function: Callable[[Path], T], path: Path, timeout: float
+    ) -> dict[str, T]:
+        return self._ask_all(timeout, "apply", function, path)
+
+    def _ask_all(self, timeout: float, method: str, *args: object) -> dict[str, Any]:
+        asked = self._cluster.ask_all(method, *args)
+        return {name: self.watch.wait(reply, timeout, name) for name, reply in asked.items()}
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        with super().explaining(), self._cluster.blaming():
+            yield
+
+    def release(self) -> dict[str, dict[str, Any]]:
+        return {**super().release(), **self._cluster.release()}
+
+
+def _files(spec: FleetSpec, plugins: Sequence[Plugin]) -> dict[str, int | None]:
+    """What plans made here name by its path. The model must have the same sizes too."""
+    model = Path(spec.model)
+    found = sorted(model.iterdir()) if model.is_absolute() and model.is_dir() else []
+    files: dict[str, int | None] = {
+        str(file): file.stat().st_size for file in found if file.suffix in _MODEL_FILES
+    }
+    for plugin in plugins:
+        files |= {str(plugin.file): None, sys.executable: None}
+    return files
+
+
+@contextlib.contextmanager
+def _token_in(folder: Path | None) -> Iterator[str | None]:
+    """A file that a node can see only if it shares the folder, not just its name."""
+    if folder is None:
+        yield None
+        return
+    token = folder / f".seen-{secrets.token_hex(8)}"
+    token.touch()
+    try:
+        yield str(token)
+    finally:
+        token.unlink()
+
+
+def _lacks(node: Node, reply: Future[list[str]]) -> list[str]:
+    try:
+        return [f"{node}: {problem}" for problem in reply.result(CALL_SECONDS)]
+    except (InputError, UnfitError) as error:
+        return [str(error)]

@@ -1,0 +1,32 @@
+"""What lies under a fleet, for flows and adapters: its engine, its placement, plans and waits."""
+
+from splitrig.pdserver._engines.base import Engine, engine_of
+from splitrig.pdserver._engines.sglang.elastic_ep import ElasticEp, Scaling
+from splitrig.pdserver._engines.sglang.install import find_install
+from splitrig.pdserver._fleet.plan import FleetPlan, Plugin, ProcessPlan, is_loopback
+from splitrig.pdserver._fleet.secrets import masked
+from splitrig.pdserver._fleet.spec import gpu_roles, spec_from
+from splitrig.pdserver._fleet.watch import Watch, log_tail
+from splitrig.pdserver._fleet.work import in_background, when_given_up
+from splitrig.pdserver._placement.base import Placement, placement_of
+
+__all__ = [
+    "ElasticEp",
+    "Engine",
+    "FleetPlan",
+    "Placement",
+    "Plugin",
+    "ProcessPlan",
+    "Scaling",
+    "Watch",
+    "engine_of",
+    "find_install",
+    "gpu_roles",
+    "in_background",
+    "is_loopback",
+    "log_tail",
+    "masked",
+    "placement_of",
+    "spec_from",
+    "when_given_up",
+]
