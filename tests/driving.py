@@ -78,8 +78,9 @@ class Running:
             return [event for event in map(json.loads, lines) if event["event"] == kind]
         return []
 
-    def seen(self, key):
-        return [event["value"] for event in self.events("seen") if event["key"] == key][-1]
+    def seen(self, field):
+        """That field of the last evidence that has it."""
+        return [e["value"][field] for e in self.events("seen") if field in e["value"]][-1]
 
     def wait_for_step(self, text):
         def reached():

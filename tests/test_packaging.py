@@ -63,9 +63,8 @@ sys.meta_path.insert(0, Refuse())
 for part in {sorted(PARTS)}:
     exec(f"from splitrig.{{part}} import *")
 from splitrig.flows import _cli
-from splitrig.flows._core import flow as _flow
-from splitrig.flows._core import runner as _runner
-_cli.build_app(), _flow.all_flows()
+from splitrig.flows._core import discovery, runner
+_cli.build_app(), discovery.all_flows()
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

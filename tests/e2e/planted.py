@@ -10,7 +10,7 @@ VARIABLE = "PLANTED_STALE_ROLE"
 def stale_weights(folder, role):
     """An environment in which ``role`` reports each new version and keeps its old weights."""
     from splitrig.pdserver._engines.sglang.overlay import write_overlay
-    from splitrig.pdserver._fleet.spec import Plugin
+    from splitrig.pdserver.seams import Plugin
 
     plugin = Plugin("planted_fault", Path(__file__), {"sglang.srt.plugins": "register"})
     write_overlay(folder, [plugin])

@@ -1,21 +1,17 @@
 """``pd_faults`` on real SGLang."""
 
-import os
-
 import pytest
-from traffic_support import decode_restarts_on, failures, run_flow
+from flow_support import REAL_MODEL, failures, run_flow
+from traffic_support import decode_restarts_on
 
 from splitrig.flows._assets.models import prepare_model
 from splitrig.flows._builtin import pd_faults
-from splitrig.flows._core.profiles import PROFILES
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1200)]
 
-MODEL = os.environ.get("SPLITRIG_TEST_MODEL", PROFILES["cpu"].model)
-
 
 def test_the_fleet_survives_each_fault(tmp_path):
-    result = run_flow("pd_faults", tmp_path, model=MODEL)
+    result = run_flow("pd_faults", tmp_path, profile="cpu", model=REAL_MODEL)
     assert (result["error"], failures(result), result["simulated"]) == (None, {}, False)
 
 
@@ -24,7 +20,7 @@ def test_an_engine_that_comes_back_with_other_weights(tmp_path, monkeypatch):
 
     model = tmp_path / "model"
     model.mkdir()
-    for file in prepare_model(MODEL).iterdir():
+    for file in prepare_model(REAL_MODEL).iterdir():
         (model / file.name).symlink_to(file)
     tensors = load_file(model / "model.safetensors")
     tensors["model.layers.10.mlp.down_proj.weight"] *= 1.05
@@ -32,6 +28,6 @@ def test_an_engine_that_comes_back_with_other_weights(tmp_path, monkeypatch):
 
     monkeypatch.setattr(pd_faults, "FAULTS", pd_faults.FAULTS[:1])
     plant = decode_restarts_on(tmp_path / "other.safetensors", model)
-    result = run_flow("pd_faults", tmp_path, plant, model=str(model))
+    result = run_flow("pd_faults", tmp_path, plant, profile="cpu", model=str(model))
     assert (result["verdict"], result["error"]) == ("fail", None)
     assert list(failures(result)) == ["answers_right", "same_after_repair"]

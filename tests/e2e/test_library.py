@@ -7,13 +7,13 @@ import pytest
 from fleet_support import fleet_environ, run_pytest
 
 from splitrig.flows._assets.models import prepare_model
-from splitrig.flows._core.profiles import PROFILES
+from splitrig.flows._core.profiles import read_project
 from splitrig.pdserver import FleetSpec, Rig
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1200)]
 
 MANUAL = Path(__file__).parents[2] / "docs" / "fleets.md"
-MODEL = PROFILES["cpu"].model
+MODEL = read_project().profiles["cpu"].model
 
 # A second fleet in the example's session, with SGLang's own timeouts.
 SECOND_TEST = f"""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rdma_machines import hgx
 
-from splitrig.flows._builtin._released import judge_released
+from splitrig.flows._cli.released import judge_released
 from splitrig.flows._record import rebuild as _rebuild
 
 # A simulated external_pd. Every release must open it: never edit it, add another beside it.

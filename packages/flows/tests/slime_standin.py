@@ -111,8 +111,8 @@ def parse():
     """Two parsers, each of which skips what it does not know."""
     first, second = (argparse.ArgumentParser(allow_abbrev=False) for _ in range(2))
     first.add_argument("--sglang-router-port", type=int)
-    job = SimpleNamespace(environ={}, options=SimpleNamespace(train_arg=None))
-    for flag in (*arguments.training_flags(job, {}), *_OTHER_FLAGS.split()):
+    trainer = SimpleNamespace(job=SimpleNamespace(environ={}), train_arg=None)
+    for flag in (*arguments.training_flags(trainer, {}), *_OTHER_FLAGS.split()):
         second.add_argument(flag, nargs="*")
     first.parse_known_args()
     args = second.parse_known_args()[0]

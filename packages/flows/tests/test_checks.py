@@ -1,20 +1,29 @@
 """Each check passes a sound record, and fails the fault that it exists for."""
 
 import copy
+from dataclasses import fields
 
-import numpy
 import pytest
 
-from splitrig.flows._core.flow import Finding, find_flow
-from splitrig.flows._core.judge import judge
-from splitrig.flows._record.events import decode
-from splitrig.flows._record.result import to_json
+from splitrig.flows._builtin import _weight_checks as weights
+from splitrig.flows._builtin.external_pd import external_pd
+from splitrig.flows._core.evidence import judge, key_of
+from splitrig.flows._core.shared_checks import Left, Rdma, nothing_left, rdma_used
+from splitrig.flows._record.events import End, Event, Seen, Start
+from splitrig.flows._record.result import summarise, to_json
+from splitrig.flows.checks import Probed, Scored
 
 LOGPROBS = [-0.5, -1.25, -2.0]
 
 
 def engine(mode, version, path):
-    return {"mode": mode, "dtype": "float32", "weight_version": version, "model_path": path}
+    facts = {"mode": mode, "dtype": "float32", "weight_version": version, "model_path": path}
+    return {"url": "", **facts}
+
+
+def answer():
+    tokens = {"text": "", "input_ids": [1], "output_ids": [2, 3, 4], "temperature": 0}
+    return {**tokens, "logprobs": list(LOGPROBS), "weight_version": None}
 
 
 def shifted(by):
@@ -28,20 +37,21 @@ def sums(value):
 SOUND = {
     "engines": {f"{role}-0": engine(role, "default", "/base") for role in ("prefill", "decode")},
     "engines_after": {f"{role}-0": engine(role, "3", "/local") for role in ("prefill", "decode")},
-    "probes": [{"logprobs": list(LOGPROBS)}],
+    "probes": [answer()],
     "reference": shifted(1e-6),
-    "probes_after": [{"logprobs": list(LOGPROBS)}],
+    "probes_after": [answer()],
     "reference_after": {"last": shifted(1e-6), "before": shifted(0.03)},
     "deltas": {version: {"tensors": 2, "wire_bytes": 900} for version in "123"},
     "rollout_versions": [["default"] * 16, ["1"] * 16, ["2"] * 16],
     "checkpoints": {
         "local_dir": "/local",
-        "local": {"a": "11", "b": "22"},
+        "hosts": {"here": {"a": "11", "b": "22"}},
         "expected": {"a": "11", "b": "22"},
         "expected_from": "the export",
     },
     "rdma_before": {"mlx5_0:1": 10, "mlx5_1:1": None},
     "rdma_after": {"mlx5_0:1": 99, "mlx5_1:1": None},
+    "kv_bytes": 80,
     "left": {
         "processes": 9,
         "ports": 26,
@@ -49,6 +59,7 @@ SOUND = {
         "remains": {"processes": [], "ports": [], "leases": []},
     },
 }
+KINDS = (Probed, Scored, weights.Trained, weights.Published, weights.Served, Rdma, Left)
 GONE = object()
 ROUNDED = [
     ("engines/decode-0/dtype", "bfloat16"),
@@ -58,7 +69,7 @@ ROUNDED = [
 ]
 
 
-def result_of(*changes, last="end"):
+def result_of(*changes, last=End):
     seen = copy.deepcopy(SOUND)
     for path, value in changes:
         *parents, key = (int(k[1:]) if k[0] == "#" else k for k in path.split("/"))
@@ -69,13 +80,14 @@ def result_of(*changes, last="end"):
             del holder[key]
         else:
             holder[key] = copy.deepcopy(value)
-    events = [
-        {"event": "start", "id": "x", "flow": "external_pd", "profile": "cpu"},
-        {"event": "expect", "check": "rdma_used"},
-        *({"event": "seen", "key": key, "value": value} for key, value in seen.items()),
-        {"event": last},
-    ]
-    return to_json(judge([*map(decode, events)], find_flow("external_pd").checks))
+    values = {
+        kind: {f.name: seen[f.name] for f in fields(kind) if f.name in seen} for kind in KINDS
+    }
+    values[weights.Checkpoints] = seen["checkpoints"]
+    evidence = [Seen(key=key_of(kind), value=value) for kind, value in values.items() if value]
+    checks = {**external_pd.checks, "rdma_used": rdma_used, "nothing_left": nothing_left}
+    start = Start(id="x", flow="external_pd", checks=list(checks))
+    return to_json(summarise([start, *judge(evidence, checks), last()]))
 
 
 def failures(*changes):
@@ -93,7 +105,7 @@ def test_a_sound_record_passes_by_either_proof():
     ("check", "changes"),
     [
         ("kv_transfer", [("reference/#0/#2", -2.03)]),
-        ("kv_transfer", [("probes/#0/logprobs/#1", None)]),
+        ("kv_transfer", [("probes/#0/logprobs/#1", "nan")]),
         ("kv_transfer", [("engines/decode-0/mode", "null")]),
         ("kv_transfer", [("probes/#0/logprobs", [-0.5]), ("reference", [[-0.5]])]),
         ("kv_transfer", [("probes", []), ("reference", [])]),
@@ -108,10 +120,10 @@ def test_a_sound_record_passes_by_either_proof():
         ("engines_at_version", [("rollout_versions/#2/#15", "1")]),
         ("engines_at_version", [("rollout_versions/#2", GONE)]),
         ("engines_at_version", [("rollout_versions/#1", [])]),
-        ("checkpoint_exact", [("checkpoints/local/b", "23")]),
-        ("checkpoint_exact", [("checkpoints/local/b", GONE)]),
-        ("checkpoint_exact", [("checkpoints/local/c", "33")]),
-        ("checkpoint_exact", [("checkpoints/local", {}), ("checkpoints/expected", {})]),
+        ("checkpoint_exact", [("checkpoints/hosts/here/b", "23")]),
+        ("checkpoint_exact", [("checkpoints/hosts/here/b", GONE)]),
+        ("checkpoint_exact", [("checkpoints/hosts/here/c", "33")]),
+        ("checkpoint_exact", [("checkpoints/hosts/here", {}), ("checkpoints/expected", {})]),
         ("checkpoint_exact", [("checkpoints", {"error": "no such directory"})]),
         ("checkpoint_exact", [("engines_after/decode-0/model_path", "/base")]),
         ("serves_new_weights", [("reference_after/before", shifted(5e-5))]),
@@ -121,12 +133,13 @@ def test_a_sound_record_passes_by_either_proof():
             "serves_new_weights",
             [("reference_after", {"last": shifted(0.02), "before": shifted(9)})],
         ),
-        ("serves_new_weights", [("probes_after/#0/logprobs/#0", None)]),
+        ("serves_new_weights", [("probes_after/#0/logprobs/#0", "nan")]),
         ("serves_new_weights", [*ROUNDED, ("sums_last", sums("old")), ("sums_fresh", sums("old"))]),
         ("serves_new_weights", [*ROUNDED, ("sums_last/decode-0", {"0/w": "version 2"})]),
         ("serves_new_weights", [*ROUNDED, ("reference_after/last", shifted(0.5))]),
         ("rdma_used", [("rdma_after/mlx5_0:1", 10)]),
         ("rdma_used", [("rdma_after/mlx5_0:1", None)]),
+        ("rdma_used", [("rdma_after/mlx5_0:1", 89)]),
         ("nothing_left", [("left/remains/processes", [4242])]),
         ("nothing_left", [("left/remains/ports", [20000])]),
         ("nothing_left", [("left/remains/leases", ["a lease"])]),
@@ -138,23 +151,5 @@ def test_a_fault_fails_its_own_check_and_no_other(check, changes):
 
 
 def test_a_record_that_stops_short_is_never_green():
-    result = result_of(last="other")
+    result = result_of(last=Event)
     assert (result["verdict"], result["error"]["kind"]) == ("fail", "killed")
-
-
-def asserts(seen):
-    assert seen is None
-
-
-@pytest.mark.parametrize(
-    "check",
-    [
-        *(lambda seen, ok=ok: Finding(ok, "") for ok in (numpy.False_, 0, [], None)),
-        lambda seen: True,
-        asserts,
-    ],
-)
-def test_a_check_fails_closed(check):
-    events = [{"event": "start", "id": "x", "flow": "f", "profile": "cpu"}, {"event": "end"}]
-    result = to_json(judge([*map(decode, events)], {"own": check}))
-    assert result["checks"][0]["ok"] is False

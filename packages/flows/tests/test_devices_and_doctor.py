@@ -5,12 +5,12 @@ import shutil
 import pynvml
 import pytest
 from fake_drivers import GIB, cards, fail, fake_nvml, forget_host
+from flow_support import flows_and_profiles
 from typer.testing import CliRunner
 
 from splitrig.envhelpers import Guardian, UnfitError
 from splitrig.envhelpers._vendors.sim import take_memory
 from splitrig.flows._cli import build_app
-from splitrig.flows._core.flow import all_flows
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +60,7 @@ def test_doctor_judges_every_flow_and_profile(monkeypatch):
     monkeypatch.setenv("SPLITRIG_SIM_GPUS", "1")
     report = splitrig("doctor", "--json")
     rows = {(row["flow"], row["profile"]): row for row in report["flows"]}
-    assert set(rows) == {(flow.name, name) for flow in all_flows() for name in flow.profiles}
+    assert set(rows) == flows_and_profiles()
     assert rows["gpu_hygiene", "gpu"]["can_run"]
     assert rows["gpu_hygiene", "gpu"]["simulated"]
     assert not rows["external_pd", "gpu"]["can_run"]

@@ -5,12 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from flow_support import failures, run_flow
 
 from splitrig.envhelpers import InputError
-from splitrig.flows._builtin.elastic_ep import FLOW
-from splitrig.flows._core.parameters import Options
-from splitrig.flows._core.runner import dry_run, execute
-from splitrig.flows._record.result import to_json
+from splitrig.flows._builtin.elastic_ep import elastic_ep
+from splitrig.flows._core.runner import dry_run
 
 
 @pytest.fixture
@@ -29,19 +28,10 @@ def run(tmp_path, environ):
     def run(*faults, extra="", **options):
         args = " ".join([*(f"--sim-fault {fault}" for fault in faults), extra])
         options = {"engine": "sim", "shape": "4-6", "questions": 30, **options}
-        result, _ = execute(
-            FLOW,
-            Options(runs_dir=tmp_path / "runs", **options),
-            environ | {"SGLANG_ELASTIC_EXTRA_SERVER_ARGS": args},
-            lambda event: None,
-        )
-        return to_json(result)
+        variables = environ | {"SGLANG_ELASTIC_EXTRA_SERVER_ARGS": args}
+        return run_flow(elastic_ep, tmp_path, environ=variables, **options)
 
     return run
-
-
-def failed(result):
-    return {c["name"]: c["evidence"]["summary"] for c in result["checks"] if not c["ok"]}
 
 
 def test_all_three_shapes_pass_on_the_simulator(run, environ, tmp_path):
@@ -64,7 +54,7 @@ def test_a_joiner_crash_ends_the_run_without_waiting(run):
     error = result["error"]
     assert (result["verdict"], error["process"], error["status"]) == ("fail", "4-6-joiner-1", 3)
     assert "ran out of memory" in error["tail"]
-    assert "nothing_left" not in failed(result)
+    assert "nothing_left" not in failures(result)
 
 
 def test_a_failed_phase_is_reported_by_its_cause(run):
@@ -95,12 +85,12 @@ def test_a_refused_scale_says_why(run):
 
 
 def test_a_joiner_with_other_weights_is_named_by_rank(run):
-    summary = failed(run("joiner-other-weights"))["ranks"]
+    summary = failures(run("joiner-other-weights"))["ranks"]
     assert [rank for rank in range(6) if f"rank {rank} " in summary] == [4, 5]
 
 
 def test_dropped_traffic_and_lost_accuracy_fail_their_own_checks(run):
-    found = failed(run("scale-drops", "scale-corrupts"))
+    found = failures(run("scale-drops", "scale-corrupts"))
     assert found.keys() == {"traffic", "accuracy", "baseline"}
     assert "503" in found["traffic"]
     assert "0 right, 30 wrong, 0 errors" in found["accuracy"]
@@ -121,7 +111,7 @@ def test_a_wrong_call_starts_nothing(run, tmp_path, options):
 
 
 def test_six_gpus_leave_out_the_largest_shape(environ):
-    planned = dry_run(FLOW, Options(), environ | {"SPLITRIG_SIM_GPUS": "6"})["processes"]
+    planned = dry_run(elastic_ep, {}, environ | {"SPLITRIG_SIM_GPUS": "6"})["processes"]
     assert [p["name"] for p in planned if p["role"] == "primary"] == [
         "4-6-primary",
         "4-5-6-primary",
@@ -150,7 +140,7 @@ print(json.dumps([verdict(argv) for argv in json.load(sys.stdin)]))
 def test_sglang_parses_and_validates_every_command_line(environ, tmp_path):
     config = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
     (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
-    planned = dry_run(FLOW, Options(model=str(tmp_path)), environ)["processes"]
+    planned = dry_run(elastic_ep, {"model": str(tmp_path)}, environ)["processes"]
     assert all(p["argv"][1:3] == ["-m", "sglang.launch_server"] for p in planned)
     lines = [p["argv"][3:] for p in planned]
     beyond_the_maximum = [*lines[-1], "--max-ep-size", "7"]

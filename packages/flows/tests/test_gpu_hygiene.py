@@ -1,18 +1,15 @@
 import contextlib
 import os
-import signal
 
+import psutil
 import pytest
 from fake_drivers import GIB, cards, fake_nvml
+from flow_support import failures, run_flow
 
-from splitrig.envhelpers import Lease, MemoryMonitor, Process, holders, visible_devices
+from splitrig.envhelpers import Lease, MemoryMonitor, holders, visible_devices
 from splitrig.envhelpers._leases import gpu_queue
 from splitrig.envhelpers._vendors.masks import MASK_VARIABLES
 from splitrig.envhelpers._vendors.sim import take_memory
-from splitrig.flows._builtin.gpu_hygiene import FLOW
-from splitrig.flows._core.parameters import Options
-from splitrig.flows._core.runner import execute
-from splitrig.flows._record.result import to_json
 
 
 @pytest.fixture
@@ -22,11 +19,7 @@ def environ(tmp_path):
 
 
 def run(tmp_path, environ, listener=lambda event: None):
-    return to_json(execute(FLOW, Options(runs_dir=tmp_path / "runs"), environ, listener)[0])
-
-
-def failed(result):
-    return {c["name"]: c["evidence"]["summary"] for c in result["checks"] if not c["ok"]}
+    return run_flow("gpu_hygiene", tmp_path, listener, environ)
 
 
 def test_on_simulated_gpus_it_passes_and_says_so(tmp_path, environ):
@@ -47,12 +40,12 @@ def test_memory_that_outlives_the_holder_fails_it(tmp_path, environ, monkeypatch
     with contextlib.ExitStack() as stuck:
 
         def leak(event):
-            if getattr(event, "text", "") == "killing the holder":
+            if event.get("text") == "killing the holder":
                 stuck.enter_context(take_memory(visible_devices(environ)[0].uuid, GIB, environ))
 
         result = run(tmp_path, environ, leak)
     assert result["verdict"] == "fail"
-    assert "with 1.0 GiB in use above idle" in failed(result)["memory_back_first"]
+    assert "with 1.0 GiB in use above idle" in failures(result)["memory_back_first"]
 
 
 def test_a_lease_that_excludes_nobody_fails_it(tmp_path, environ, monkeypatch):
@@ -60,20 +53,21 @@ def test_a_lease_that_excludes_nobody_fails_it(tmp_path, environ, monkeypatch):
         return gpu_queue.Grant(devices=request.devices[:1])
 
     monkeypatch.setattr(gpu_queue.Request, "wait", grant_at_once)
-    assert failed(run(tmp_path, environ)) == {
+    assert failures(run(tmp_path, environ)) == {
         "memory_back_first": "the next job got the card while it was held"
     }
 
 
 def test_a_blind_monitor_fails_it(tmp_path, environ, monkeypatch):
     monkeypatch.setattr(MemoryMonitor, "_watch", lambda *args: None)
-    assert list(failed(run(tmp_path, environ))) == ["peak_seen"]
+    assert list(failures(run(tmp_path, environ))) == ["peak_seen"]
 
 
 def test_a_holder_that_is_not_killed_fails_it(tmp_path, environ, monkeypatch):
-    send = Process.send_signal
-    monkeypatch.setattr(Process, "send_signal", lambda self, number: send(self, signal.SIGTERM))
-    assert list(failed(run(tmp_path, environ))) == ["holder_killed"]
+    monkeypatch.setattr(psutil.Process, "kill", psutil.Process.terminate)
+    assert failures(run(tmp_path, environ)) == {
+        "holder_killed": "the holder ended with -15, not by SIGKILL"
+    }
 
 
 def test_without_a_gpu_or_a_memory_figure_the_host_is_unfit(tmp_path, environ, monkeypatch):

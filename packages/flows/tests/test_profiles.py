@@ -3,17 +3,20 @@ import re
 from pathlib import Path
 
 import pytest
+from flow_support import flows_and_profiles
 
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._cli.ci_jobs import matrix
 from splitrig.flows._core import settle as _settle
-from splitrig.flows._core.flow import all_flows, find_flow
-from splitrig.flows._core.parameters import Options, passed_on
+from splitrig.flows._core.discovery import find_flow
+from splitrig.flows._core.flags import passed_on
+from splitrig.flows._core.runner import jobs_for
 
 
 def settle(gpus, environ=(), **options):
     environ = {"SPLITRIG_SIM_GPUS": str(gpus), **dict(environ)}
-    job, reason = _settle.settle(find_flow("pd_smoke"), Options(engine="sim", **options), environ)
+    jobs = jobs_for(find_flow("pd_smoke"), {"engine": "sim", **options}, environ)
+    job, reason = _settle.settle(jobs)
     return job.profile.name, reason
 
 
@@ -48,7 +51,7 @@ def test_a_broken_driver_is_not_a_host_without_gpus(monkeypatch):
 
 def test_simulated_gpus_never_carry_real_engines():
     with pytest.raises(UnfitError, match="needs real GPUs"):
-        _settle.settle(find_flow("pd_smoke"), Options(profile="gpu"), {"SPLITRIG_SIM_GPUS": "8"})
+        settle(8, profile="gpu", engine="sglang")
 
 
 def test_passed_on_arguments_stay_text():
@@ -66,8 +69,7 @@ def test_passed_on_arguments_stay_text():
 
 def test_the_matrix_has_every_flow_and_profile_and_always_names_the_profile():
     jobs = matrix([], [], 0, None)["include"]
-    wanted = {(flow.name, profile) for flow in all_flows() for profile in flow.profiles}
-    assert {(job["session"], job["profile"]) for job in jobs} == wanted
+    assert {(job["session"], job["profile"]) for job in jobs} == flows_and_profiles()
     assert len({job["name"] for job in jobs}) == len(jobs)
     for job in json.loads(json.dumps(jobs)):
         assert f"--profile={job['profile']}" in job["args"]

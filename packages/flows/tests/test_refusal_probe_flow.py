@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from splitrig.flows._builtin.refusal_probe import FLOW
+from splitrig.flows._builtin.refusal_probe import Case, refusal_probe
 
 
 def run_flow(tmp_path, *arguments, **variables):
@@ -22,14 +22,22 @@ def run_flow(tmp_path, *arguments, **variables):
 def test_simulated_gpus_serve_a_dry_run_and_never_a_verdict(tmp_path):
     host = {"SPLITRIG_SIM_GPUS": "1", "SPLITRIG_LOCK_DIR": str(tmp_path / "locks")}
     status, plan = run_flow(tmp_path, "--dry-run", **host)
-    assert (status, [process["name"] for process in plan["processes"]]) == (0, list(FLOW.checks))
+    assert (status, [process["name"] for process in plan["processes"]]) == (
+        0,
+        list(refusal_probe.checks),
+    )
     status, result = run_flow(tmp_path, **host)
     assert (status, result["verdict"]) == (3, "unfit")
 
 
 def test_a_failed_case_fails_its_check_with_its_problems():
-    case = {"ok": False, "region_held": None, "problems": ["unmap was left out"]}
-    finding = FLOW.checks["accepted_released"]({"accepted_released": case})
+    case = {
+        "case": "accepted_released",
+        "ok": False,
+        "region_held": None,
+        "problems": ["unmap was left out"],
+    }
+    finding = refusal_probe.checks["accepted_released"]([Case(case)])
     assert (finding.ok, finding.summary) == (False, "unmap was left out")
 
 
@@ -37,5 +45,5 @@ def test_a_failed_case_fails_its_check_with_its_problems():
 def test_the_flow_passes_on_a_gpu(tmp_path):
     status, result = run_flow(tmp_path)
     verdicts = {check["name"]: check["ok"] for check in result["checks"]}
-    assert verdicts == dict.fromkeys([*FLOW.checks, "nothing_left"], True)
+    assert verdicts == dict.fromkeys([*refusal_probe.checks, "nothing_left"], True)
     assert (status, result["simulated"]) == (0, False)

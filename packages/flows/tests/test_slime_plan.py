@@ -11,12 +11,11 @@ import slime_standin
 from guardian_support import own_environ
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._core.flow import find_flow
-from splitrig.flows._core.parameters import Options
+from splitrig.flows._core.discovery import find_flow
 from splitrig.flows._core.runner import dry_run
+from splitrig.flows._trainers.base import train_flags
 from splitrig.flows._trainers.slime import installation
 from splitrig.flows._trainers.slime.trainer import _has_nvlink
-from splitrig.flows._trainers.training import train_flags
 
 # What slime's test_qwen3_4B_external_pd.py passes, less its paths and addresses.
 UPSTREAM = """
@@ -50,8 +49,9 @@ def plan(tmp_path, monkeypatch):
     def make(env=None, **options):
         environ = own_environ(tmp_path, SPLITRIG_SIM_GPUS="8")
         environ |= {"WANDB_API_KEY": "", **(env or {})}
-        options = Options(**{"profile": "slime", "runs_dir": tmp_path / "runs", **options})
-        found = dry_run(find_flow("external_pd"), options, environ)
+        options = {"profile": "slime", "runs_dir": tmp_path / "runs", **options}
+        named = {name: value for name, value in options.items() if value is not None}
+        found = dry_run(find_flow("external_pd"), named, environ)
         return {process["name"]: process for process in found["processes"]}
 
     return make
@@ -138,7 +138,7 @@ def test_arguments_are_added_and_overridden(plan):
         ({"launcher": "direct"}, "only on Ray"),
         ({"slime_dir": Path(__file__).parent}, "no checkout of slime"),
         ({"slime_python": Path(__file__)}, "not a program"),
-        ({"profile": "cpu", "slime_python": Path(sys.executable)}, "is for --profile slime"),
+        ({"profile": "cpu", "slime_python": Path(sys.executable)}, "is for the trainer slime"),
         ({"profile": "cpu", "train_arg": ["--rollouts 9"]}, "built-in trainer takes --lr"),
     ],
 )

@@ -16,9 +16,8 @@ from guardian_support import own_environ
 from hub_stub import stub_hub
 
 from splitrig.envhelpers import UnfitError
-from splitrig.flows._core.flow import Job, find_flow
-from splitrig.flows._core.parameters import Options
-from splitrig.flows._core.profiles import PROFILES
+from splitrig.flows._core.discovery import find_flow
+from splitrig.flows._core.runner import jobs_for
 from splitrig.flows._trainers.slime import assets, flag_check
 
 
@@ -105,12 +104,13 @@ def test_the_flag_check_tells_bad_arguments_from_a_bad_installation(
 
 
 @pytest.fixture
-def job(tmp_path, monkeypatch):
+def slime(tmp_path, monkeypatch):
     _, env = slime_standin.write(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", env["HF_ASSETS_CACHE"])
 
     def make(variables=None, **changes):
         options = {
+            "profile": "slime",
             "slime_dir": tmp_path / "slime",
             "megatron_dir": tmp_path / "megatron",
             "slime_python": Path(sys.executable),
@@ -118,9 +118,8 @@ def job(tmp_path, monkeypatch):
             "prompts": tmp_path / "sums.csv",
         }
         environ = own_environ(tmp_path, **env, **(variables or {}))
-        return Job(
-            find_flow("external_pd"), PROFILES["slime"], Options(**options | changes), environ
-        )
+        (job,) = jobs_for(find_flow("external_pd"), options | changes, environ)
+        return job._parts[0]
 
     return make
 
@@ -130,16 +129,16 @@ def conversions(tmp_path):
     return [path.parent for path in (tmp_path / "assets").rglob("latest_checkpointed_*")]
 
 
-def test_the_conversion_runs_under_a_lease_once_for_each_model(job, tmp_path):
+def test_the_conversion_runs_under_a_lease_once_for_each_model(slime, tmp_path):
     for _ in range(2):
-        assets.prepare(job(), print)
+        slime().prepare(print)
     (only,) = slime_standin.notes(tmp_path, "convert")
     assert (only["gpus"], only["leased"]) == ("0,1,2,3", 4)
-    assert conversions(tmp_path) == [assets.converted_path(job(), tmp_path / "model")]
+    assert conversions(tmp_path) == [assets.converted_path(slime(), tmp_path / "model")]
     os.utime(tmp_path / "model" / "model.safetensors", ns=(0, 0))
-    assets.prepare(job(train_arg=["--ref-load=/mine"]), print)
+    slime(train_arg=["--ref-load=/mine"]).prepare(print)
     assert len(conversions(tmp_path)) == 1
-    assets.prepare(job(), print)
+    slime().prepare(print)
     assert len(conversions(tmp_path)) == 2
 
 
@@ -147,9 +146,9 @@ def test_the_conversion_runs_under_a_lease_once_for_each_model(job, tmp_path):
     ("fault", "message"),
     [("conversion-fails", "CUDA out of memory"), ("conversion-stops-short", "no whole checkpoint")],
 )
-def test_a_failed_conversion_is_not_published(job, tmp_path, fault, message):
+def test_a_failed_conversion_is_not_published(slime, tmp_path, fault, message):
     with pytest.raises(UnfitError, match=message):
-        assets.prepare(job({"STANDIN_FAULT": fault}), print)
+        slime({"STANDIN_FAULT": fault}).prepare(print)
     assert conversions(tmp_path) == []
 
 
@@ -167,15 +166,15 @@ def test_a_killed_conversion_is_not_taken_as_done(tmp_path):
     assert (only / "release").is_dir()
 
 
-def test_the_dataset_is_fetched_once_and_again_when_damaged(job, tmp_path):
+def test_the_dataset_is_fetched_once_and_again_when_damaged(slime, tmp_path):
     file = tmp_path / "served.parquet"
     pyarrow.parquet.write_table(pyarrow.table({"messages": ["m"], "label": ["4"]}), file)
     files = {assets.DATA_FILE: file.read_bytes(), "test.parquet": b"x"}
-    wanted = job(prompts=None, train_arg=["--ref-load=/mine"])
+    wanted = slime(prompts=None, train_arg=["--ref-load=/mine"])
     with stub_hub(tmp_path, f"datasets/{assets.DATASET}", files) as hub:
-        assets.prepare(wanted, print)
-        assets.prepare(wanted, print)
+        wanted.prepare(print)
+        wanted.prepare(print)
         assert hub.fetched == [assets.DATA_FILE]
         assets.dataset_path().write_bytes(b"PAR1")
-        assets.prepare(wanted, print)
+        wanted.prepare(print)
         assert assets.dataset_path().read_bytes() == file.read_bytes()

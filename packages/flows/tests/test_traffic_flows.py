@@ -1,23 +1,30 @@
 """``pd_faults`` and ``elastic_pd`` on the simulator, and their checks on faulty records."""
 
 import copy
+import dataclasses
+from types import SimpleNamespace
 
 import pytest
 from fleet_support import fleet_environ
-from traffic_support import decode_restarts_on, failures, joiner_never_serves, run_flow
+from flow_support import SIM, failures, run_flow
+from traffic_support import decode_restarts_on, joiner_never_serves
 
 from splitrig.flows._builtin import elastic_pd, pd_faults
-from splitrig.flows._checks.traffic import answered, same_answers
-from splitrig.flows._core.parameters import Options
+from splitrig.flows._core.discovery import find_flow
+from splitrig.flows._core.evidence import judge
 from splitrig.flows._core.runner import dry_run
+from splitrig.flows._record.events import Seen
+from splitrig.flows.checks import Baseline, EngineFacts, same_answers
+from splitrig.pdserver import Generation
 from splitrig.pdserver._engines.sim.model import write_model
 
 
 def passing_record(name, folder):
     events = []
-    result = run_flow(name, folder, events.append, engine="sim")
+    result = run_flow(name, folder, events.append, **SIM)
     assert (result["verdict"], result["simulated"]) == ("pass", True), result
-    return {event["key"]: event["value"] for event in events if event["event"] == "seen"}
+    evidence = {event["key"]: event["value"] for event in events if event["event"] == "seen"}
+    return SimpleNamespace(flow=find_flow(name), evidence=evidence, result=result)
 
 
 @pytest.fixture(scope="module")
@@ -30,32 +37,46 @@ def elastic(tmp_path_factory):
     return passing_record("elastic_pd", tmp_path_factory.mktemp("elastic"))
 
 
-def spoilt(flow, record, spoil):
-    """The summary of each check that fails once ``spoil`` has changed the record."""
-    seen = copy.deepcopy(record)
-    spoil(seen)
-    findings = {name: check(seen) for name, check in flow.FLOW.checks.items()}
-    return {name: finding.summary for name, finding in findings.items() if not finding.ok}
+def spoilt(record, spoil):
+    """The summary of each check that fails once ``spoil`` has changed the evidence."""
+    evidence = copy.deepcopy(record.evidence)
+    spoil(SimpleNamespace(**{key.rpartition(".")[2]: value for key, value in evidence.items()}))
+    findings = judge([Seen(key=k, value=v) for k, v in evidence.items()], record.flow.checks)
+    return {found.name: found.evidence["summary"] for found in findings if not found.ok}
 
 
 def nudge(answer):
     answer["logprobs"][-1] -= 0.01
 
 
+def requests(seen):
+    return seen.Sent["requests"]
+
+
 def keep(seen, wanted):
-    seen["requests"] = list(filter(wanted, seen["requests"]))
+    seen.Sent["requests"] = list(filter(wanted, requests(seen)))
+
+
+def answered(seen):
+    return [request for request in requests(seen) if request["output_ids"]]
 
 
 def last_answer(seen):
-    return answered(seen["requests"])[-1]
+    return answered(seen)[-1]
 
 
 def from_joiner(seen):
-    return [r for r in answered(seen["requests"]) if r["weight_version"] == elastic_pd.JOINER_LABEL]
+    return [r for r in answered(seen) if r["weight_version"] == elastic_pd.JOINER_LABEL]
+
+
+def fault(seen, index):
+    return seen.Faults["faults"][index]
 
 
 def test_pd_faults_records_the_time_to_notice_and_to_recover(faults):
-    times = pd_faults.recovered(faults).details["seconds"]
+    (times,) = [
+        c["evidence"]["seconds"] for c in faults.result["checks"] if c["name"] == "recovered"
+    ]
     assert list(times) == ["kill decode-0", "kill prefill-0", "freeze decode-0"]
     assert all(spent["recovered"] > 0 < spent["router_noticed"] for spent in times.values())
 
@@ -65,51 +86,54 @@ def test_pd_faults_records_the_time_to_notice_and_to_recover(faults):
     [
         (lambda seen: nudge(last_answer(seen)), "answers_right", "1 of"),
         (lambda seen: last_answer(seen)["output_ids"].pop(), "answers_right", "5 tokens"),
-        (lambda seen: last_answer(seen).update(logprobs=[None] * 6), "answers_right", "inf"),
-        (lambda seen: seen["requests"][-1].update(seconds=30.0), "no_hang", "had not ended"),
-        (lambda seen: keep(seen, lambda r: "error" not in r), "recovered", "broke no request"),
+        (lambda seen: last_answer(seen).update(logprobs=["nan"] * 6), "answers_right", "inf"),
+        (lambda seen: requests(seen)[-1].update(seconds=30.0), "no_hang", "hung until a limit"),
+        (lambda seen: keep(seen, lambda r: not r["error"]), "recovered", "broke no request"),
         (
-            lambda seen: keep(seen, lambda r: r["began"] < seen["faults"][-1]["repair_began"]),
+            lambda seen: keep(seen, lambda r: r["began"] < fault(seen, -1)["repair_began"]),
             "recovered",
             "after the repair of freeze decode-0",
         ),
-        (lambda seen: nudge(seen["faults"][1]["after"][0]), "same_after_repair", "kill prefill-0"),
+        (lambda seen: nudge(fault(seen, 1)["after"][0]), "same_after_repair", "kill prefill-0"),
     ],
 )
 def test_each_check_of_pd_faults_fails_on_its_fault_alone(faults, spoil, check, text):
-    failed = spoilt(pd_faults, faults, spoil)
+    failed = spoilt(faults, spoil)
     assert list(failed) == [check]
     assert text in failed[check]
 
 
 def test_a_run_that_ends_in_a_repair_has_not_recovered(faults):
-    failed = spoilt(pd_faults, faults, lambda seen: seen["faults"][-1].pop("after"))
+    failed = spoilt(faults, lambda seen: fault(seen, -1).pop("after"))
     message = "the fleet did not recover from 'freeze decode-0'"
     assert failed == {"recovered": message, "same_after_repair": message}
 
 
 def test_tokens_may_part_only_under_rounding_and_only_at_a_tie():
-    old = [{"output_ids": [1, 2, 3], "logprobs": [-1.0, -0.7, -2.0], "text": "abc"}]
-    tie = [{"output_ids": [1, 9, 9], "logprobs": [-1.0, -0.71, -9.0], "text": "azz"}]
-    no_tie = [{**tie[0], "logprobs": [-1.0, -0.1, -9.0]}]
-    assert same_answers(old, tie, float32=False).ok
-    assert not same_answers(old, tie, float32=True).ok
-    assert not same_answers(old, no_tie, float32=False).ok
+    def same(dtype, logprob):
+        old = Generation("abc", (0,), (1, 2, 3), (-1.0, -0.7, -2.0), 0.0, None)
+        new = dataclasses.replace(old, output_ids=(1, 9, 9), logprobs=(-1.0, logprob, -9.0))
+        engines = {"decode-0": EngineFacts("", "decode", dtype, None, None)}
+        return same_answers(Baseline(engines, [old], 1.0), [new]).ok
+
+    assert same("bfloat16", -0.71)
+    assert not same("float32", -0.71)
+    assert not same("bfloat16", -0.1)
 
 
 @pytest.mark.parametrize(
     ("spoil", "checks"),
     [
-        (lambda seen: seen["requests"][0].update(error="502"), ["no_request_lost"]),
+        (lambda seen: requests(seen)[0].update(error="502"), ["no_request_lost"]),
         (lambda seen: keep(seen, lambda r: r["phase"] != "draining"), ["no_request_lost"]),
         (lambda seen: nudge(from_joiner(seen)[0]), ["answers_right", "joiner_served"]),
         (lambda seen: [r.update(weight_version="") for r in from_joiner(seen)], ["joiner_served"]),
-        (lambda seen: seen["drained"].update(alive=True), ["drained"]),
+        (lambda seen: seen.Drained.update(listed=True), ["drained"]),
         (lambda seen: last_answer(seen).update(weight_version="splitrig-joiner"), ["drained"]),
     ],
 )
 def test_each_check_of_elastic_pd_fails_on_its_fault(elastic, spoil, checks):
-    assert list(spoilt(elastic_pd, elastic, spoil)) == checks
+    assert list(spoilt(elastic, spoil)) == checks
 
 
 def test_pd_faults_fails_when_an_engine_comes_back_with_other_weights(tmp_path, monkeypatch):
@@ -117,14 +141,14 @@ def test_pd_faults_fails_when_an_engine_comes_back_with_other_weights(tmp_path, 
     other = write_model(tmp_path / "other", seed=1) / "model.safetensors"
     model = write_model(tmp_path / "model")
     plant = decode_restarts_on(other, model)
-    result = run_flow("pd_faults", tmp_path, plant, engine="sim", model=str(model))
+    result = run_flow("pd_faults", tmp_path, plant, **SIM, model=str(model))
     assert (result["verdict"], result["error"]) == ("fail", None)
     assert list(failures(result)) == ["answers_right", "same_after_repair"]
 
 
 def test_elastic_pd_fails_on_a_joiner_that_never_serves(tmp_path, monkeypatch):
     plant = joiner_never_serves(monkeypatch, 0.3)
-    result = run_flow("elastic_pd", tmp_path, plant, engine="sim")
+    result = run_flow("elastic_pd", tmp_path, plant, **SIM)
     assert result["verdict"] == "fail"
     assert "a token to pass through prefill-0 and decode-1" in result["error"]["message"]
     assert "came from the new engine" in failures(result)["joiner_served"]
@@ -133,6 +157,6 @@ def test_elastic_pd_fails_on_a_joiner_that_never_serves(tmp_path, monkeypatch):
 
 def test_the_joiner_is_planned_on_a_gpu_of_its_own(tmp_path):
     environ = fleet_environ(tmp_path, SPLITRIG_SIM_GPUS="3")
-    plan = dry_run(elastic_pd.FLOW, Options(profile="gpu"), environ)
+    plan = dry_run(elastic_pd.elastic_pd, {"profile": "gpu"}, environ)
     gpus = {p["name"]: [gpu["index"] for gpu in p["gpus"]] for p in plan["processes"] if p["gpus"]}
     assert gpus == {"prefill-0": [0], "decode-0": [1], "decode-1": [2]}

@@ -1,24 +1,7 @@
-"""Runs ``pd_faults`` and ``elastic_pd``, and plants their faults from outside, on any engine."""
+"""Plants the faults of ``pd_faults`` and ``elastic_pd`` from outside, on any engine."""
 
-from fleet_support import fleet_environ
-
-from splitrig.flows._core.flow import find_flow
-from splitrig.flows._core.parameters import Options
-from splitrig.flows._core.runner import execute
-from splitrig.flows._record.result import to_json
-from splitrig.flows._record.store import plain
 from splitrig.pdserver import Client
 from splitrig.pdserver._fleet import fleet as _fleet
-
-
-def run_flow(name, folder, listener=lambda event: None, **options):
-    options = Options(profile="cpu", runs_dir=folder / "runs", **options)
-    flow, environ = find_flow(name), fleet_environ(folder)
-    return to_json(execute(flow, options, environ, lambda event: listener(plain(event)))[0])
-
-
-def failures(result):
-    return {c["name"]: c["evidence"]["summary"] for c in result["checks"] if not c["ok"]}
 
 
 def decode_restarts_on(other_weights, model):
