@@ -6,7 +6,9 @@
 
 import json
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -75,6 +77,33 @@ def types(session: nox.Session) -> None:
     """Strict mypy on the source."""
     venvs.checkout(session, groups=["types"])
     run(session, "mypy")
+
+
+@nox.session(python=PYTHON, reuse_venv=False)
+def examples(session: nox.Session) -> None:
+    """A copy of examples/ outside the checkout, on the simulator, with splitrig from a wheel."""
+    with tempfile.TemporaryDirectory(prefix="splitrig-examples-") as scratch:
+        folder = Path(scratch)
+        session.env.update(pins.index(os.environ))
+        build = ["--quiet", "--wheel", f"--build-constraint={pins.PINS}", f"--out-dir={folder}"]
+        session.run("uv", "build", *build)
+        (wheel,) = folder.glob("*.whl")
+        tools = [*pins.pinned(pins.BOOTSTRAP_PINS), "nox", "uv", "pytest"]
+        venvs.install(session, *pins.pinned(pins.PINS), *tools, str(wheel))
+        session.env.update(
+            SPLITRIG_URL=wheel.as_uri(),
+            UV_CONSTRAINT=str(shutil.copy(pins.PINS, folder)),
+            SPLITRIG_SIM_GPUS="4",
+            SPLITRIG_LOCK_DIR=str(folder / "locks"),
+        )
+        left_out = shutil.ignore_patterns(".nox", "runs")
+        with session.chdir(shutil.copytree("examples", folder / "repository", ignore=left_out)):
+            on_cpu = ["--engine=sim", "--profile=cpu"]
+            run(session, "splitrig", "run", "ci/flows.py:comes_back", "--victim=decode-1", *on_cpu)
+            run(session, "splitrig", "run", "comes_back", "--engine=sim", "--profile=nightly")
+            run(session, "splitrig", "matrix", "--flow=comes_back", "--profile=nightly")
+            run(session, "pytest", "-q", "--pd-engine=sim")
+            run(session, "nox", "-s", "comes_back", "--", *on_cpu)
 
 
 @nox.session(python=PYTHON)

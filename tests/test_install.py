@@ -119,11 +119,33 @@ def test_the_wheel_runs_external_pd_on_real_sglang(engine_venv, tmp_path):
 
 
 def test_the_wheel_runs_a_users_flow_on_real_sglang(engine_venv, clone, tmp_path):
-    (tmp_path / "ci").mkdir()
-    shutil.copy(clone / "examples" / "ci" / "flows.py", tmp_path / "ci")
-    run = engine_venv.passes(tmp_path, "ci/flows.py:comes_back", "--victim", "decode-1")
-    assert run.checks["same_tokens"] is True
+    folder = shutil.copytree(clone / "examples", tmp_path / "repository")
+    run = engine_venv.passes(folder, "ci/flows.py:comes_back", "--victim", "decode-1")
+    assert run.checks == {"same_tokens": True, "nothing_left": True}
     assert run.result["simulated"] is False
+    assert str(engine_venv.path) in run.result["hosts"][0]["sglang"]["path"]
+    assert [event["name"] for event in run.events("process")].count("decode-1") == 2
+
+
+def sources(clone, part="*"):
+    listed = call("git", "ls-files", f"packages/{part}/src/*", cwd=clone).stdout
+    return {path.partition("/src/")[2] for path in listed.splitlines()}
+
+
+def packed(wheel):
+    with zipfile.ZipFile(wheel) as built:
+        return {name for name in built.namelist() if name.startswith("splitrig/")}
+
+
+def test_the_wheels_hold_every_source_file(wheel, clone, tmp_path):
+    """The stubs and the profiles among them, which are read at run time."""
+    assert {"splitrig/flows/__init__.pyi", "splitrig/flows/_core/profiles.toml"} < packed(wheel)
+    assert packed(wheel) == sources(clone)
+    for part in PARTS:
+        build = ("build", "--python", sys.executable, "--out-dir", tmp_path / part)
+        call(*UV, *build, clone / "packages" / part, cwd=tmp_path)
+        (built,) = (tmp_path / part).glob("*.whl")
+        assert packed(built) == sources(clone, part)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

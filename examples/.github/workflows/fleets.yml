@@ -1,0 +1,61 @@
+# Set the repository variable SPLITRIG_URL to splitrig's git URL, or to the URL of its wheel.
+name: fleets
+
+on:
+  pull_request:
+  schedule:
+    - cron: "17 3 * * *"
+
+permissions:
+  contents: read
+
+env:
+  SPLITRIG_URL: ${{ vars.SPLITRIG_URL }}
+  # Pull requests run on a hosted CPU runner, and only the schedule asks for GPUs.
+  PROFILE: ${{ github.event_name == 'schedule' && 'nightly' || 'cpu' }}
+
+jobs:
+  matrix:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    outputs:
+      jobs: ${{ steps.matrix.outputs.jobs }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: python3 -m venv .venv && .venv/bin/pip install pytest "splitrig @ $SPLITRIG_URL"
+      - run: .venv/bin/pytest --pd-engine=sim
+      - id: matrix
+        run: |
+          jobs=$(.venv/bin/splitrig matrix --flow comes_back --profile "$PROFILE")
+          echo "jobs=$jobs" >> "$GITHUB_OUTPUT"
+
+  flow:
+    needs: matrix
+    name: ${{ matrix.name }}
+    strategy:
+      fail-fast: false
+      matrix: ${{ fromJSON(needs.matrix.outputs.jobs) }}
+    # A pull request can edit the profiles, so its matrix does not get to choose the runner.
+    runs-on: ${{ github.event_name == 'schedule' && matrix.runner || 'ubuntu-24.04' }}
+    timeout-minutes: ${{ matrix.timeout }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: python3 -m venv .venv && .venv/bin/pip install nox uv "splitrig @ $SPLITRIG_URL"
+      - name: Run the flow, which also writes the step summary
+        env:
+          SESSION: ${{ matrix.session }}
+          ARGS: ${{ join(matrix.args, ' ') }}
+        run: |
+          read -ra args <<< "$ARGS"
+          .venv/bin/nox -s "$SESSION" -- "${args[@]}"
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: ${{ matrix.name }}
+          path: |
+            runs/2*
+            !runs/2*/work

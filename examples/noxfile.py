@@ -1,0 +1,31 @@
+"""A session for each flow. The Python that runs nox needs splitrig, without any extra."""
+
+import os
+from pathlib import Path
+
+import nox
+
+from splitrig.flows import list_flows
+
+# In a repository of your own, make the default splitrig's git URL or the URL of its wheel.
+URL = os.environ.get("SPLITRIG_URL", Path(__file__).parents[1].as_uri())
+
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["comes_back"]
+
+
+def run_flow(session: nox.Session) -> None:
+    """Install what this call needs on this host, then run the flow."""
+    flow, flags = ["splitrig", "run", session.name], session.posargs
+    session.install(f"splitrig @ {URL}")
+    if "--help" not in flags:
+        extras = session.run_install(*flow, "--print-extras", *flags, silent=True, stderr=None)
+        if extras and extras.strip():
+            session.install(f"splitrig[{extras.strip()}] @ {URL}", silent=False)
+    # The run then ends if nox is killed, and has time to write its record after Ctrl-C.
+    session.run(*flow, *flags, env={"SPLITRIG_OWNER_PID": str(os.getpid())}, interrupt_timeout=60)
+
+
+for name in list_flows():
+    nox.session(name=name)(run_flow)
