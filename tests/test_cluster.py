@@ -13,10 +13,10 @@ from driving import Running, alive, eventually, finished
 
 from splitrig import pdserver
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._builtin._weight_checks import checkpoint_exact
-from splitrig.flows._core.hosts import kv_bytes
-from splitrig.flows._core.judge import kv_crossed_link, nothing_left
+from splitrig.flows._builtin._weight_checks import Checkpoints, Trained, checkpoint_exact
+from splitrig.flows._core.shared_checks import Left, Link, kv_crossed_link, nothing_left
 from splitrig.pdserver import FleetSpec
+from splitrig.pdserver._engines.sglang.kv import kv_bytes
 from splitrig.pdserver._placement.ray.layout import Machine, lay_out
 
 ON_CLUSTER = ("--engine=sim", "--ray-address=auto", "--spread")
@@ -54,12 +54,14 @@ def test_each_node_patches_its_own_checkpoint_on_the_gpus_kept_for_it(tmp_path):
     assert placed == {
         "router": (None, []),
         "trainer": (None, [1]),
+        "replay": (None, []),
         "prefill-0": ("a", [0]),
         "decode-0": ("b", [0]),
     }
     assert started["decode-0"]["url"].startswith("http://127.0.0.3:")
     assert {event.get("host") for event in run.events("exit")} == {None, "a", "b"}
-    assert set(run.seen("checkpoints")["hosts"]) == set(run.seen("left")["hosts"]) == {"a", "b"}
+    assert set(run.seen("hosts")) == {"a", "b"}
+    assert set(run.seen("left")["hosts"]) == {"a", "b"}
     folders = {Path(host["folder"]) for host in run.result["hosts"]}
     assert len(folders) == 2
     assert not any(folder.exists() for folder in folders)
@@ -134,7 +136,7 @@ def test_one_host_imports_nothing_of_this(tmp_path):
     assert run.result["verdict"] == "pass"
     logs = "".join(log.read_text() for log in (run.dir / "logs").iterdir())
     imported = {line.rpartition("|")[2].strip() for line in (run.stderr + logs).splitlines()}
-    assert {"splitrig.pdserver._placement.site", "aiohttp"} <= imported
+    assert {"splitrig.pdserver._placement.local", "aiohttp"} <= imported
     assert not {"ray", "splitrig.pdserver._placement.ray"} & imported
 
 
@@ -235,18 +237,17 @@ def test_the_size_of_a_tokens_kv(config, server, size):
     ],
 )
 def test_the_link_must_carry_the_kv(before, after, ok):
-    link = {"from": "a", "to": "b", "tokens": 10, "token_bytes": 100}
-    found = kv_crossed_link({"link": {**link, "before": before, "after": after}})
+    found = kv_crossed_link(Link("a", "b", tokens=10, token_bytes=100, before=before, after=after))
     assert (found.ok if found.ran else None) is ok
 
 
 def test_one_hosts_fault_fails_the_check_by_its_name():
     hosts = {"a": {"w": "1"}, "b": {"w": "2"}}
-    checkpoints = {"hosts": hosts, "expected": {"w": "1"}, "expected_from": "the export"}
-    found = checkpoint_exact({"checkpoints": checkpoints, "engines_after": {}})
+    checkpoints = Checkpoints(hosts=hosts, expected={"w": "1"}, expected_from="the export")
+    found = checkpoint_exact(Trained({}, [], None), checkpoints)
     assert (found.ok, "on b" in found.summary) == (False, True)
 
     clean = {"processes": 1, "ports": 1, "gpus": 0, "remains": {"processes": []}}
     hosts = {"a": clean, "b": {**clean, "remains": {"processes": [42]}}}
-    found = nothing_left({"left": {**clean, "hosts": hosts}})
+    found = nothing_left(Left({**clean, "hosts": hosts}))
     assert (found.ok, found.summary) == (False, "left behind processes on b: 42")

@@ -11,8 +11,8 @@ from driving import finished
 from rdma_machines import hgx
 
 from splitrig.envhelpers import UnfitError
-from splitrig.flows._core.flow import all_flows
-from splitrig.flows._core.parameters import Options
+from splitrig.flows._core.discovery import built_in_flows
+from splitrig.flows._core.profiles import read_project
 from splitrig.flows._core.runner import dry_run
 from splitrig.pdserver._engines.sglang import survey as _survey
 from splitrig.pdserver._engines.sglang.releases import RELEASES
@@ -29,12 +29,13 @@ def python_of(version):
 
 
 def calls():
-    for flow in all_flows():
-        for profile in flow.profiles if "engine" in flow.options else ():
-            for variant in flow.variants.get(profile, [{}]):
-                transfers = ["mooncake", "nixl"] if "transfer" in flow.options else ["auto"]
-                for transfer in transfers if variant.get("engine") != "sim" else ():
-                    yield flow, {"profile": profile, "transfer": transfer, **variant}
+    for flow in built_in_flows():
+        transfers = [{"transfer": name} for name in ("mooncake", "nixl")]
+        for profile in filter(flow.takes, read_project().profiles.values()) if flow.serves else ():
+            for variant in flow.variants.get(profile.device, [{}]):
+                for transfer in transfers if "transfer" in flow.flags() else [{}]:
+                    if variant.get("engine") != "sim":
+                        yield flow, {"profile": profile.name, **transfer, **variant}
 
 
 @pytest.mark.parametrize("version", [release.version for release in RELEASES])
@@ -45,7 +46,7 @@ def test_the_parser_accepts_every_plan_that_the_release_supports(version, tmp_pa
     lines = []
     for inventory, (flow, given) in itertools.product(fabrics, calls()):
         monkeypatch.setattr(_survey, "read_inventory", lambda found=inventory, **_: found)
-        options = Options(engine_python=python, **given)
+        options = {"engine_python": python, **given}
         if UNSUPPORTED.get(version, set()) & {(flow.name, None), (None, given["profile"])}:
             with pytest.raises(UnfitError, match=version):
                 dry_run(flow, options, environ)

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from splitrig.envhelpers import Guardian
 from splitrig.flows._assets.models import prepare_model
-from splitrig.flows._core.profiles import PROFILES
+from splitrig.flows._core.profiles import read_project
 from splitrig.pdserver import FleetSpec, Rig
-from splitrig.pdserver._engines.sglang.argv import _CPU_ARGS, _CPU_DECODE_ARGS, Host, engine_env
-from splitrig.pdserver._engines.sglang.survey import survey
+from splitrig.pdserver._engines.base import Host, engine_of
+from splitrig.pdserver._engines.sglang.argv import _CPU_ARGS, _CPU_DECODE_ARGS, engine_env
 
 PROMPT = "The capital of France is"
 TARGETS = (("first", "fixture", 2.5), ("second", "fixture again", 5.0), ("first", "stock", 1.7))
@@ -68,7 +68,7 @@ def stock(spec):
 
 
 def fixture(spec):
-    found = survey(spec, os.environ)
+    found = engine_of(spec)._survey(spec, os.environ, None)
     names = ("lb", "prefill", "decode", "bootstrap", "prefill_nccl", "decode_nccl")
     with Guardian(grace=0) as guardian, guardian.lease(ports=len(names)) as lease:
         scratch = lease.scratch()
@@ -98,7 +98,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    spec = FleetSpec(model=prepare_model(PROFILES["cpu"].model), launch="fast")
+    spec = FleetSpec(model=prepare_model(read_project().profiles["cpu"].model), launch="fast")
     times, answers = {}, set()
     for _ in range(options.rounds):
         for contender in (fixture, ours, stock):

@@ -80,12 +80,11 @@ class TestOnOneCluster:
         roles = {host["roles"][0]: host["host"] for host in run.result["hosts"]}
         assert sorted(roles.values()) == ["node0", "node1"]
         if flow == "external_pd":
-            assert set(run.seen("checkpoints")["hosts"]) == {"node0", "node1"}
+            assert set(run.seen("hosts")) == {"node0", "node1"}
         way = 0 if roles["decode"] == "node1" else 1
         moved = cluster.nodes[1].link_bytes()[way] - before[way]
-        link, probes = run.seen("link"), run.seen("probes")
-        tokens = link["tokens"] + sum(len(probe["input_ids"]) for probe in probes)
-        assert moved >= tokens * link["token_bytes"] > 5e6
+        tokens = run.seen("tokens") + sum(len(probe["input_ids"]) for probe in run.seen("probes"))
+        assert moved >= tokens * run.seen("token_bytes") > 5e6
         wait_until_clean(cluster, run, 0)
 
     def test_another_job_keeps_its_gpu_and_its_life(self, cluster, tmp_path):

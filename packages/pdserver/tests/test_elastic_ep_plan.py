@@ -6,11 +6,11 @@ from rdma_machines import hgx
 
 from splitrig.envhelpers import InputError, UnfitError, visible_devices
 from splitrig.pdserver import FleetSpec
-from splitrig.pdserver._engines.sglang.argv import Host
-from splitrig.pdserver._engines.sglang.elastic_ep import require_elastic_ep
+from splitrig.pdserver._engines.base import Host
 from splitrig.pdserver._engines.sglang.elastic_ep_plan import plan_elastic, read_settings
 from splitrig.pdserver._engines.sglang.install import Install
 from splitrig.pdserver._fleet.spec import flag_value
+from splitrig.pdserver.seams import ElasticEp
 from splitrig.rdma import choose_fabric, read_inventory
 
 GPUS = visible_devices({"SPLITRIG_SIM_GPUS": "8"})
@@ -57,8 +57,16 @@ def test_flags_follow_the_release():
     primary = plan("4-6", version="1.0.1").primary
     assert flag_value(primary.argv, "--attn-dp-size") == "4"
     assert "--enable-dp-attention" not in primary.argv
+
+
+def test_a_release_without_elastic_scale_up_is_refused(tmp_path):
+    package = tmp_path / "sglang"
+    package.mkdir()
+    for name in ("__init__.py", "launch_server.py"):
+        (package / name).touch()
+    (package / "_version.py").write_text("__version__ = '0.5.15.post1'\n")
     with pytest.raises(UnfitError, match=r"0\.5\.15\.post1 has no elastic scale-up"):
-        require_elastic_ep(install("0.5.15.post1"))
+        ElasticEp.require(FleetSpec(model="m", sglang_src=tmp_path), {})
 
 
 def test_each_group_gets_the_nics_beside_its_own_gpus(tmp_path):

@@ -3,6 +3,7 @@
 import http.server
 import os
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,9 +18,7 @@ from splitrig.pdserver import FleetError, FleetSpec, MemberDied, RequestError, R
 from splitrig.pdserver._engines.sglang import survey as _survey
 from splitrig.pdserver._engines.sim import model
 from splitrig.pdserver._fleet import fleet as _fleet
-from splitrig.pdserver._fleet.fleet import plan_fleet
-from splitrig.pdserver._fleet.rig import everywhere, model_argument, running
-from splitrig.pdserver._fleet.watch import Watch
+from splitrig.pdserver._fleet.rig import model_argument
 
 NAME = "some-org/some-model"
 
@@ -71,14 +70,14 @@ def test_a_stranger_that_answers_the_health_check_is_named_and_left(rig, tmp_pat
             self.send_response(200)
             self.end_headers()
 
-    with rig._site(sim(), 0, None) as site:
-        planned = plan_fleet(sim(prefill_args=fault("never-listens")), everywhere(site))
+    with rig.reserve(sim(), logs=tmp_path) as placement:
+        planned = rig.plan(sim(prefill_args=fault("never-listens")), on=placement)
         address = ("127.0.0.1", planned.engines[0].ports[0])
         with http.server.HTTPServer(address, Healthy) as stranger:
             threading.Thread(target=stranger.serve_forever, args=(0.01,), daemon=True).start()
             with (
                 pytest.raises(FleetError, match=f"prefill-0 is answered by process {os.getpid()}"),
-                running(planned, tmp_path, Watch()),
+                rig.fleet(planned),
             ):
                 pass
             socket.create_connection(address).close()
@@ -170,13 +169,62 @@ def test_a_fleet_grows_and_drains_within_its_gpus(rig, environ, monkeypatch):
     assert not holders(environ)
 
 
-def test_a_fleet_on_ipv6_loopback(rig, monkeypatch):
+def test_an_engine_that_is_drained_and_not_stopped_gets_no_more_requests(rig):
+    with rig.fleet(sim(decode=2)) as fleet:
+        fleet.drain("decode-0", stop=False)
+        assert fleet["decode-0"].alive
+        assert fleet.listed() == {"prefill-0": True, "decode-1": True}
+        assert right(fleet.generate("it still serves", via=("prefill-0", "decode-0")))
+        with pytest.raises(InputError, match="last decode"):
+            fleet.drain("decode-1")
+        fleet.restart("router")
+        assert "decode-0" not in fleet.listed()
+        fleet.freeze("decode-0")
+        assert all(right(fleet.generate("past it", timeout=30)) for _ in range(2))
+        fleet.restart("decode-0")
+        assert fleet.listed()["decode-0"]
+
+
+def test_a_plan_starts_nothing_and_takes_no_gpu(rig, environ):
+    spec, events = sim(device="cuda", prefill_tp=2, decode=3), []
+    with rig.reserve(None, gpus={"all": 5}), Rig(environ=environ, listener=events.append) as other:
+        before, children = holders(environ), psutil.Process().children(recursive=True)
+        planned = other.plan(spec)  # it would wait for an hour if it asked for a GPU
+        assert holders(environ) == before
+        assert set(psutil.Process().children(recursive=True)) <= set(children)
+    masks = [process.env["CUDA_VISIBLE_DEVICES"] for process in planned.processes]
+    assert masks == ["", "0,1", "2", "3", "4"]
+    assert {event["event"] for event in events} == {"simulated", "host", "note"}
+
+
+def test_a_plan_whose_placement_is_gone_does_not_start(rig):
+    planned = rig.plan(sim())
+    with pytest.raises(InputError, match="released"), rig.fleet(planned):
+        pass
+
+
+def test_a_host_is_surveyed_once_a_rig(environ, tmp_path):
+    python, asked = tmp_path / "python", tmp_path / "asked"
+    python.write_text(f'#!/bin/sh\necho >> "{asked}"\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    spec = sim(engine_python=python)
+    with Rig(environ=environ) as rig:
+        rig.require(spec)
+        rig.plan(sim(engine_python=python, decode=2))
+        with rig.fleet(spec) as fleet:
+            fleet.add("decode")
+        assert asked.read_text() == "\n"
+        rig.plan(sim(engine_python=python, transfer="nixl"))  # that is another question
+    assert asked.read_text() == "\n\n"
+
+
+def test_a_fleet_on_ipv6_loopback(environ, monkeypatch):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
         pytest.skip("this host has no IPv6 loopback")
     monkeypatch.setattr(_survey, "pinned_address", lambda environ: "::1")
-    with rig.fleet(sim()) as fleet:
+    with Rig(environ=environ) as rig, rig.fleet(sim()) as fleet:
         assert all(member.url.startswith("http://[::1]:") for member in fleet.members)
         assert right(fleet.generate("by the router"))
         assert right(fleet.generate("directly", via=("prefill-0", "decode-0")))

@@ -1,17 +1,19 @@
 import dataclasses
 import json
 import sys
+from pathlib import Path
 
 import pytest
 from rdma_machines import hgx
 
 from splitrig.envhelpers import InputError, visible_devices
 from splitrig.pdserver import FleetSpec
-from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS, Host, plan_engine, plan_router
+from splitrig.pdserver._engines.base import Host
+from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS, plan_engine, plan_router
 from splitrig.pdserver._engines.sglang.install import Install
 from splitrig.pdserver._engines.sglang.releases import nearest_release
-from splitrig.pdserver._fleet.secrets import mask_argv, mask_env
 from splitrig.pdserver._fleet.spec import flag_value, gpu_roles
+from splitrig.pdserver.seams import Plugin, ProcessPlan, masked
 from splitrig.rdma import choose_fabric, read_inventory
 
 INSTALL = Install(sys.executable, None, "0.5.23", "/sglang", None, True, {})
@@ -57,7 +59,8 @@ def test_children_bypass_the_proxy_for_the_fleet_and_keep_it_for_the_rest():
 
 def test_the_users_own_variables_are_extended_or_left_alone():
     inherited = {"MC_TCP_ENABLE_CONNECTION_POOL": "0", "PYTHONPATH": "/mine", "SGLANG_PLUGINS": "x"}
-    env = engine(inherited=inherited, overlay="/overlay", plugins=("ours",)).env
+    plugins = (Plugin("ours", Path("ours.py"), {}),)
+    env = engine(inherited=inherited, overlay="/overlay", plugins=plugins).env
     assert "MC_TCP_ENABLE_CONNECTION_POOL" not in env
     assert (env["PYTHONPATH"], env["SGLANG_PLUGINS"]) == ("/overlay:/mine", "x,ours")
 
@@ -130,12 +133,12 @@ def test_an_unknown_release_gets_the_nearest(version, release):
 def test_secrets_are_masked_and_their_lookalikes_are_not():
     plain = ["--max-total-tokens", "8192", "--input-key", "messages", "--label-key=label"]
     secret = ["--wandb-key", "s", "--hf-token=s", "--control-plane-api-keys", "s", "s"]
-    masked = ["--wandb-key", "***", "--hf-token=***", "--control-plane-api-keys", "***", "***"]
-    assert mask_argv(secret + plain) == masked + plain
+    hidden = ["--wandb-key", "***", "--hf-token=***", "--control-plane-api-keys", "***", "***"]
+    assert masked(secret + plain) == hidden + plain
     config = '{"aws_secret_access_key": "s", "bucket": "b"}'
-    assert mask_argv(["--config", config])[1] == config.replace('"s"', '"***"')
+    assert masked(["--config", config])[1] == config.replace('"s"', '"***"')
     env = {"WANDB_API_KEY": "s", "URL": "http://u:s@h/", "MAX_TOKENS_PER_RANK": "1", "GONE": None}
-    assert mask_env(env) == {
+    assert ProcessPlan("p", (), env).to_json()["env"] == {
         "WANDB_API_KEY": "***",
         "URL": "http://***@h/",
         "MAX_TOKENS_PER_RANK": "1",

@@ -9,6 +9,7 @@ from rdma_machines import hgx
 
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.pdserver import FleetSpec
+from splitrig.pdserver._engines.sglang import adapter
 from splitrig.pdserver._engines.sglang import plugin as _sglang_plugin
 from splitrig.pdserver._engines.sglang import survey as _survey
 from splitrig.pdserver._engines.sglang.install import Install, find_install
@@ -25,10 +26,10 @@ def survey(monkeypatch, tmp_path):
         install = Install("/python", source, version, "/sglang", None, True, transfers)
         (tmp_path / "empty" / "class").mkdir(parents=True, exist_ok=True)
         inventory = read_inventory(hgx(tmp_path).root if rdma else tmp_path / "empty", {})
-        monkeypatch.setattr(_survey, "find_install", lambda *_: install)
+        monkeypatch.setattr(adapter, "find_install", lambda *_: install)
         monkeypatch.setattr(_survey, "read_inventory", lambda **_: inventory)
         monkeypatch.setattr(_survey, "host_address", lambda _: "192.0.2.7")
-        return _survey.survey(FleetSpec(model="m", **fields), environ or {})
+        return adapter.Sglang()._survey(FleetSpec(model="m", **fields), environ or {}, None)
 
     return ask
 
