@@ -1,10 +1,17 @@
-"""Runs a flow in the test's own process, where a fault can be planted."""
+"""Runs a flow or a command in the test's own process, where a fault can be planted."""
 
+import contextlib
+import io
+import json
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
 from fleet_support import fleet_environ
 
+from splitrig.flows._cli import main
 from splitrig.flows._core.discovery import find_flow
 from splitrig.flows._core.profiles import read_project
 from splitrig.flows._core.runner import execute
@@ -20,6 +27,37 @@ def run_flow(flow, folder, listener=lambda event: None, environ=None, **flags):
     flow = find_flow(flow) if isinstance(flow, str) else flow
     flags, environ = {"runs_dir": folder / "runs", **flags}, environ or fleet_environ(folder)
     return to_json(execute(flow, flags, environ, lambda event: listener(plain(event)))[0])
+
+
+def splitrig(*args):
+    """The command, without the cost of a new interpreter."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        patch.setattr(sys, "argv", ["splitrig", *map(str, args)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+    done = SimpleNamespace(status=ended.value.code, stdout=out.getvalue(), stderr=err.getvalue())
+    done.json = json.loads(done.stdout) if done.stdout.startswith("{") else None
+    return done
+
+
+def enter_project(folder, monkeypatch):
+    """Work in a user's directory, on a host with no GPU and no other lease."""
+    for name in os.environ.keys() - fleet_environ(folder).keys():
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("SPLITRIG_LOCK_DIR", str(folder / "locks"))
+    monkeypatch.setenv("SPLITRIG_SIM_GPUS", "0")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(folder)
+
+
+def events_of(kind, run=Path("runs/latest")):
+    events = map(json.loads, (run / "events.jsonl").read_text().splitlines())
+    return [event for event in events if event["event"] == kind]
 
 
 def failures(result):

@@ -10,6 +10,7 @@ from flow_support import failures, run_flow
 from splitrig.envhelpers import InputError
 from splitrig.flows._builtin.elastic_ep import elastic_ep
 from splitrig.flows._core.runner import dry_run
+from splitrig.pdserver import Client
 
 
 @pytest.fixture
@@ -71,6 +72,33 @@ def test_a_stall_fails_at_the_deadline_and_names_its_phase(run):
     assert message.startswith("waited 1 s for the scale from 4 to 6")
     assert "phase" in message
     assert "4-6-joiner-1.log" in message
+
+
+def test_a_primary_that_accepts_a_scale_and_stays_as_it_was_fails_scaled(run, monkeypatch):
+    post = Client.post
+
+    def swallow(self, path, *args, **kwargs):
+        if path == "/scale_elastic_ep":
+            return {"old_ep_size": 4, "new_ep_size": 6}
+        return post(self, path, *args, **kwargs)
+
+    monkeypatch.setattr(Client, "post", swallow)
+    result = run(questions=1)
+    assert (result["verdict"], result["error"]) == ("fail", None)
+    assert "the scale to 6 ended in idle, at size 4" in failures(result)["scaled"]
+
+
+def test_a_primary_that_rests_expanded_at_the_wrong_size_fails_scaled(run, monkeypatch):
+    get = Client.get
+
+    def one_short(self, path, **kwargs):
+        reply = get(self, path, **kwargs)
+        return reply | {"effective_ep_size": 5} if path == "/is_scaling_elastic_ep" else reply
+
+    monkeypatch.setattr(Client, "get", one_short)
+    result = run(questions=1)
+    assert (result["verdict"], result["error"]) == ("fail", None)
+    assert "the scale to 6 ended in serving_expanded, at size 5" in failures(result)["scaled"]
 
 
 def test_the_servers_own_timeout_is_passed_on(run):

@@ -1,12 +1,19 @@
 import contextlib
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from fake_drivers import GIB, cards, fake_nvml
 from flow_support import failures, run_flow
 
-from splitrig.envhelpers import Lease, MemoryMonitor, holders, visible_devices
+from splitrig.envhelpers import (
+    Lease,
+    MemoryMonitor,
+    holders,
+    memory_holder_command,
+    visible_devices,
+)
 from splitrig.envhelpers._leases import gpu_queue
 from splitrig.envhelpers._vendors.masks import MASK_VARIABLES
 from splitrig.envhelpers._vendors.sim import take_memory
@@ -68,6 +75,27 @@ def test_a_holder_that_is_not_killed_fails_it(tmp_path, environ, monkeypatch):
     assert failures(run(tmp_path, environ)) == {
         "holder_killed": "the holder ended with -15, not by SIGKILL"
     }
+
+
+def test_a_detached_worker_that_outlives_the_lease_fails_it(tmp_path, environ, monkeypatch):
+    release, unfinished, said = Lease.release, [], []
+
+    def too_soon(lease):
+        unfinished.append(lease)
+        return SimpleNamespace(leaks=())
+
+    def listen(event):
+        if event.get("text") == "killing the holder":
+            monkeypatch.setattr(Lease, "release", too_soon)
+        elif event.get("key", "").endswith(".Killed"):
+            said.extend(psutil.Process(pid).cmdline() for pid in event["value"]["processes"])
+            monkeypatch.setattr(Lease, "release", release)
+            unfinished.pop().release()
+
+    failed = failures(run(tmp_path, environ, listen))
+    assert list(failed) == ["holder_killed"]
+    assert "outlived the lease" in failed["holder_killed"]
+    assert said == [list(memory_holder_command(4 * GIB))]
 
 
 def test_without_a_gpu_or_a_memory_figure_the_host_is_unfit(tmp_path, environ, monkeypatch):

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from driving import finished
+from flow_support import splitrig
 from junitparser import JUnitXml
 
 RECORDS = sorted((Path(__file__).parent / "records" / "a7087b7").iterdir())
@@ -23,8 +23,8 @@ def test_a_released_record_keeps_its_verdict(record, judged, tmp_path):
     had, run = outcome(record), shutil.copytree(record, tmp_path / "run")
     if not judged:
         (run / "result.json").unlink()
-    done = finished(tmp_path / "cwd", "report", run, "--json")
-    assert json.loads(done.stdout)["verdict"] == had["verdict"]
+    done = splitrig("report", run, "--json")
+    assert done.json["verdict"] == had["verdict"]
     assert outcome(run) == had
     page = (run / "report.html").read_text()
     assert f"<title>{had['verdict'].upper()} {had['flow']}" in page

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,7 @@ from splitrig.flows._core.evidence import judge
 from splitrig.flows._core.runner import dry_run
 from splitrig.flows._record.events import Seen
 from splitrig.flows.checks import Baseline, EngineFacts, same_answers
-from splitrig.pdserver import Generation
+from splitrig.pdserver import Client, Generation
 from splitrig.pdserver._engines.sim.model import write_model
 
 
@@ -153,6 +154,39 @@ def test_elastic_pd_fails_on_a_joiner_that_never_serves(tmp_path, monkeypatch):
     assert "a token to pass through prefill-0 and decode-1" in result["error"]["message"]
     assert "came from the new engine" in failures(result)["joiner_served"]
     assert "nothing_left" not in failures(result)
+
+
+def test_no_hang_fails_when_only_the_routers_limit_ends_a_request(tmp_path, monkeypatch):
+    """With SGLang's own timeouts, prefill waits five minutes for a decode that was killed."""
+
+    def patient_engines(job):
+        slow_to_notice = ("--health-failure-threshold", "2")
+        return {"router_args": (*pd_faults.pd_faults.fleet(job)["router_args"], *slow_to_notice)}
+
+    monkeypatch.setattr(pd_faults, "FAULTS", pd_faults.FAULTS[:1])
+    flow = dataclasses.replace(pd_faults.pd_faults, fleet=patient_engines)
+    result = run_flow(flow, tmp_path, **SIM)
+    assert (result["error"], list(failures(result))) == (None, ["no_hang"])
+    assert "hung until a limit ended them" in failures(result)["no_hang"]
+
+
+def test_drained_fails_when_the_router_keeps_sending_to_the_joiner(tmp_path, monkeypatch):
+    request, hidden = Client.request, set()
+
+    def only_unlist(self, method, path, *args, **kwargs):
+        if method == "DELETE":
+            return hidden.add(path.rpartition("/")[2])
+        reply = request(self, method, path, *args, **kwargs)
+        if (method, path) == ("GET", "/workers"):
+            reply["workers"] = [w for w in reply["workers"] if w["id"] not in hidden]
+        return reply
+
+    monkeypatch.setattr(Client, "request", only_unlist)
+    result = run_flow("elastic_pd", tmp_path, **SIM)
+    assert result["error"] is None
+    assert re.fullmatch(
+        r"the new engine answered \d+ requests after its drain", failures(result)["drained"]
+    )
 
 
 def test_the_joiner_is_planned_on_a_gpu_of_its_own(tmp_path):

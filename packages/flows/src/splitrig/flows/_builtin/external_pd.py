@@ -130,7 +130,8 @@ def _replay(run: Run, trainer: Trainer) -> Path:
         "version": trainer.rollouts,
     }
     argv = (sys.executable, "-P", "-m", "splitrig.flows", "delta", "pull")
-    process = run.start(ProcessPlan("replay", (*argv, *(f"--{k}={v}" for k, v in flags.items()))))
+    options = (f"--{name}={value}" for name, value in flags.items())
+    process = run.start(ProcessPlan("replay", (*argv, *options), run.placement.env()))
     run.watch.excuse(process)  # its failure is the deltas' fault, and no death
     if run.watch.wait(process.exited, _WEIGHTS_SECONDS, "the replay"):
         said = log_tail(process.log).removeprefix("splitrig: ")

@@ -55,9 +55,8 @@ def flags_for(args: Sequence[str]) -> tuple[Flags, Flags, str]:
     valued = {flag(name) for name, parameter in others.items() if parameter.default is not False}
     words = [word for before, word in zip(["", *args], args, strict=False) if before not in valued]
     words = [word.removeprefix("--flow=") for word in words]
-    known = list_flows()
     for word in (word for word in words if not word.startswith("-")):
-        if word in known or ".py:" in word:
+        if ".py:" in word or word in list_flows():
             flow = find_flow(word)
             _refuse_odd_types(flow.name, flow.flags())
             return flow.flags(), others, inspect.getdoc(flow.drive) or ""

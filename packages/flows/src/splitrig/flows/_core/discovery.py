@@ -69,7 +69,7 @@ def _loaders() -> dict[str, Callable[[], Flow]]:
 
 
 def _load_point(point: importlib.metadata.EntryPoint) -> Flow:
-    with _importing(point.value):
+    with importing(point.value):
         found = point.load()
     if not isinstance(found, Flow) or found.name != point.name:
         raise InputError(f"the entry point {point.name} = {point.value} is no flow of that name")
@@ -85,13 +85,13 @@ def _load_file(path: Path) -> dict[str, Flow]:
         raise InputError(f"there is no Python file at {path}")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # last, so that its neighbours hide no installed module
-    with _importing(str(path)):
+    with importing(str(path)):
         spec.loader.exec_module(module)
     return {value.name: value for value in vars(module).values() if isinstance(value, Flow)}
 
 
 @contextlib.contextmanager
-def _importing(source: str) -> Iterator[None]:
+def importing(source: str) -> Iterator[None]:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # stdout may be due to hold JSON alone
             yield

@@ -123,6 +123,8 @@ def _judge_one(name: str, check: Check, seen: Sequence[Seen]) -> Judged:
                 return not_reached(name, kind.__name__)
             columns.append([values] if many else values)
         times = max(map(len, columns))
+        if any(1 < len(column) < times for column in columns):
+            raise ValueError(f"its evidence does not pair up: seen {[*map(len, columns)]} times")
         rows = zip(*(c * times if len(c) == 1 else c for c in columns), strict=True)
         finding = _together(check(*row) for row in rows)
         evidence = plain({**finding.details, "summary": str(finding.summary)})

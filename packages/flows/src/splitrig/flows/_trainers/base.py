@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from splitrig import weightsync
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._assets.prompts import read_prompts
+from splitrig.flows._core.discovery import importing
 from splitrig.flows._core.flags import passed_on
 from splitrig.flows._core.job import Part
 from splitrig.flows._core.profiles import Profile
@@ -85,8 +86,11 @@ class Trainer(Part):
 
     @classmethod
     def _kinds(cls) -> list[type[Part]]:
-        points = importlib.metadata.entry_points(group=_GROUP)
-        return [point.load() for point in points] if cls is Trainer else [cls]
+        kinds = []
+        for point in importlib.metadata.entry_points(group=_GROUP):
+            with contextlib.suppress(InputError):  # it stops only a run whose profile names it
+                kinds.append(_load(point))
+        return kinds if cls is Trainer else [cls]
 
     @classmethod
     def _for(cls, profile: Profile) -> type[Part]:
@@ -96,11 +100,19 @@ class Trainer(Part):
             raise InputError(
                 f"profile {profile.name} has the trainer {name!r}; choose from {known}"
             )
-        return points[name].load() if cls is Trainer else cls
+        return _load(points[name]) if cls is Trainer else cls
 
     @classmethod
     def _about(cls) -> str:
         return f"the trainer {cls.__name__.lower()}"
+
+
+def _load(point: importlib.metadata.EntryPoint) -> type[Part]:
+    with importing(point.value):
+        found = point.load()
+    if not (isinstance(found, type) and issubclass(found, Trainer)):
+        raise InputError(f"the entry point {point.name} = {point.value} is no subclass of Trainer")
+    return found
 
 
 def train_flags(given: Sequence[str] | None) -> Flags:
