@@ -129,7 +129,7 @@ def test_a_gpu_profile_gives_each_role_its_own_leased_card(tmp_path):
     run = finished(tmp_path, "run", "external_pd", "--engine=sim", env=env)
     assert run.process.returncode == 0, run.stderr
     cards = {e["name"]: e["env"]["CUDA_VISIBLE_DEVICES"] for e in run.events("process")}
-    assert cards == {"trainer": "1", "prefill-0": "2", "decode-0": "3", "router": ""}
+    assert cards == {"trainer": "1", "prefill-0": "2", "decode-0": "3", "router": "", "replay": ""}
     assert run.result["profile"] == "gpu"
     assert "GPUs" in run.result["simulated_parts"]
 

@@ -132,7 +132,7 @@ def test_evidence_that_is_seen_several_times_is_judged_each_time(judged):
     assert failures(result) == {"each": "9 against 5", "whole": "[1, 9, 2]"}
     assert judged([*counts, Limit(1), Limit(9), Limit(2)], each=each)["verdict"] == "pass"
     assert failures(judged([*counts, Limit(9), Limit(9)], each=each)) == {
-        "each": "the check raised ValueError: its evidence does not pair up: 3 Count, 2 Limit"
+        "each": "the check raised ValueError: its evidence does not pair up: seen [3, 2] times"
     }
 
 

@@ -152,7 +152,7 @@ def test_elastic_pd_fails_on_a_joiner_that_never_serves(tmp_path, monkeypatch):
     result = run_flow("elastic_pd", tmp_path, plant, **SIM)
     assert result["verdict"] == "fail"
     assert "a token to pass through prefill-0 and decode-1" in result["error"]["message"]
-    assert "came from the new engine" in failures(result)["joiner_served"]
+    assert failures(result)["joiner_served"].startswith("not reached")
     assert "nothing_left" not in failures(result)
 
 
@@ -176,13 +176,17 @@ def test_drained_fails_when_the_router_keeps_sending_to_the_joiner(tmp_path, mon
     def only_unlist(self, method, path, *args, **kwargs):
         if method == "DELETE":
             return hidden.add(path.rpartition("/")[2])
+        if path == "/v1/loads":  # as under light traffic; a busy engine fails the drain itself
+            return {"loads": []}
         reply = request(self, method, path, *args, **kwargs)
         if (method, path) == ("GET", "/workers"):
             reply["workers"] = [w for w in reply["workers"] if w["id"] not in hidden]
         return reply
 
     monkeypatch.setattr(Client, "request", only_unlist)
-    result = run_flow("elastic_pd", tmp_path, **SIM)
+    # Or prefill would hold each request that is sent to the joiner once that is stopped.
+    environ = fleet_environ(tmp_path, SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT="2")
+    result = run_flow("elastic_pd", tmp_path, environ=environ, **SIM)
     assert result["error"] is None
     assert re.fullmatch(
         r"the new engine answered \d+ requests after its drain", failures(result)["drained"]

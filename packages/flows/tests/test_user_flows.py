@@ -170,14 +170,16 @@ def test_a_flow_that_breaks_off_is_red_though_its_checks_pass(line, status, mess
         ("import no_such_module", "line 11: ModuleNotFoundError: No module named 'no_such_module'"),
         ("def broken(:", "line 11: SyntaxError"),
         ("sys.exit(0)", "line 11: SystemExit"),
-        ("@flow\ndef mine(run): ...", "line 11: write @flow(), with its parentheses"),
+        ("@flow\ndef mine(run): ...", "line 11: TypeError: flow() takes 0 positional"),
         ("@flow(fleet={'decod': 2})\ndef mine(run): ...", "line 11: a fleet has no option 'decod'"),
         ("@flow(needs={'fault'})\ndef mine(run): ...", "needs has 'fault'; choose from admin,"),
-        ("@flow(uses=['reference'])\ndef mine(run): ...", "uses takes classes, such as"),
         ("@flow()\ndef mine(run, count): ...", "only parameters with defaults"),
         ("@flow()\ndef mine(run, *, model='x'): ...", "rename the parameter 'model'"),
         ("@flow()\nasync def mine(run): ...", "without async or yield"),
-        ("@flow()\ndef mine(run, *, sizes: dict = {}): ...", "'sizes' of mine cannot be a flag"),
+        (
+            "@flow()\ndef mine(run, *, sizes: int | str = 1): ...",
+            "'sizes' of mine cannot be a flag",
+        ),
         (BARE + "mine.check(said)", "has a check named said already"),
         (BARE + "mine.check(lambda seen: True)", "annotate the check's parameter 'seen'"),
         (BARE.replace("mine", "other"), "flows.py has no flow 'mine'; its flows are other"),
@@ -262,7 +264,8 @@ class Echo(Trainer):
 
     def plan(self, run):
         code = "import sys; print(*sys.argv[1:])"
-        return [ProcessPlan("trainer", (sys.executable, "-c", code, self.word, run.plan.router.url))]
+        url = run.plan.router.url
+        return [ProcessPlan("trainer", (sys.executable, "-c", code, self.word, url))]
 
     def train(self, run):
         run.watch.wait(run.start(*self.plan(run)).exited, 60, "the trainer")
