@@ -12,7 +12,7 @@ from splitrig.pdserver import FleetSpec, Rig
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1200)]
 
-MANUAL = Path(__file__).parents[2] / "docs" / "fleets.md"
+MANUAL = Path(__file__).parents[2] / "docs"
 MODEL = read_project().profiles["cpu"].model
 
 # A second fleet in the example's session, with SGLang's own timeouts.
@@ -20,7 +20,7 @@ SECOND_TEST = f"""
 
 @pytest.mark.pd_fleet(model="{MODEL}", router="mini")
 def test_prefill_comes_back(pd_fleet, pd_rig):
-    assert len(pd_rig._open[1]._templates) == 1
+    assert len(pd_rig._templates._templates) == 1
     before = pd_fleet.generate("Two and two make", max_new_tokens=4)
     pd_fleet.restart("prefill-0")
     after = pd_fleet.generate("Two and two make", max_new_tokens=4, via=("prefill-0", "decode-0"))
@@ -82,7 +82,9 @@ def offline(tmp_path):
 
 
 def test_the_manuals_example(tmp_path, offline):
-    example = re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    pages = "".join(page.read_text() for page in sorted(MANUAL.rglob("*.md")))
+    examples = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
+    example = next(code for code in examples if f'pd_fleet(model="{MODEL}"' in code)
     assert len(example.splitlines()) <= 10
     outcomes = run_pytest(tmp_path, example + SECOND_TEST, environ=offline)
     assert list(outcomes.values()) == [("passed", "")] * 2
