@@ -83,9 +83,9 @@ def test_a_remote_death_comes_with_its_host_and_its_log(tmp_path):
 def test_in_silence_the_driver_names_a_node_and_the_nodes_clean_up(tmp_path):
     with Running(tmp_path, "up", *ON_CLUSTER, env=cluster(tmp_path)) as run:
         run.wait_for_step("serving")
-        engines = below(run, ".ray.agent") + below(run, "engine")
+        engines = below(run, "standin_ray/ray.py") + below(run, "engine")
         assert len(engines) == 4
-        run.process.send_signal(signal.SIGSTOP)  # or it would end the relay, and so the agents
+        run.process.send_signal(signal.SIGSTOP)  # or it would end the relay, and so the actors
         below(run, ".ray.relay")[0].suspend()
         eventually(lambda: not alive(engines), "the nodes to clean up", 60)
         run.process.send_signal(signal.SIGCONT)
@@ -107,7 +107,7 @@ def test_a_node_with_other_code_is_refused_before_anything_starts(tmp_path):
     nodes = [{"env": {"PYTHONPATH": str(tmp_path / name)}} for name in ("other", "none")]
     run = finished(tmp_path, "run", "pd_smoke", *ON_CLUSTER, env=cluster(tmp_path, *nodes))
     assert run.process.returncode == 3
-    assert "node a (127.0.0.2) has other splitrig code" in run.stderr
+    assert "node a (127.0.0.2) cannot take part: it has other splitrig code" in run.stderr
     assert "node b (127.0.0.3) cannot take part" in run.stderr
     assert "lacks this splitrig" in run.stderr
     assert run.events("process") == []

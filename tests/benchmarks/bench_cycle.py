@@ -4,7 +4,7 @@
 
 PYTHON has the other splitrig, and the same SGLang. The two take turns, each round in a new
 process, after one round that warms the caches. Only released names are used, so any release can be
-the other. Exits 1 if the tokens differ, or if every round of ours is slower than all of the other's.
+the other. Exits 1 if the tokens differ, or if every round of ours is slower than all of theirs.
 """
 
 import argparse

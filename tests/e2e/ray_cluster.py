@@ -94,8 +94,13 @@ class Node:
         )
         os.kill(pid, signal.SIGKILL)
 
+    def kill_actor(self):
+        found = self.processes().items()
+        (pid,) = (pid for pid, argv in found if argv and argv[0].startswith("ray::SplitrigNode"))
+        os.kill(pid, signal.SIGKILL)
+
     def leftovers(self):
-        ours = ("splitrig.pdserver.", "_guard/boot.py", "sglang")
+        ours = ("splitrig.pdserver.", "_guard/boot.py", "sglang", "ray::SplitrigNode")
         running = [a for a in self.processes().values() if any(w in " ".join(a[:6]) for w in ours)]
         return [*running, *self.locks.glob("lease-*")]
 

@@ -10,7 +10,7 @@ from driving import alive, eventually
 from ray_cluster import ray_cluster
 
 from splitrig.pdserver._engines.sim.model import write_model
-from splitrig.pdserver._placement.ray.wire import GRACE_SECONDS, SILENCE_SECONDS
+from splitrig.pdserver._placement.ray.agent import GRACE_SECONDS, SILENCE_SECONDS
 
 pytestmark = pytest.mark.multi_host
 
@@ -135,6 +135,17 @@ class TestOnOneCluster:
         flags = ("--pd-engine=sim", f"--pd-ray-address={cluster.address}", "--pd-spread")
         pytest_ = cluster.spawn(sys.executable, "-m", "pytest", tmp_path, *flags)
         assert pytest_.wait(300) == 0, pytest_.log.read_text()
+
+    def test_a_killed_actor_leaves_nothing(self, cluster, tmp_path):
+        node = cluster.nodes[1]
+        with start(cluster, tmp_path, "up", "--engine=sim") as run:
+            run.wait_for_step("serving")
+            node.kill_actor()
+            wait_until_clean(cluster, run, GRACE_SECONDS)
+            assert run.process.wait(SLACK) == 1
+        assert run.result["error"]["host"] == node.name
+        assert "Ray lost its worker there" in run.stderr
+        eventually(lambda: cluster.state() == FREE, "Ray to free the nodes", 60)
 
     @pytest.mark.parametrize("engine", ENGINES)
     def test_a_killed_driver_leaves_nothing(self, cluster, tmp_path, engine):

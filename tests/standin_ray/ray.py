@@ -1,20 +1,31 @@
-"""As much of Ray as the relay uses, in one process, for quick tests. It shows nothing about Ray.
+"""As much of Ray as the relay uses, for quick tests. It shows nothing about Ray.
 
 STANDIN_RAY holds the nodes as JSON: each one's name, and optionally its gpus, env and busy.
+An actor is this file run as a program, which ends with the relay.
 """
 
+import itertools
 import json
 import os
+import runpy
+import subprocess
 import sys
 import threading
 import time
-from concurrent import futures
+from concurrent.futures import Future
+from multiprocessing.connection import Connection, Pipe
 from types import SimpleNamespace
-from unittest import mock
 
 NODES = json.loads(os.environ["STANDIN_RAY"])
-_threads = futures.ThreadPoolExecutor(32)
-_entering = threading.Lock()
+
+
+class RayTaskError(Exception):
+    def __init__(self, cause):
+        self.cause = cause
+
+
+class ActorDiedError(Exception):
+    pass
 
 
 def init(address, **options):
@@ -60,35 +71,75 @@ def remove_placement_group(group):
     pass
 
 
-def PlacementGroupSchedulingStrategy(group, placement_group_bundle_index):
-    return group, placement_group_bundle_index
+def PlacementGroupSchedulingStrategy(group, index):
+    return group, index
 
 
-class remote:
-    def __init__(self, kind):
-        self._actor = kind()
+def remote(**options):
+    return lambda kind: SimpleNamespace(kind=kind, options=lambda **more: Actor(kind, **more))
 
-    def options(self, scheduling_strategy, num_gpus, **options):
+
+class Actor:
+    def __init__(self, kind, scheduling_strategy, num_gpus, **options):
         group, index = scheduling_strategy
         mask = ",".join(str(group.gpus[index].pop(0)) for _ in range(num_gpus))
-        self._env = {**NODES[group.places[index]].get("env", {}), "CUDA_VISIBLE_DEVICES": mask}
-        return self
+        env = {**os.environ, **NODES[group.places[index]].get("env", {})}
+        self._line, theirs = Pipe()
+        self._keys, self._pending, self._sending = itertools.count(), {}, threading.Lock()
+        argv = [sys.executable, "-P", __file__, sys.argv[0], kind.__name__]
+        with theirs:
+            subprocess.Popen(argv, stdin=theirs.fileno(), env=env | {"CUDA_VISIBLE_DEVICES": mask})
+        threading.Thread(target=self._listen, daemon=True).start()
 
     def remote(self):
         return self
 
     def __getattr__(self, name):
-        method = getattr(self._actor, name)
+        method = SimpleNamespace(remote=lambda *args: self._submit(name, args))
+        method.options = lambda **options: method
+        return method
 
-        def on_its_node():
-            with _entering, mock.patch.dict(os.environ, self._env):
-                return method()
+    def _submit(self, name, args):
+        key = next(self._keys)
+        with self._sending:
+            future = self._pending[key] = Future()
+            try:
+                self._line.send((key, name, args))
+            except OSError:
+                raise ActorDiedError from None
+        return future
 
-        call = method if name in ("send", "receive") else on_its_node
-        return SimpleNamespace(remote=lambda *args: _threads.submit(call, *args))
+    def _listen(self):
+        try:
+            while True:
+                key, raised, value = self._line.recv()
+                future = self._pending.pop(key)
+                future.set_exception(RayTaskError(value)) if raised else future.set_result(value)
+        except (EOFError, OSError):
+            with self._sending:
+                self._line.close()
+                for future in self._pending.values():
+                    future.set_exception(ActorDiedError())
 
 
-get, wait = futures.Future.result, futures.wait
-util = sys.modules[__name__]
-for _module in ("util", "util.placement_group", "util.scheduling_strategies"):
-    sys.modules[f"ray.{_module}"] = util
+def serve(relay, name):
+    actor, line, sending = runpy.run_path(relay)[name].kind(), Connection(0), threading.Lock()
+
+    def answer(key, method, args):
+        try:
+            reply = key, False, getattr(actor, method)(*args)
+        except Exception as error:
+            reply = key, True, error
+        with sending:
+            line.send(reply)
+
+    while True:
+        threading.Thread(target=answer, args=line.recv(), daemon=True).start()
+
+
+get = Future.result
+util = exceptions = sys.modules[__name__]
+for _module in ("", ".util", ".util.placement_group", ".util.scheduling_strategies"):
+    sys.modules[f"ray{_module}"] = util
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

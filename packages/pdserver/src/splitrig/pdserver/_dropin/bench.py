@@ -20,7 +20,6 @@ from splitrig.pdserver._fleet.rig import Rig, model_argument
 from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, Role, engine_gpus, flag_value, spec_from
 from splitrig.pdserver._fleet.watch import MemberDied
 from splitrig.pdserver._placement.base import placement_of
-from splitrig.pdserver._placement.local import Local
 
 _BOOTSTRAP, _NCCL = "--disaggregation-bootstrap-port", "--nccl-port"
 _MODE, _BACKEND = "--disaggregation-mode", "--disaggregation-transfer-backend"
@@ -76,7 +75,6 @@ class Bench:
         rig._environ = dict(os.environ)  # classes set variables before they call us
         with contextlib.ExitStack() as exits:
             site = exits.enter_context(rig.reserve(spec, gpus={"spare": gpus}, share=True))
-            assert isinstance(site, Local)
             self.site, self.watch = site, site.watch
             self.fleet = exits.enter_context(rig.fleet(FleetPlan(spec, site, [])))
             self._exits = exits.pop_all()

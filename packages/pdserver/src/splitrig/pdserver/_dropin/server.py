@@ -8,11 +8,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import wait
 from pathlib import Path
 from typing import TextIO
 
 from splitrig.envhelpers import Process
 from splitrig.pdserver._fleet.fleet import Fleet
+from splitrig.pdserver._fleet.logs import Follower
 from splitrig.pdserver._fleet.plan import ProcessPlan
 from splitrig.pdserver._fleet.work import in_background
 from splitrig.pdserver._placement.base import Tap
@@ -40,20 +42,16 @@ class _Output:
     def __init__(self, log: Path, sinks: Sinks) -> None:
         self.log, self._sinks = log, sinks
         self.files = (log.with_suffix(".out"), log.with_suffix(".err"))
-        self._offsets = [0, 0]
+        self._followers = [Follower(file) for file in self.files]
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in self.files]
         self._lock = threading.Lock()
         log.touch()
 
     def copy(self) -> None:
-        with self._lock, contextlib.suppress(FileNotFoundError):  # the files go with the lease
+        with self._lock, contextlib.suppress(FileNotFoundError):  # the log goes with the lease
             for index, own in enumerate((sys.stdout, sys.stderr)):
-                with self.files[index].open("rb") as file:
-                    file.seek(self._offsets[index])
-                    new = file.read()
-                if not new:
+                if not (new := self._followers[index].read()):
                     continue
-                self._offsets[index] += len(new)
                 with self.log.open("ab") as log:
                     log.write(new)
                 text = self._decoders[index].decode(new)
@@ -63,17 +61,11 @@ class _Output:
                         sink.flush()
 
     def follow(self, process: Process) -> None:
-        ended = threading.Event()
-
-        def finish(_: object) -> None:
-            self.copy()
-            ended.set()
-
         def keep_copying() -> None:
-            while not ended.wait(_COPY_SECONDS):
+            while not wait([process.exited], _COPY_SECONDS).done:
                 self.copy()
 
-        process.exited.add_done_callback(finish)
+        process.exited.add_done_callback(lambda _: self.copy())
         in_background(keep_copying)
 
 

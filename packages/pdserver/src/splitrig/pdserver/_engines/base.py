@@ -14,51 +14,39 @@ from splitrig.pdserver._fleet.spec import FleetSpec, Role
 from splitrig.rdma import Fabric
 
 _ENGINES = {"sglang": "sglang.adapter:Sglang", "sim": "sim.adapter:Sim"}
-# The variables of the caller's that a plan extends or leaves alone.
-INHERITED = (
-    "GLOO_SOCKET_IFNAME",
-    "MC_TCP_ENABLE_CONNECTION_POOL",
-    "NO_PROXY",
-    "OMP_NUM_THREADS",
-    "PATH",
-    "PYTHONPATH",
-    "SGLANG_PLUGINS",
-    "UCX_NET_DEVICES",
-    "no_proxy",
-)
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What a spec leaves open, as one host settles it."""
-
-    address: str
-    install: Install
-    backend: str = ""
-    fabric: Fabric | None = None
-    fork: bool = False
-    notes: Mapping[str, str] = field(default_factory=dict)  # topic -> what was chosen, and why
-    warnings: tuple[str, ...] = ()
-    problems: tuple[str, ...] = ()  # why the fleet cannot start here; it can still be planned
 
 
 @dataclass(frozen=True)
 class Host:
-    """The facts about one machine that plans are made from."""
+    """What plans are made from: a survey settles what a spec leaves open, a placement the rest."""
 
     address: str
     install: Install
-    backend: str  # SGLang's name for the transfer backend
-    scratch: str
+    backend: str = ""  # SGLang's name for the transfer backend
+    scratch: str = ""
     fabric: Fabric | None = None  # None: KV moves over TCP
     fork: bool = False
     overlay: str | None = None
     plugins: tuple[Plugin, ...] = ()
     peers: tuple[str, ...] = ()  # the addresses of the fleet's other hosts
-    inherited: Mapping[str, str] = field(default_factory=dict)  # the caller's `INHERITED`
+    inherited: Mapping[str, str] = field(default_factory=dict, repr=False)  # the caller's variables
+    notes: Mapping[str, str] = field(default_factory=dict)  # topic -> what was chosen, and why
+    warnings: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()  # why the fleet cannot start here; it can still be planned
 
     def env(self, gpus: Sequence[Device] = ()) -> dict[str, str | None]:
         return child_env(gpus, self.scratch, self.inherited, (self.address, *self.peers))
+
+    def describe(self, spec: FleetSpec) -> dict[str, Any]:
+        """What the record says of it."""
+        return {
+            "engine": spec.engine,
+            "address": self.address,
+            "sglang": engine_of(spec)._describe(self.install),
+            "backend": self.backend,
+            "rdma": self.fabric.to_json() if self.fabric else None,
+            "notes": dict(self.notes),
+        }
 
 
 class Engine(ABC):
@@ -88,11 +76,11 @@ class Engine(ABC):
         """The least KV that moves for a token. 0: it moves none. None: it cannot be sized."""
 
     @abstractmethod
-    def _survey(self, spec: FleetSpec, environ: Mapping[str, str], address: str | None) -> Survey:
+    def _survey(self, spec: FleetSpec, environ: Mapping[str, str], address: str | None) -> Host:
         """For engines; given an ``address``, without their router. May raise ``UnfitError``."""
 
     @abstractmethod
-    def _survey_router(self, spec: FleetSpec, environ: Mapping[str, str]) -> Survey: ...
+    def _survey_router(self, spec: FleetSpec, environ: Mapping[str, str]) -> Host: ...
 
     @abstractmethod
     def _describe(self, install: Install) -> dict[str, Any] | None:

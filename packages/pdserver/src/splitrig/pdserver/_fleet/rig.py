@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from splitrig.envhelpers import Guardian, InputError, UnfitError
-from splitrig.pdserver._engines.base import Survey, engine_of
+from splitrig.pdserver._engines.base import Host, engine_of
 from splitrig.pdserver._engines.sglang.preload import Templates
 from splitrig.pdserver._fleet.fleet import Fleet
 from splitrig.pdserver._fleet.plan import FleetPlan, Plugin
@@ -48,7 +48,7 @@ class Rig:
     ) -> None:
         self._environ = dict(os.environ if environ is None else environ)
         self._listener = listener or _say
-        self._surveys: dict[object, Survey] = {}
+        self._surveys: dict[object, Host] = {}
         self._guardian: Guardian | None = None
         self._templates: Templates | None = None
 
@@ -128,7 +128,7 @@ class Rig:
             self._templates = Templates(self._guardian.lease(label="preloaded SGLang"))
         order = Order(
             spec=spec,
-            survey=self._survey(spec) if spec else None,
+            host=self._survey(spec) if spec else None,
             gpus=(gpu_roles(spec) if spec else {}) if gpus is None else gpus,
             logs=Path(logs).expanduser().absolute() if logs else None,
             timeout=lease_timeout,
@@ -150,7 +150,7 @@ class Rig:
         watched = int(owner) if owner.isdecimal() else None
         return Guardian(_GRACE_SECONDS, {**self._environ, **changes}, also_watch=watched)
 
-    def _survey(self, spec: FleetSpec) -> Survey:
+    def _survey(self, spec: FleetSpec) -> Host:
         kind = placement_of(spec)
         key = (kind, frozenset(self._environ.items()), *(getattr(spec, n) for n in _SURVEYED))
         if key not in self._surveys:

@@ -5,12 +5,13 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
 from splitrig.envhelpers import Process, describe_exit
 from splitrig.pdserver._fleet.client import RequestError
+from splitrig.pdserver._fleet.logs import LINE_WIDTH, Follower, log_tail
 from splitrig.pdserver._fleet.work import Work, in_background, when_given_up
 
 T = TypeVar("T")
@@ -18,9 +19,6 @@ Listener = Callable[[dict[str, Any]], None]
 
 _POLL_SECONDS = 0.02
 _LOG_POLL_SECONDS = 0.1
-_TAIL_LINES = 20
-_TAIL_BYTES = 64 * 1024
-_LINE_WIDTH = 400
 _TRACEBACK_SECONDS = 0.2
 _NEWS_SECONDS = 0.5  # a broken connection arrives before news of the death that broke it
 
@@ -39,15 +37,6 @@ class MemberDied(FleetError):
         super().__init__(
             f"{self.cause}. The end of {log}:\n{self.tail}" if self.tail else self.cause
         )
-
-
-def log_tail(log: Path | None) -> str:
-    if log is None or not log.is_file():
-        return ""
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
-        lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
-    return "\n".join(line[:_LINE_WIDTH] for line in lines[-_TAIL_LINES:])
 
 
 class Watch:
@@ -95,7 +84,7 @@ class Watch:
 
         process.exited.add_done_callback(ended)
         if fatal and (log := process.log):
-            in_background(lambda: self._scan(process, role, fatal, log, log_offset))
+            in_background(lambda: self._scan(process, role, fatal, Follower(log, log_offset)))
 
     def excuse(self, process: Process) -> None:
         """Its end, past or to come, is no failure."""
@@ -212,20 +201,11 @@ class Watch:
                 for answer in self._answers:
                     in_background(answer)
 
-    def _scan(self, process: Process, role: str, fatal: bytes, log: Path, offset: int) -> None:
-        ended = threading.Event()
-        process.exited.add_done_callback(lambda _: ended.set())
-        pending = b""
-        while not ended.wait(_LOG_POLL_SECONDS):
-            try:
-                with log.open("rb") as file:
-                    file.seek(offset)
-                    text = pending + file.read()
-                    offset = file.tell()
-            except FileNotFoundError:
-                continue
-            pending = text.rpartition(b"\n")[2][:_LINE_WIDTH]
+    def _scan(self, process: Process, role: str, fatal: bytes, follower: Follower) -> None:
+        text = b""
+        while not wait([process.exited], _LOG_POLL_SECONDS).done:
+            text = text.rpartition(b"\n")[2][:LINE_WIDTH] + follower.read()
             if re.search(fatal, text):
-                if not ended.wait(_TRACEBACK_SECONDS):
-                    self._fail(process, MemberDied(process.name, role, None, log))
+                if not wait([process.exited], _TRACEBACK_SECONDS).done:
+                    self._fail(process, MemberDied(process.name, role, None, process.log))
                 return

@@ -4,10 +4,12 @@ import contextlib
 import pkgutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
+
+import psutil
 
 from splitrig.envhelpers import (
     Device,
@@ -18,7 +20,7 @@ from splitrig.envhelpers import (
     split_devices,
     visible_devices,
 )
-from splitrig.pdserver._engines.base import Survey
+from splitrig.pdserver._engines.base import Host
 from splitrig.pdserver._engines.sglang.preload import Templates
 from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan, child_env
 from splitrig.pdserver._fleet.spec import FleetSpec, Role
@@ -33,7 +35,7 @@ class Order:
     """What ``Rig.reserve`` was asked for, and what the rig lends to it."""
 
     spec: FleetSpec | None
-    survey: Survey | None
+    host: Host | None
     gpus: Mapping[str, int]
     timeout: float
     label: str
@@ -68,6 +70,7 @@ class Placement(ABC):
         {"generate", "admin", "weights", "faults", "scale", "engine"}
     )
     extras: ClassVar[tuple[str, ...]] = ()  # of splitrig, which it needs installed
+    host: Host  # this one; only if the order has a spec
 
     def __init__(self, order: Order) -> None:
         self._order, self.watch = order, Watch(order.listener)
@@ -84,15 +87,12 @@ class Placement(ABC):
             self.watch.emit("simulated", part="GPUs")
         self.logs = order.logs or self.lease.scratch() / "logs"
         # Ours may lack torch when the engines are the user's.
-        self.python = order.survey.install.python if order.survey else sys.executable
-        self._addresses = [order.survey.address] if order.survey else []
+        self.python = order.host.install.python if order.host else sys.executable
+        self._addresses = [order.host.address, *order.host.peers] if order.host else []
 
     @classmethod
-    @contextlib.contextmanager
-    def reserved(cls, order: Order) -> Iterator[Self]:
-        placement = cls(order)
-        with placement.lease:
-            yield placement
+    @abstractmethod
+    def reserved(cls, order: Order) -> contextlib.AbstractContextManager[Self]: ...
 
     @classmethod
     def own_gpus(cls, roles: Mapping[str, int]) -> dict[str, int]:
@@ -101,7 +101,7 @@ class Placement(ABC):
 
     @classmethod
     @abstractmethod
-    def survey(cls, spec: FleetSpec, environ: Mapping[str, str]) -> Survey:
+    def survey(cls, spec: FleetSpec, environ: Mapping[str, str]) -> Host:
         """Of this host, for its part in the fleet."""
 
     @classmethod  # noqa: B027
@@ -151,6 +151,11 @@ class Placement(ABC):
         """What a module's function returns on each host of engines. This host's name is ""."""
         return {"": self.watch.call(lambda: function(path), timeout, function.__name__)}
 
+    def take_ports(self, offsets: Sequence[int]) -> int:
+        """Lease a block of ports here for a server; returns its base."""
+        highest = self.host.install.release.highest_port
+        return self.lease.add_ports(offsets, host=self.host.address, highest=highest)
+
     def env(self, gpus: Sequence[Device] = ()) -> dict[str, str | None]:
         """For a process beside the engines."""
         return child_env(gpus, str(self.lease.scratch()), self._order.environ, self._addresses)
@@ -162,14 +167,7 @@ class Placement(ABC):
         return self._spawn(plan, may_finish=may_finish, lease=lease)
 
     def memory(self, process: Process) -> int:
-        """Of the whole tree, in proportion: forked engines share most of their pages."""
-        total = 0
-        for pid in process.pids():
-            with contextlib.suppress(OSError):
-                for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines():
-                    if line.startswith("Pss:"):
-                        total += int(line.split()[1]) * 1024
-        return total
+        return memory_of(process)
 
     def release(self) -> dict[str, dict[str, Any]]:
         """End everything. Returns what each host had, and what of that it still shows."""
@@ -202,6 +200,15 @@ class Placement(ABC):
         role = plan.role or plan.name
         self.watch.add(process, role, may_finish=may_finish, fatal=plan.fatal, log_offset=offset)
         return process
+
+
+def memory_of(process: Process) -> int:
+    """Of the whole tree, in proportion: forked engines share most of their pages."""
+    total = 0
+    for pid in process.pids():
+        with contextlib.suppress(psutil.Error):
+            total += psutil.Process(pid).memory_full_info().pss
+    return total
 
 
 def placement_of(spec: FleetSpec | None) -> type[Placement]:

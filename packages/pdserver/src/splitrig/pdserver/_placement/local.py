@@ -4,17 +4,17 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import psutil
 
 from splitrig.envhelpers import Device, Process, Template, UnfitError
-from splitrig.pdserver._engines.base import INHERITED, Host, Survey, engine_of
+from splitrig.pdserver._engines.base import Host, engine_of
 from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS, ROUTER_PORTS
 from splitrig.pdserver._engines.sglang.overlay import FLEET_PLUGINS
 from splitrig.pdserver._engines.sglang.plugin import FORK_VARIABLE
 from splitrig.pdserver._engines.sglang.preload import Templates
+from splitrig.pdserver._fleet.logs import Follower
 from splitrig.pdserver._fleet.plan import ProcessPlan
 from splitrig.pdserver._fleet.spec import ENGINE_ROLES, FleetSpec, Role, engine_gpus
 from splitrig.pdserver._placement.base import Counters, Order, Placement, Tap
@@ -25,43 +25,37 @@ _DIAGNOSED_BYTES = 4 * 2**20
 
 
 class Local(Placement):
-    host: Host  # only if the order has a spec
-
     def __init__(self, order: Order) -> None:
         super().__init__(order)
         self._templates = order.templates or Templates(self.lease)
         self._preloading = threading.Lock()
         self._taken: dict[str, Sequence[Device]] = {}  # by engine
-        self._fabric = None
-        if order.spec and (found := order.survey):
-            plugins, self._fabric = (*FLEET_PLUGINS, *order.plugins), found.fabric
-            self.host = Host(
-                address=found.address,
-                install=found.install,
-                backend=found.backend,
+        if found := order.host:
+            plugins = (*FLEET_PLUGINS, *order.plugins)
+            self.host = dataclasses.replace(
+                found,
                 scratch=str(self.lease.scratch()),
-                fabric=found.fabric,
-                fork=found.fork,
                 overlay=str(self._templates.overlay(plugins)) if found.install.foreign else None,
                 plugins=plugins,
-                inherited={n: order.environ[n] for n in INHERITED if n in order.environ},
+                inherited=order.environ,
             )
-            self._announce(order.spec, found)
 
     @classmethod
-    def survey(cls, spec: FleetSpec, environ: Mapping[str, str]) -> Survey:
+    @contextlib.contextmanager
+    def reserved(cls, order: Order) -> Iterator[Self]:
+        placement = cls(order)
+        with placement.lease:
+            if order.spec and (found := order.host):
+                placement.watch.emit("host", **found.describe(order.spec))
+                for topic, text in found.notes.items():
+                    placement.watch.emit("note", topic=topic, text=text)
+                for warning in found.warnings:
+                    placement.watch.emit("warning", text=warning)
+            yield placement
+
+    @classmethod
+    def survey(cls, spec: FleetSpec, environ: Mapping[str, str]) -> Host:
         return engine_of(spec)._survey(spec, environ, None)
-
-    def _announce(self, spec: FleetSpec, found: Survey) -> None:
-        self.watch.emit("host", **describe(spec, found))
-        for topic, text in found.notes.items():
-            self.watch.emit("note", topic=topic, text=text)
-        for warning in found.warnings:
-            self.watch.emit("warning", text=warning)
-
-    def take_ports(self, offsets: Sequence[int]) -> int:
-        highest = self.host.install.release.highest_port
-        return self.lease.add_ports(offsets, host=self.host.address, highest=highest)
 
     def plan_engine(self, spec: FleetSpec, name: str, role: Role) -> ProcessPlan:
         count, taken = engine_gpus(spec, role), [g for own in self._taken.values() for g in own]
@@ -104,19 +98,11 @@ class Local(Placement):
         return self._spawn(plan, template=template, tap=tap)
 
     def stranger_on(self, port: int, process: Process) -> str | None:
-        for pid in dict.fromkeys([process.pid, *process.pids()]):
-            with contextlib.suppress(psutil.Error):
-                if _listeners(psutil.Process(pid).net_connections("tcp"), port):
-                    return None
-        for listener in _listeners(psutil.net_connections("tcp"), port):
-            with contextlib.suppress(psutil.Error):
-                if listener.pid:
-                    return f"process {listener.pid} ({psutil.Process(listener.pid).name()})"
-            return "a process of another user or container"
-        return None
+        return stranger_beside(process, port)
 
     def rdma_counters(self) -> Counters:
-        return read_counters(self._fabric) if self._fabric else {}
+        fabric = self._order.host.fabric if self._order.host else None
+        return read_counters(fabric) if fabric else {}
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -125,32 +111,27 @@ class Local(Placement):
         except Exception as error:
             for log in sorted(self.logs.glob("*.log")):
                 if fabric := self._fabric_of(log.stem):
-                    for hint in (f"{log.stem}: {found}" for found in _diagnose(log, fabric)):
+                    text = Follower(log, -_DIAGNOSED_BYTES).read().decode(errors="replace")
+                    for hint in (f"{log.stem}: {found}" for found in diagnose_log(text, fabric)):
                         if hint not in getattr(error, "__notes__", ()):
                             error.add_note(hint)
             raise
 
     def _fabric_of(self, name: str) -> Fabric | None:
-        return self._fabric
+        return self._order.host.fabric if self._order.host else None
 
 
-def describe(spec: FleetSpec, found: Survey) -> dict[str, Any]:
-    """What the record says about a host's engines."""
-    return {
-        "engine": spec.engine,
-        "address": found.address,
-        "sglang": engine_of(spec)._describe(found.install),
-        "backend": found.backend,
-        "rdma": found.fabric.to_json() if found.fabric else None,
-        "notes": dict(found.notes),
-    }
+def stranger_beside(process: Process, port: int) -> str | None:
+    def listeners(connections: Sequence[Any]) -> list[Any]:
+        return [c for c in connections if c.status == psutil.CONN_LISTEN and c.laddr.port == port]
 
-
-def _listeners(connections: Sequence[Any], port: int) -> list[Any]:
-    return [c for c in connections if c.status == psutil.CONN_LISTEN and c.laddr.port == port]
-
-
-def _diagnose(log: Path, fabric: Fabric) -> list[str]:
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _DIAGNOSED_BYTES))
-        return diagnose_log(file.read().decode(errors="replace"), fabric)
+    for pid in dict.fromkeys([process.pid, *process.pids()]):
+        with contextlib.suppress(psutil.Error):
+            if listeners(psutil.Process(pid).net_connections("tcp")):
+                return None
+    for listener in listeners(psutil.net_connections("tcp")):
+        with contextlib.suppress(psutil.Error):
+            if listener.pid:
+                return f"process {listener.pid} ({psutil.Process(listener.pid).name()})"
+        return "a process of another user or container"
+    return None

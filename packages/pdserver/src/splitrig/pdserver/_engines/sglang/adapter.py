@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import Device, UnfitError, pinned_address
-from splitrig.pdserver._engines.base import Engine, Host, Survey
+from splitrig.pdserver._engines.base import Engine, Host
 from splitrig.pdserver._engines.sglang import argv
 from splitrig.pdserver._engines.sglang.install import Install, find_install
 from splitrig.pdserver._engines.sglang.kv import kv_bytes
@@ -43,7 +43,7 @@ class Sglang(Engine):
     def kv_bytes(self, model: Path, server_info: Mapping[str, Any]) -> int | None:
         return kv_bytes(json.loads((model / "config.json").read_bytes()), server_info)
 
-    def _survey(self, spec: FleetSpec, environ: Mapping[str, str], address: str | None) -> Survey:
+    def _survey(self, spec: FleetSpec, environ: Mapping[str, str], address: str | None) -> Host:
         install = find_install(spec.engine_python, spec.sglang_src, environ)
         release, warnings, problems = install.release, [], []
         if install.version is None:
@@ -69,10 +69,10 @@ class Sglang(Engine):
             problems=(*problems, *found.problems),
         )
 
-    def _survey_router(self, spec: FleetSpec, environ: Mapping[str, str]) -> Survey:
+    def _survey_router(self, spec: FleetSpec, environ: Mapping[str, str]) -> Host:
         install = find_install(spec.engine_python, spec.sglang_src, environ)
         address = pinned_address(environ) or "127.0.0.1"
-        return Survey(address, install, problems=_router_problems(install))
+        return Host(address, install, problems=_router_problems(install))
 
     def _describe(self, install: Install) -> dict[str, Any] | None:
         facts = {name: getattr(install, name) for name in ("version", "python", "path", "commit")}

@@ -26,7 +26,6 @@ from splitrig.pdserver._fleet.spec import FleetSpec
 from splitrig.pdserver._fleet.watch import FleetError
 from splitrig.pdserver._fleet.work import in_background
 from splitrig.pdserver._placement.base import Placement
-from splitrig.pdserver._placement.local import Local
 
 # Longer than SGLang's own --elastic-ep-scale-timeout, so that its account of a stall comes first.
 SCALE_SECONDS = 660.0
@@ -72,7 +71,6 @@ class ElasticEp:
     def __init__(
         self, placement: Placement, spec: FleetSpec, shape: str, environ: Mapping[str, str]
     ) -> None:
-        assert isinstance(placement, Local), "only this host offers the capability `engine`"
         self.require(spec, environ)
         planned = plan_elastic(
             spec,

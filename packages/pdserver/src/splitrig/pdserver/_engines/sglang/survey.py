@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from splitrig.envhelpers import InputError, UnfitError, host_address, pinned_address
-from splitrig.pdserver._engines.base import Survey
+from splitrig.pdserver._engines.base import Host
 from splitrig.pdserver._engines.sglang.install import Install
 from splitrig.pdserver._fleet.spec import FleetSpec
 from splitrig.rdma import Fabric, RdmaError, choose_fabric, read_inventory
@@ -17,7 +17,7 @@ def choose_transfer(
     environ: Mapping[str, str],
     address: str | None,
     no_rdma: str | None,
-) -> Survey:
+) -> Host:
     """How KV moves. ``no_rdma`` is a reason to leave the host's usable NICs alone."""
     fabric, over = _fabric(environ, no_rdma)
     backend, why = _backend(spec, install, environ)
@@ -31,7 +31,7 @@ def choose_transfer(
     if backend == "mooncake" and fabric is None:
         backend = "mooncake_tcp"
     address = address or pinned_address(environ)
-    return Survey(
+    return Host(
         address=address or (host_address(environ) if fabric else "127.0.0.1"),
         install=install,
         backend=backend,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import Device
-from splitrig.pdserver._engines.base import Host, Survey
+from splitrig.pdserver._engines.base import Host
 from splitrig.pdserver._engines.sglang.adapter import Sglang
 from splitrig.pdserver._engines.sglang.install import Install, find_install
 from splitrig.pdserver._engines.sglang.overlay import FLEET_PLUGINS
@@ -35,12 +35,12 @@ class Sim(Sglang):
     def kv_bytes(self, model: Path, server_info: Mapping[str, Any]) -> int:
         return 0
 
-    def _survey(self, spec: FleetSpec, environ: Mapping[str, str], address: str | None) -> Survey:
+    def _survey(self, spec: FleetSpec, environ: Mapping[str, str], address: str | None) -> Host:
         install = find_install(spec.engine_python, spec.sglang_src, environ)
         install = dataclasses.replace(install, transfers={})  # it loads none, so none fails to
         return choose_transfer(spec, install, environ, address, "the simulator has no RDMA")
 
-    def _survey_router(self, spec: FleetSpec, environ: Mapping[str, str]) -> Survey:
+    def _survey_router(self, spec: FleetSpec, environ: Mapping[str, str]) -> Host:
         return dataclasses.replace(super()._survey_router(spec, environ), problems=())
 
     def _describe(self, install: Install) -> None:

@@ -1,44 +1,50 @@
-"""A node's share of a fleet: a program, with a pipe as stdin.
+"""A node's share of a fleet, inside a Ray actor.
 
 It does what one host does, at the driver's word, and ends all of it when that word stops coming.
 """
 
 import contextlib
 import dataclasses
+import hashlib
 import math
 import os
-import signal
+import queue
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from splitrig.envhelpers import Guardian, InputError, Process, UnfitError, visible_devices
-from splitrig.pdserver._engines.base import Host, Survey, engine_of
+from splitrig import envhelpers, pdserver, rdma
+from splitrig.envhelpers import Guardian, Process, visible_devices
+from splitrig.pdserver._engines.base import engine_of
+from splitrig.pdserver._fleet.logs import Follower
 from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan, is_loopback
 from splitrig.pdserver._fleet.spec import FleetSpec, Role
 from splitrig.pdserver._fleet.watch import Watch
 from splitrig.pdserver._fleet.work import in_background
 from splitrig.pdserver._placement.base import Order
-from splitrig.pdserver._placement.local import Local, describe
-from splitrig.pdserver._placement.ray.wire import (
-    GRACE_SECONDS,
-    HELLO_SECONDS,
-    SILENCE_SECONDS,
-    Channel,
-    Outbox,
-    build,
-)
+from splitrig.pdserver._placement.local import Local
 
+SILENCE_SECONDS = 15.0  # after which either end gives the other up
+GRACE_SECONDS = 2.0
+_BEAT_SECONDS = 1.0
 _LOG_SECONDS = 0.1
 _CHUNK_BYTES = 64 * 1024
+_MOST_NEWS = 64  # at a time, so that a flood of logs does not pass for silence
 _SHARED_SECONDS = 3.0  # a network file system may show a new file late
+
+
+def build() -> str:
+    """A digest of the code that both ends run. Two checkouts can bear one version number."""
+    digest = hashlib.sha256()
+    for package in (envhelpers, pdserver, rdma):
+        for file in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]
 
 
 class _Reporter(Watch):
@@ -48,20 +54,36 @@ class _Reporter(Watch):
         pass
 
 
-class _Share(Local):
-    def _announce(self, spec: FleetSpec, found: Survey) -> None:
-        pass  # the driver does, for all nodes at once
-
-
 class Agent:
-    """The driver calls these methods by name, each on a thread of its own."""
+    """The driver calls these methods and those of ``site`` by name, several at a time."""
 
-    def __init__(self, guardian: Guardian, outbox: Outbox, environ: Mapping[str, str]) -> None:
-        self._guardian, self._outbox, self._environ = guardian, outbox, environ
+    def __init__(self) -> None:
+        self._environ = dict(os.environ)
+        self._guardian = Guardian(GRACE_SECONDS, self._environ)
         self._processes: dict[int, Process] = {}
+        self._news: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self._logs: Path | None = None
-        self._sent: dict[Path, int] = {}
+        self._followers: dict[Path, Follower] = {}
         self._copying = threading.Lock()
+        self._asked = time.monotonic()
+        in_background(self._keep_watch)
+
+    def _keep_watch(self) -> None:
+        try:
+            while time.monotonic() < self._asked + SILENCE_SECONDS:
+                self._copy_logs()
+                time.sleep(_LOG_SECONDS)
+        finally:
+            os._exit(1)  # the guardian's cue, whatever the other threads are in the middle of
+
+    def news(self) -> list[tuple[Any, ...]]:
+        """Events, logs and exits, in their order. With none, it returns after one heartbeat."""
+        self._asked, items = time.monotonic(), []
+        with contextlib.suppress(queue.Empty):
+            items.append(self._news.get(timeout=_BEAT_SECONDS))
+            while len(items) < _MOST_NEWS:
+                items.append(self._news.get_nowait())
+        return items
 
     def survey(
         self,
@@ -95,14 +117,14 @@ class Agent:
         timeout: float,
         plugins: Sequence[Plugin],
         peers: tuple[str, ...],
-    ) -> tuple[Host, dict[str, Any]]:
+    ) -> dict[str, Any]:
         def listener(event: dict[str, Any]) -> None:
             if event["event"] != "step":
-                self._outbox.send("event", event)
+                self._news.put(("event", event))
 
         order = Order(
             spec=spec,
-            survey=self._found,
+            host=dataclasses.replace(self._found, peers=peers),
             gpus={"spare": gpus} if gpus else {},
             timeout=timeout,
             label="a fleet on Ray",
@@ -111,22 +133,21 @@ class Agent:
             guardian=self._guardian,
             plugins=plugins,
         )
-        self._site = site = _Share(order)
-        site.watch, site.host = _Reporter(listener), dataclasses.replace(site.host, peers=peers)
-        os.chdir(site.lease.scratch())  # the engines inherit it: see `OnRay.local_folder`
-        self._logs = site.logs
-        facts = {
-            **describe(spec, self._found),
-            "warnings": [*self._found.warnings, *_priority_warnings()],
+        self.site = site = Local(order)
+        site.watch, self._logs = _Reporter(listener), site.logs
+        os.chdir(site.host.scratch)  # the engines inherit it: see `OnRay.local_folder`
+        return {
+            **site.host.describe(spec),
+            "warnings": [*site.host.warnings, *_priority_warnings()],
             "gpus": [
                 {"index": g.index, "uuid": g.uuid, "vendor": g.vendor} for g in site.lease.gpus
             ],
-            "folder": str(site.lease.scratch()),
+            "folder": site.host.scratch,
+            "fabric": site.host.fabric,
         }
-        return site.host, facts
 
     def plan_engine(self, spec: FleetSpec, name: str, role: Role) -> ProcessPlan:
-        plan, host = self._site.plan_engine(spec, name, role), self._site.host
+        plan, host = self.site.plan_engine(spec, name, role), self.site.host
         if is_loopback(host.address):
             return plan
         # Left alone, these two libraries listen on interfaces of their own choice.
@@ -136,49 +157,30 @@ class Agent:
         narrowed = {key: value for key, value in narrowed.items() if key not in self._environ}
         return dataclasses.replace(plan, env={**narrowed, **plan.env})
 
-    def give_back(self, plan: ProcessPlan) -> None:
-        self._site.give_back(plan)
-
     def preload(self, plan: ProcessPlan) -> None:
-        self._site.preload(plan)
+        self.site.preload(plan)
 
     def start(self, key: int, plan: ProcessPlan) -> int:
-        process = self._processes[key] = self._site.start_server(plan)
+        process = self._processes[key] = self.site.start_server(plan)
 
         def ended(_: object) -> None:
-            self.copy_logs()  # first, so that the driver has the end of the log for its error
-            if error := process.exited.exception():
-                self._outbox.send("lost", str(error))
-            else:
-                self._outbox.send("exit", key, process.exited.result())
+            self._copy_logs()  # first, so that the driver has the end of the log for its error
+            error = process.exited.exception()
+            self._news.put(("lost", str(error)) if error else ("result", key, process.poll()))
 
         process.exited.add_done_callback(ended)
         return process.pid
 
-    def pids(self, key: int) -> list[int]:
-        return self._processes[key].pids()
-
-    def memory(self, key: int) -> int:
-        return self._site.memory(self._processes[key])
-
-    def send_signal(self, key: int, number: int, group_only: bool) -> None:
-        self._processes[key].send_signal(number, group_only=group_only)
-
-    def stop(self, key: int, grace: float | None) -> None:
-        self._processes[key].stop(grace)
-
-    def stranger_on(self, key: int, port: int) -> str | None:
-        return self._site.stranger_on(port, self._processes[key])
-
-    def rdma_counters(self) -> dict[str, int | None]:
-        return self._site.rdma_counters()
+    def with_process(self, key: int, function: Callable[..., object], *args: object) -> object:
+        return function(self._processes[key], *args)
 
     def link_counters(self, sender: str) -> dict[str, int | None]:
         """Of each port by which KV from ``sender`` can arrive; none if that is this machine."""
-        link = _interface_of(self._site.host.address)
+        link = _interface_of(self.site.host.address)
         if link is None or _interface_of(sender):
             return {}
-        return {link: psutil.net_io_counters(pernic=True)[link].bytes_recv, **self.rdma_counters()}
+        received = psutil.net_io_counters(pernic=True)[link].bytes_recv
+        return {link: received, **self.site.rdma_counters()}
 
     def apply(self, function: Callable[..., object], *args: object) -> object:
         return function(*args)
@@ -186,18 +188,16 @@ class Agent:
     def ping(self) -> None:
         pass
 
-    def release(self) -> dict[str, Any]:
-        self.copy_logs()
-        return self._site.release()[""] if self._logs else {}
+    def release(self, key: int) -> None:
+        self._copy_logs()
+        self._news.put(("result", key, self.site.release()[""] if self._logs else {}))
 
-    def copy_logs(self) -> None:
+    def _copy_logs(self) -> None:
         with self._copying, contextlib.suppress(FileNotFoundError):  # they go with the lease
-            for log in self._logs.iterdir() if self._logs else ():
-                with log.open("rb") as file:
-                    file.seek(self._sent.get(log, 0))
-                    while chunk := file.read(_CHUNK_BYTES):
-                        self._outbox.send("log", log.stem, chunk)
-                    self._sent[log] = file.tell()
+            for log in self._logs.glob("*.log") if self._logs else ():
+                follower = self._followers.setdefault(log, Follower(log))
+                while chunk := follower.read(_CHUNK_BYTES):
+                    self._news.put(("log", log.stem, chunk))
 
 
 def _priority_warnings() -> list[str]:
@@ -232,41 +232,3 @@ def _appears(path: Path) -> bool:
     while not _has(path) and time.monotonic() < deadline:
         time.sleep(_LOG_SECONDS)
     return _has(path)
-
-
-def _answer(agent: Agent, outbox: Outbox, key: int, method: str, args: Sequence[Any]) -> None:
-    try:
-        outbox.send("reply", key, None, getattr(agent, method)(*args))
-    except (InputError, UnfitError) as error:
-        outbox.send("reply", key, "unfit" if isinstance(error, UnfitError) else "input", str(error))
-    except Exception as error:
-        outbox.send("reply", key, "error", f"{type(error).__name__}: {error}")
-
-
-def _follow_logs(agent: Agent) -> None:
-    while True:
-        agent.copy_logs()
-        time.sleep(_LOG_SECONDS)
-
-
-def main() -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's threads block some, and we inherit that
-    channel = Channel(0)
-    outbox = Outbox(channel)
-    outbox.send("hello", build())
-    environ = dict(os.environ)
-    agent = Agent(Guardian(grace=GRACE_SECONDS, environ=environ), outbox, environ)
-    in_background(partial(_follow_logs, agent))
-    patience = HELLO_SECONDS
-    with contextlib.suppress(EOFError, OSError):
-        while channel.poll(patience):
-            patience = SILENCE_SECONDS
-            key, method, args = channel.recv()
-            in_background(partial(_answer, agent, outbox, key, method, args))
-    # Our exit is the guardian's cue, whatever the other threads are in the middle of.
-    print(f"it heard nothing from the driver for {patience:g} s", file=sys.stderr)
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    main()

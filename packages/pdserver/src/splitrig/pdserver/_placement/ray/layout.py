@@ -1,7 +1,9 @@
 """Cuts a fleet into the bundles of a placement group. Which node gets which is Ray's choice."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from splitrig.envhelpers import UnfitError
 from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, Role, engine_gpus, gpu_roles, role_count
@@ -19,6 +21,19 @@ class Machine:
     here: bool = False  # the driver runs on it
 
 
+def machines_of(nodes: Sequence[Mapping[str, Any]], here: str) -> list[Machine]:
+    """From ``ray.nodes()``. Each goes by the name that it was given, else by its host's."""
+    hostnames, machines = Counter(node["NodeManagerHostname"] for node in nodes), []
+    for node in nodes:
+        key, name, address = node["NodeID"], node["NodeName"], node["NodeManagerAddress"]
+        if name == address and hostnames[node["NodeManagerHostname"]] == 1:
+            name = node["NodeManagerHostname"]
+        cpus, gpus = (node["Resources"].get(kind, 0) for kind in ("CPU", "GPU"))
+        machines.append(Machine(key, address, name, cpus, gpus, here=key == here))
+    uses = Counter(machine.name for machine in machines)
+    return [replace(m, name=f"{m.name}-{m.id[:6]}") if uses[m.name] > 1 else m for m in machines]
+
+
 @dataclass(frozen=True)
 class Share:
     """What one node does. ``driver_gpus`` are for the driver's own processes, so pin the share."""
@@ -33,6 +48,14 @@ class Share:
             and (machine.cpus >= 1 or not self.engines)
             and (machine.here or not self.driver_gpus)
         )
+
+    def bundle(self, here: Machine) -> dict[str, float]:
+        wanted = {
+            "CPU": 1 if self.engines else 0,
+            "GPU": self.gpus + self.driver_gpus,
+            f"node:{here.address}": 0.001 if self.driver_gpus else 0,
+        }
+        return {resource: amount for resource, amount in wanted.items() if amount}
 
 
 def lay_out(spec: FleetSpec, driver_gpus: int, machines: Sequence[Machine]) -> list[Share]:

@@ -1,25 +1,41 @@
-"""The driver's handles on a node and on its processes."""
+"""The driver's handles on the relay, on a node and on a node's processes."""
 
 import contextlib
 import itertools
-import pickle
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from functools import partial
+from multiprocessing.connection import Client
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from splitrig.envhelpers import InputError, Process, UnfitError
 from splitrig.pdserver._fleet.plan import ProcessPlan
 from splitrig.pdserver._fleet.watch import FleetError, Listener
 from splitrig.pdserver._fleet.work import in_background
+from splitrig.pdserver._placement.ray.agent import GRACE_SECONDS, SILENCE_SECONDS
 from splitrig.pdserver._placement.ray.layout import Machine, Share
-from splitrig.pdserver._placement.ray.wire import GRACE_SECONDS, HELLO_SECONDS, SILENCE_SECONDS
+
+T = TypeVar("T")
 
 CALL_SECONDS = 1800.0  # the slowest call digests a checkpoint
-_ERRORS = {"unfit": UnfitError, "input": InputError, "error": FleetError}
+
+
+def ask_relay(socket: Path, *call: object) -> Future[tuple[str, Any]]:
+    """How the call ended (returned, raised or lost), and with what. A dead relay's never ends."""
+    reply: Future[tuple[str, Any]] = Future()
+
+    def ask() -> None:
+        try:
+            with contextlib.suppress(EOFError, ConnectionError), Client(str(socket)) as line:
+                line.send(call)
+                reply.set_result(line.recv())
+        except Exception as error:
+            reply.set_result(("raised", error))
+
+    in_background(ask)
+    return reply
 
 
 class NodeLost(FleetError):
@@ -33,108 +49,90 @@ class NodeLost(FleetError):
 class Node:
     """Calls to it end in ``NodeLost`` as soon as it is, and so do its processes."""
 
-    def __init__(
-        self,
-        machine: Machine,
-        share: Share,
-        send: Callable[[bytes], None],
-        listener: Listener,
-    ) -> None:
+    def __init__(self, machine: Machine, share: Share, socket: Path, bundle: int) -> None:
         self.name, self.address, self.share = machine.name, machine.address, share
-        self.build: Future[str] = Future()
-        self.lost: NodeLost | None = None
-        self._send, self._listener = send, listener
+        self.lost: Future[NodeLost] = Future()
         self.logs: Path | None = None  # where copies of its logs go
+        self._ask = partial(ask_relay, socket, "call", bundle)
         self._keys = itertools.count()
-        self._mutex = threading.Lock()
-        self._expected: dict[int, Future[Any]] = {-1: self.build}
-        self._heard, self._patience = time.monotonic(), HELLO_SECONDS
+        self._awaited: dict[int, Future[Any]] = {}  # what comes with the news, behind the logs
 
     def __str__(self) -> str:
         return f"node {self.name}" + (f" ({self.address})" if self.address != self.name else "")
 
-    def ask(self, method: str, *args: object) -> Future[Any]:
+    def call(self, method: str, *args: object, timeout: float = CALL_SECONDS) -> Any:
         """Call a method of the node's agent."""
-        key, reply = self._expect()
-        if not self.lost:
-            self._send(pickle.dumps((key, method, args)))
-        return reply
-
-    def call(self, method: str, *args: object) -> Any:
-        try:
-            return self.ask(method, *args).result(CALL_SECONDS)
-        except TimeoutError:
-            raise FleetError(f"waited {CALL_SECONDS:g} s for '{method}' on {self}") from None
+        if not self.lost.done():
+            match self._await(self._ask(method, *args), timeout, method):
+                case "returned", value:
+                    return value
+                case "raised", InputError() | UnfitError() as error:
+                    raise type(error)(f"{self}: {error}")
+                case "raised", error:
+                    raise FleetError(f"{self}: {type(error).__name__}: {error}")
+                case _, why:
+                    self.lose(f"Ray lost its worker there ({why})")
+        raise self.lost.result()
 
     def start(self, plan: ProcessPlan, log: Path) -> "RemoteProcess":
         key, exited = self._expect()
+        self.lost.add_done_callback(lambda lost: _settle(exited.set_exception, lost.result()))
         return RemoteProcess(self, key, plan.name, self.call("start", key, plan), log, exited)
 
-    def beat(self) -> None:
-        """Show the node that the driver lives, and give the node up if it has not done so too."""
-        if time.monotonic() < self._heard + self._patience:
-            self.ask("ping")
-        else:
-            self.lose(f"it has been silent for {self._patience:g} s, so it is dead or cut off")
+    def follow(self, listener: Listener) -> None:
+        """Take the node's news until it is lost. Being asked shows it that the driver lives."""
+        try:
+            while True:
+                for item in self.call("news", timeout=SILENCE_SECONDS):
+                    self._hear(item, listener)
+        except Exception as error:
+            silent = f"it has been silent for {SILENCE_SECONDS:g} s, so it is dead or cut off"
+            self.lose(silent if isinstance(error.__cause__, TimeoutError) else str(error))
 
-    def hear(self, news: bytes) -> None:
-        if self.lost:
-            return
-        self._heard = time.monotonic()
-        match pickle.loads(news):
-            case "hello", build:
-                self._settle(-1, build)
-            case ("reply", key, None, value) | ("exit", key, value):
-                self._patience = SILENCE_SECONDS
-                self._settle(key, value)
-            case "reply", key, kind, text:
-                self._settle(key, _ERRORS[kind](f"{self}: {text}"))
+    def lose(self, reason: str) -> None:
+        _settle(self.lost.set_result, NodeLost(self, reason))
+
+    def release(self) -> dict[str, Any]:
+        """Free the node; returns what it had and has left, or why that is unknown."""
+        key, left = self._expect()
+        try:
+            self.call("release", key)
+            return dict(self._await(left, CALL_SECONDS, "release"))
+        except (FleetError, UnfitError, InputError) as error:
+            within = SILENCE_SECONDS + GRACE_SECONDS
+            return {"unknown": f"{error}. It ends what it started within {within:g} s"}
+
+    def _hear(self, item: tuple[Any, ...], listener: Listener) -> None:
+        match item:
             case "event", event:
-                self._listener({**event, "host": self.name})
+                listener({**event, "host": self.name})
             case "log", name, chunk if self.logs:
                 name += f"@{self.name.replace('/', '_')}" if name == "preload" else ""
                 with (self.logs / f"{name}.log").open("ab") as file:
                     file.write(chunk)
+            case "result", key, value:
+                _settle(self._awaited.pop(key).set_result, value)
             case "lost", reason:
                 self.lose(reason)
 
-    def lose(self, reason: str) -> None:
-        with self._mutex:
-            self.lost = self.lost or NodeLost(self, reason)
-            keys = list(self._expected)
-        for key in keys:
-            self._settle(key, self.lost)
-
-    def release(self) -> Callable[[], dict[str, Any]]:
-        """Begin to free the node. The function waits for that, and says what is left there."""
-        reply = self.ask("release")
-
-        def left() -> dict[str, Any]:
-            try:
-                return dict(reply.result(CALL_SECONDS))
-            except (FleetError, UnfitError, InputError, TimeoutError) as error:
-                within = SILENCE_SECONDS + GRACE_SECONDS
-                return {"unknown": f"{error}. It ends what it started within {within:g} s"}
-
-        return left
-
     def _expect(self) -> tuple[int, Future[Any]]:
-        future: Future[Any] = Future()
-        with self._mutex:
-            key = next(self._keys)
-            if self.lost:
-                future.set_exception(self.lost)
-            else:
-                self._expected[key] = future
-        return key, future
+        key = next(self._keys)
+        return key, self._awaited.setdefault(key, Future())
 
-    def _settle(self, key: int, outcome: object) -> None:
-        with self._mutex:
-            future = self._expected.pop(key, None)
-        if future is not None:
-            failed = isinstance(outcome, Exception)
-            settle: Callable[[Any], None] = future.set_exception if failed else future.set_result
-            in_background(partial(settle, outcome))  # its callbacks may call the node
+    def _await(self, reply: Future[T], timeout: float, method: str) -> T:
+        either: list[Future[Any]] = [reply, self.lost]
+        wait(either, timeout, FIRST_COMPLETED)
+        if self.lost.done():
+            raise self.lost.result()
+        try:
+            return reply.result(0)
+        except TimeoutError as error:
+            raise FleetError(f"waited {timeout:g} s for '{method}' on {self}") from error
+
+
+def _settle(settle: Callable[[T], None], outcome: T) -> None:
+    with contextlib.suppress(InvalidStateError):  # the first outcome stands
+        settle(outcome)
 
 
 class RemoteProcess(Process):
@@ -146,16 +144,18 @@ class RemoteProcess(Process):
         self.node, self._key = node, key
         self.name, self.pid, self.log, self.exited = name, pid, log, exited
 
-    def call(self, method: str, *args: object) -> Any:
-        return self.node.call(method, self._key, *args)
+    def there(self, function: Callable[..., T], *args: object) -> T:
+        """What a function makes of the process itself, on its node."""
+        result: T = self.node.call("with_process", self._key, function, *args)
+        return result
 
     def pids(self) -> list[int]:
-        return list(self.call("pids"))
+        return self.there(Process.pids)
 
     def send_signal(self, number: int, *, group_only: bool = False) -> None:
-        self.call("send_signal", int(number), group_only)
+        self.there(partial(Process.send_signal, group_only=group_only), number)
 
     def stop(self, grace: float | None = None) -> None:
         with contextlib.suppress(NodeLost):  # then the node stops it
-            self.call("stop", grace)
+            self.there(Process.stop, grace)
         self.exited.exception(CALL_SECONDS)

@@ -6,18 +6,20 @@ import secrets
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from splitrig.envhelpers import InputError, Process, UnfitError
-from splitrig.pdserver._engines.base import Host, Survey, engine_of
+from splitrig.pdserver._engines.base import Host, engine_of
 from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan
 from splitrig.pdserver._fleet.spec import ENGINE_ROLES, FleetSpec, Role, engine_gpus
-from splitrig.pdserver._placement.base import Counters, Order, Tap
-from splitrig.pdserver._placement.local import Local
+from splitrig.pdserver._fleet.watch import FleetError
+from splitrig.pdserver._fleet.work import in_background
+from splitrig.pdserver._placement.base import Counters, Order, Tap, memory_of
+from splitrig.pdserver._placement.local import Local, stranger_beside
+from splitrig.pdserver._placement.ray.cluster import Cluster, require_ray, reserve
 from splitrig.pdserver._placement.ray.nodes import CALL_SECONDS, Node, RemoteProcess
-from splitrig.pdserver._placement.ray.reserve import Cluster, require_ray, reserve
 from splitrig.rdma import Fabric
 
 T = TypeVar("T")
@@ -26,7 +28,6 @@ T = TypeVar("T")
 # folder, which its guardian removes however the run ends.
 _NODE_FOLDER = Path("/proc/self/cwd")
 _MODEL_FILES = (".json", ".safetensors")
-_DRY_WAIT_SECONDS = 10.0  # nodes make their own plans, so even a dry run holds them for a moment
 
 
 class OnRay(Local):
@@ -42,31 +43,26 @@ class OnRay(Local):
         self._homes: dict[str, Node] = {}  # of each engine, by its name
         self._placed: dict[str, ProcessPlan] = {}
         self._cold: set[str] = set()
-        self._hosts: dict[str, Host] = {}
+        self._fabrics: dict[str, Fabric | None] = {}  # by node
         super().__init__(dataclasses.replace(order, listener=labelled))
 
     @classmethod
     @contextlib.contextmanager
     def reserved(cls, order: Order) -> Iterator[Self]:
         assert order.spec
+        assert order.host
         assert order.new_guardian
         order.listener({"event": "step", "text": "reserving nodes"})
-        nodes = reserve(
-            order.spec,
-            environ=order.environ,
-            listener=order.listener,
-            logs=None if order.dry else order.logs,
-            timeout=_DRY_WAIT_SECONDS if order.dry else order.timeout,
-            driver_gpus=sum(cls.own_gpus(order.gpus).values()),
-        )
-        with nodes as cluster, contextlib.ExitStack() as exits:
+        spec, driver_gpus = order.spec, sum(cls.own_gpus(order.gpus).values())
+        with reserve(spec, order, driver_gpus) as cluster, contextlib.ExitStack() as exits:
+            host = dataclasses.replace(order.host, peers=tuple(n.address for n in cluster.nodes))
+            guardian = order.guardian
             if cluster.driver_environ:
                 guardian = exits.enter_context(order.new_guardian(cluster.driver_environ))
-                order = dataclasses.replace(order, guardian=guardian)
-            placement = cls(order, cluster)
+            placement = cls(dataclasses.replace(order, host=host, guardian=guardian), cluster)
             with placement.lease:
                 with cluster.blaming():
-                    placement._open_nodes()
+                    placement._open_nodes(spec)
                 yield placement
 
     @classmethod
@@ -74,7 +70,7 @@ class OnRay(Local):
         return {role: count for role, count in roles.items() if role not in ENGINE_ROLES}
 
     @classmethod
-    def survey(cls, spec: FleetSpec, environ: Mapping[str, str]) -> Survey:
+    def survey(cls, spec: FleetSpec, environ: Mapping[str, str]) -> Host:
         return engine_of(spec)._survey_router(spec, environ)
 
     @classmethod
@@ -85,29 +81,30 @@ class OnRay(Local):
     def local_folder(cls, path: Path) -> Path:
         return _NODE_FOLDER / path.name
 
-    def _announce(self, spec: FleetSpec, found: Survey) -> None:
-        pass  # this host has no engine
-
-    def _open_nodes(self) -> None:
+    def _open_nodes(self, spec: FleetSpec) -> None:
         """Have every node survey itself, and lease only once all of them are fit."""
-        order, nodes = self._order, self._nodes
-        spec, plugins = order.spec, order.plugins
-        assert spec
+        order, files = self._order, _files(spec, self._order.plugins)
+
+        def lacks(node: Node) -> list[str]:
+            try:
+                found = node.call("survey", spec, node.address, node.share.gpus, files, token)
+            except (InputError, UnfitError) as error:
+                return [str(error)]
+            return [f"{node}: {problem}" for problem in found]
+
+        def lease(node: Node) -> dict[str, Any]:
+            asked = (spec, node.share.gpus, order.timeout, order.plugins, self.host.peers)
+            said = node.call("open", *asked, timeout=order.timeout + CALL_SECONDS)
+            return {**said, "roles": sorted(set(node.share.engines))}
+
         self.watch.emit("step", text="surveying the nodes")
-        files = _files(spec, plugins)
         with _token_in(None if order.dry else order.shared) as token:
-            asked = [n.ask("survey", spec, n.address, n.share.gpus, files, token) for n in nodes]
-            problems = [line for pair in zip(nodes, asked, strict=True) for line in _lacks(*pair)]
+            problems = [line for lines in self._cluster.each(lacks).values() for line in lines]
         if problems:
             raise UnfitError("; ".join(problems))
-        peers, facts = tuple(node.address for node in nodes), {}
-        self.host = dataclasses.replace(self.host, peers=peers)
-        self._addresses += peers
-        asked = [n.ask("open", spec, n.share.gpus, order.timeout, plugins, peers) for n in nodes]
-        for node, reply in zip(nodes, asked, strict=True):
-            self._hosts[node.name], said = reply.result(order.timeout + CALL_SECONDS)
-            facts[node.name] = {**said, "roles": sorted(set(node.share.engines))}
-        if len({host.backend for host in self._hosts.values()}) > 1:
+        facts = self._cluster.each(lease)
+        self._fabrics |= {name: said.pop("fabric") for name, said in facts.items()}
+        if len({said["backend"] for said in facts.values()}) > 1:
             chosen = "; ".join(
                 "{}: {transfer} over {network}".format(name, **said["notes"])
                 for name, said in facts.items()
@@ -152,13 +149,16 @@ class OnRay(Local):
     def give_back(self, plan: ProcessPlan) -> None:
         self._cold.discard(plan.name)
         del self._placed[plan.name]
-        self._homes[plan.name].ask("give_back", plan).exception(CALL_SECONDS)
+        with contextlib.suppress(FleetError):  # a lost node frees everything itself
+            self._homes[plan.name].call("site.give_back", plan)
 
     def start_server(self, plan: ProcessPlan, tap: Tap | None = None) -> Process:
-        self._cluster.log_to(self.logs)
+        self.logs.mkdir(parents=True, exist_ok=True)
+        for each in self._nodes:
+            each.logs = self.logs
         while self._cold:  # all nodes import SGLang at once, though engines start one by one
             name = self._cold.pop()
-            self._homes[name].ask("preload", self._placed[name])
+            in_background(partial(self._homes[name].call, "preload", self._placed[name]))
         if (node := self._homes.get(plan.name)) is None:
             return super().start_server(plan, tap)
         self._placed[plan.name], log = plan, self.logs / f"{plan.name}.log"
@@ -173,21 +173,21 @@ class OnRay(Local):
     def stranger_on(self, port: int, process: Process) -> str | None:
         if not isinstance(process, RemoteProcess):
             return super().stranger_on(port, process)
-        stranger = process.call("stranger_on", port)
+        stranger = process.there(stranger_beside, port)
         return f"{stranger} on {process.node}" if stranger else None
 
     def memory(self, process: Process) -> int:
         remote = isinstance(process, RemoteProcess) and process
-        return int(remote.call("memory")) if remote else super().memory(process)
+        return remote.there(memory_of) if remote else memory_of(process)
 
     def host_of(self, name: str) -> str | None:
         return self._homes[name].name if name in self._homes else None
 
     def _fabric_of(self, name: str) -> Fabric | None:
-        return self._hosts[self._homes[name].name].fabric if name in self._homes else None
+        return self._fabrics.get(self.host_of(name) or "")
 
     def rdma_counters(self) -> Counters:
-        read = self._ask_all(CALL_SECONDS, "rdma_counters")
+        read = self._ask_all(CALL_SECONDS, "site.rdma_counters")
         return {f"{name}/{port}": n for name, ports in read.items() for port, n in ports.items()}
 
     def link_counters(self, sender: str, receiver: str) -> Counters:
@@ -199,8 +199,9 @@ class OnRay(Local):
         return self._ask_all(timeout, "apply", function, path)
 
     def _ask_all(self, timeout: float, method: str, *args: object) -> dict[str, Any]:
-        asked = self._cluster.ask_all(method, *args)
-        return {name: self.watch.wait(reply, timeout, name) for name, reply in asked.items()}
+        calls = [partial(node.call, method, *args, timeout=timeout) for node in self._nodes]
+        replies = self.watch.gather(calls, timeout, f"'{method}' on every node")
+        return {node.name: reply for node, reply in zip(self._nodes, replies, strict=True)}
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -208,7 +209,7 @@ class OnRay(Local):
             yield
 
     def release(self) -> dict[str, dict[str, Any]]:
-        return {**super().release(), **self._cluster.release()}
+        return {**super().release(), **self._cluster.each(Node.release)}
 
 
 def _files(spec: FleetSpec, plugins: Sequence[Plugin]) -> dict[str, int | None]:
@@ -235,10 +236,3 @@ def _token_in(folder: Path | None) -> Iterator[str | None]:
         yield str(token)
     finally:
         token.unlink()
-
-
-def _lacks(node: Node, reply: Future[list[str]]) -> list[str]:
-    try:
-        return [f"{node}: {problem}" for problem in reply.result(CALL_SECONDS)]
-    except (InputError, UnfitError) as error:
-        return [str(error)]

@@ -1,160 +1,96 @@
 """The Ray driver: ``python -m splitrig.pdserver._placement.ray.relay SOCKET ADDRESS``.
 
-It lists the nodes, reserves the bundles that it is sent, and carries messages to and from an
-agent in each. As ``__main__`` its actor travels by value, so a node that lacks splitrig can say so.
+Each connection to the socket is one call of a method of ``Relay``, and its caller has the deadline.
+As ``__main__`` the actor travels by value, so a node that lacks splitrig can say so.
 """
 
 import contextlib
+import operator
 import os
-import queue
-import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Callable
-from multiprocessing.connection import Client, Pipe
+from multiprocessing.connection import Listener
 from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-_AGENT = "splitrig.pdserver._placement.ray.agent"
-_BATCH_BYTES = 2**20
+# Or the worker would kill its guardian as it ends, which is when the guardian has work to do.
+_SPARE_CHILDREN = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "0"}}
+_CALLS_AT_ONCE = 32
 
 
+@ray.remote(concurrency_groups={"news": 1})  # the heartbeat waits behind no other call
 class SplitrigNode:
-    """A pipe to an agent, which takes the pipe's end as the order to clean up."""
-
     def visibility(self) -> dict[str, str]:
         return {k: v for k, v in os.environ.items() if k.endswith("_VISIBLE_DEVICES")}
 
-    def open(self) -> None:
-        self._pipe, theirs = Pipe()
-        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
-        with theirs:
-            self._agent = subprocess.Popen(
-                [sys.executable, "-P", "-m", _AGENT], stdin=theirs.fileno(), stderr=self._stderr
-            )
-
-    def send(self, messages: list[bytes]) -> None:
-        for message in messages:
-            self._pipe.send_bytes(message)
-
-    def receive(self) -> list[bytes] | str:
-        """The agent's next messages, or why there will be no more."""
-        messages: list[bytes] = []
+    def call(self, method: str, *args: object) -> object:
+        if method != "hello":
+            return operator.attrgetter(method)(self._agent)(*args)
         try:
-            while not messages or (self._pipe.poll() and sum(map(len, messages)) < _BATCH_BYTES):
-                messages.append(self._pipe.recv_bytes())
-        except (EOFError, OSError):
-            if not messages:
-                return self._last_words()
-        return messages
-
-    def _last_words(self) -> str:
-        status = self._agent.wait()
-        self._stderr.seek(0)
-        said = self._stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-        if "No module named" in said:
-            return f"its Ray runs {sys.executable}, which lacks this splitrig: {said[-300:]}"
-        return f"its agent ended with status {status}: {said[-300:]}".removesuffix(": ")
+            from splitrig.pdserver._placement.ray import agent
+        except ImportError as error:
+            raise ImportError(f"its Ray's {sys.executable} lacks this splitrig: {error}") from None
+        self._agent: object = agent.Agent()
+        return agent.build()
 
 
-def _machines() -> list[dict[str, Any]]:
-    here = ray.get_runtime_context().get_node_id()
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    hostnames = [node["NodeManagerHostname"] for node in nodes]
-    machines = []
-    for node, hostname in zip(nodes, hostnames, strict=True):
-        name, address = node["NodeName"], node["NodeManagerAddress"]
-        machines.append(
-            {
-                "id": node["NodeID"],
-                "address": address,
-                "name": hostname if name == address and hostnames.count(hostname) == 1 else name,
-                "cpus": node["Resources"].get("CPU", 0),
-                "gpus": node["Resources"].get("GPU", 0),
-                "here": node["NodeID"] == here,
-            }
-        )
-    return machines
+class Relay:
+    def nodes(self) -> tuple[list[dict[str, Any]], str]:
+        """Those that live, and the id of this one."""
+        return [n for n in ray.nodes() if n["Alive"]], ray.get_runtime_context().get_node_id()
+
+    def reserve(self, bundles: list[dict[str, float]]) -> dict[int, str]:
+        """The node of each bundle, once all have one."""
+        self._group = placement_group(bundles, strategy="STRICT_SPREAD")
+        self._actors: dict[int, Any] = {}
+        while not self._group.wait(1):
+            pass
+        return dict(ray.util.placement_group_table(self._group)["bundles_to_node_id"])
+
+    def hold(self, bundle: int, gpus: int) -> object:
+        """Keep GPUs for the driver's own processes; returns the variables that show just those."""
+        self._holder = self._actor(bundle, num_cpus=0, num_gpus=gpus)
+        return ray.get(self._holder.visibility.remote())
+
+    def start(self, bundle: int, gpus: int) -> None:
+        options = {"max_concurrency": _CALLS_AT_ONCE, "runtime_env": _SPARE_CHILDREN}
+        self._actors[bundle] = self._actor(bundle, num_cpus=1, num_gpus=gpus, **options)
+
+    def call(self, bundle: int, method: str, *args: object) -> object:
+        call = self._actors[bundle].call
+        if method == "news":
+            call = call.options(concurrency_group="news")
+        return ray.get(call.remote(method, *args))
+
+    def free(self) -> None:
+        remove_placement_group(self._group)  # after any other end, Ray removes it with our job
+
+    def _actor(self, bundle: int, **options: object) -> Any:
+        strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
+        return SplitrigNode.options(scheduling_strategy=strategy, **options).remote()  # type: ignore[attr-defined]
 
 
-def _bundle(share: dict[str, Any], here: str) -> dict[str, float]:
-    bundle = {
-        "CPU": 1 if share["engines"] else 0,
-        "GPU": share["gpus"] + share["driver_gpus"],
-        f"node:{here}": 0.001 if share["driver_gpus"] else 0,
-    }
-    return {resource: amount for resource, amount in bundle.items() if amount}
-
-
-def _actor(group: Any, index: int, cpus: int, gpus: int) -> Any:
-    strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index)
-    options = {"num_cpus": cpus, "num_gpus": gpus, "max_concurrency": 2}
-    return ray.remote(SplitrigNode).options(scheduling_strategy=strategy, **options).remote()
-
-
-def _carry(actor: Any, outgoing: "queue.SimpleQueue[bytes]", tell: Callable[[Any], None]) -> None:
-    def send() -> None:
-        while True:
-            messages = [outgoing.get()]
-            while not outgoing.empty():
-                messages.append(outgoing.get())
-            ray.wait([actor.send.remote(messages)])  # a failure shows in `receive` too
-
-    try:
-        ray.get(actor.open.remote())
-        threading.Thread(target=send, daemon=True).start()
-        while isinstance(messages := ray.get(actor.receive.remote()), list):
-            for message in messages:
-                tell(message)
-        tell(messages)
-    except Exception as error:
-        print(error, file=sys.stderr)
-        tell(f"Ray lost its worker there ({type(error).__name__})")
+def _answer(relay: Relay, caller: Any) -> None:
+    with caller, contextlib.suppress(ConnectionError):
+        try:
+            method, *args = caller.recv()
+            caller.send(("returned", getattr(relay, method)(*args)))
+        except ray.exceptions.RayTaskError as error:
+            caller.send(("raised", error.cause))
+        except Exception as error:
+            print(error, file=sys.stderr)
+            caller.send(("lost", f"{type(error).__name__}: {error}".partition("\n")[0]))
 
 
 def main(socket: str, address: str) -> None:
-    driver, sending = Client(socket), threading.Lock()
-
-    def teller(index: int) -> Callable[[Any], None]:
-        def tell(news: bytes | str) -> None:
-            with sending, contextlib.suppress(ConnectionError):
-                driver.send((index, news))
-
-        return tell
-
     ray.init(address=address, log_to_driver=False)
-    machines = _machines()
-    driver.send(machines)
-    shares = driver.recv()
-    here = next(machine["address"] for machine in machines if machine["here"])
-    group = placement_group([_bundle(share, here) for share in shares], strategy="STRICT_SPREAD")
-    try:
-        while not group.wait(1):
-            if driver.poll():  # it has the deadline, and has hung up
-                raise EOFError
-        driver.send(ray.util.placement_group_table(group)["bundles_to_node_id"])
-        outgoing: dict[int, queue.SimpleQueue[bytes]] = {}
-        actors, holder = {}, None
-        for index, share in enumerate(shares):
-            if share["engines"]:
-                actors[index] = _actor(group, index, 1, share["gpus"])
-            if share["driver_gpus"]:
-                holder = _actor(group, index, 0, share["driver_gpus"])
-        driver.send(ray.get(holder.visibility.remote()) if holder else {})
-        for index, actor in actors.items():
-            outgoing[index] = queue.SimpleQueue()
-            work = (actor, outgoing[index], teller(index))
-            threading.Thread(target=_carry, args=work, daemon=True).start()
-        while True:
-            index, message = driver.recv()
-            outgoing[index].put(message)
-    except (EOFError, ConnectionError):
-        remove_placement_group(group)  # after any other end, Ray removes it with our job
-        os._exit(0)  # threads are still inside Ray, which does not shut down safely under them
+    relay, listener = Relay(), Listener(f"{socket}.new", backlog=1024)
+    os.rename(f"{socket}.new", socket)  # noqa: PTH104 (it appears only once it listens)
+    while True:
+        threading.Thread(target=_answer, args=(relay, listener.accept()), daemon=True).start()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,155 @@
+"""Holds nodes of a Ray cluster for as long as a block runs."""
+
+import contextlib
+import importlib.util
+import socket
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any, TypeVar
+
+from splitrig.envhelpers import Guardian, Lease, UnfitError, split_host_port
+from splitrig.pdserver._fleet.spec import FleetSpec
+from splitrig.pdserver._fleet.watch import FleetError, MemberDied, Watch
+from splitrig.pdserver._fleet.work import in_background
+from splitrig.pdserver._placement.base import Order
+from splitrig.pdserver._placement.ray.agent import GRACE_SECONDS, build
+from splitrig.pdserver._placement.ray.layout import lay_out, machines_of
+from splitrig.pdserver._placement.ray.nodes import CALL_SECONDS, Node, NodeLost, ask_relay
+
+T = TypeVar("T")
+
+_REACH_SECONDS = 5.0
+_RAY_SECONDS = 120.0  # to join the cluster, or to start a worker
+_FREE_SECONDS = 2.0  # Ray places a group on free nodes well within this
+_DRY_WAIT_SECONDS = 10.0  # nodes make their own plans, so even a dry run holds them for a moment
+_RELAY_ENV = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # The relay takes its address from its node. This keeps Ray from working one out as well, by
+    # way of a socket to a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+def require_ray(address: str) -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise UnfitError("a cluster needs Ray, in the cluster's version: install splitrig[ray]")
+    if address != "auto":
+        try:
+            socket.create_connection(split_host_port(address), _REACH_SECONDS).close()
+        except OSError as error:  # Ray itself would try for minutes
+            raise UnfitError(
+                f"no Ray cluster answers at {address} ({error}); "
+                "give the address that `ray start --head` printed"
+            ) from None
+
+
+@contextlib.contextmanager
+def reserve(spec: FleetSpec, order: Order, driver_gpus: int) -> Iterator["Cluster"]:
+    """Nodes for all of the fleet, or ``UnfitError`` and none."""
+    require_ray(str(spec.ray_address))
+    with Guardian(GRACE_SECONDS, order.environ) as guardian:
+        cluster = Cluster(guardian.lease(label="Ray driver"), spec, order)
+        try:
+            cluster.take_nodes(driver_gpus)
+            yield cluster
+        finally:
+            cluster.close()
+
+
+def _last_words(death: BaseException | None) -> str:
+    if not isinstance(death, MemberDied):
+        return str(death)
+    return ": ".join([death.cause, *death.tail.splitlines()[-1:]])
+
+
+class Cluster:
+    def __init__(self, lease: Lease, spec: FleetSpec, order: Order) -> None:
+        self.nodes: list[Node] = []
+        self.driver_environ: Mapping[str, str] = {}  # shows it just the GPUs that Ray kept for it
+        self._spec, self._order, self._watch, folder = spec, order, Watch(), lease.scratch()
+        self._socket, log = folder / "relay", (not order.dry and order.logs) or folder
+        argv = [sys.executable, "-P", "-m", f"{__package__}.relay", self._socket, spec.ray_address]
+        self._relay = lease.spawn(
+            "Ray's driver", [*map(str, argv)], _RELAY_ENV, log / "ray.log", cwd=folder
+        )
+        self._watch.add(self._relay, "relay")
+
+    def take_nodes(self, driver_gpus: int) -> None:
+        order, address = self._order, self._spec.ray_address
+        try:
+            self._watch.until(self._socket.exists, _RAY_SECONDS, "Ray to answer")
+            machines = machines_of(*self._result(ask_relay(self._socket, "nodes")))
+            shares = lay_out(self._spec, driver_gpus, machines)
+            here = next(machine for machine in machines if machine.here)
+            group = ask_relay(self._socket, "reserve", [share.bundle(here) for share in shares])
+            if not self._watch.done(group, _FREE_SECONDS):
+                line = f"waiting for {len(shares)} of the nodes at {address} to have room"
+                order.listener({"event": "progress", "text": line})
+                timeout = _DRY_WAIT_SECONDS if order.dry else order.timeout
+                if not self._watch.done(group, timeout):
+                    raise UnfitError(f"timed out after {timeout:g} s {line}: other jobs hold them")
+            placed, by_id = self._result(group), {machine.id: machine for machine in machines}
+            for bundle, share in enumerate(shares):
+                if share.engines:
+                    self._result(ask_relay(self._socket, "start", bundle, share.gpus))
+                    self.nodes.append(Node(by_id[placed[bundle]], share, self._socket, bundle))
+                if share.driver_gpus:
+                    held = ask_relay(self._socket, "hold", bundle, share.driver_gpus)
+                    self.driver_environ = self._result(held)
+        except FleetError as error:
+            raise UnfitError(
+                f"cannot use the Ray cluster at {address}: {_last_words(error)}. "
+                "Run on one of its nodes, with the Ray and the Python that it runs"
+            ) from None
+        self._relay.exited.add_done_callback(lambda _: self._lose_all(here.name))
+        if problems := [*filter(None, self.each(partial(self._greet, build())).values())]:
+            raise UnfitError("; ".join(problems))
+
+    def each(self, function: Callable[[Node], T]) -> dict[str, T]:
+        """Do it for all nodes at once, whatever has died. Its calls bring their own deadlines."""
+        begun = {node.name: in_background(partial(function, node)) for node in self.nodes}
+        return {name: work.result() for name, work in begun.items()}
+
+    @contextlib.contextmanager
+    def blaming(self) -> Iterator[None]:
+        """A lost node is the cause of whatever goes wrong, though its symptoms arrive sooner."""
+        try:
+            yield
+        except Exception as error:  # each node answers, or is given up
+            wait([in_background(partial(node.call, "ping")) for node in self.nodes], CALL_SECONDS)
+            losses = (node.lost.result() for node in self.nodes if node.lost.done())
+            first = min(losses, key=lambda lost: lost.when, default=error)
+            if first is error:
+                raise
+            raise first from error
+
+    def close(self) -> None:
+        self.each(Node.release)  # before Ray may give their GPUs to another job
+        with contextlib.suppress(FleetError):
+            self._watch.wait(ask_relay(self._socket, "free"), GRACE_SECONDS, "Ray")
+        self._relay.stop(grace=0)
+
+    def _result(self, reply: Future[tuple[str, Any]]) -> Any:
+        ending, value = self._watch.wait(reply, _RAY_SECONDS, "Ray to answer")
+        if ending != "returned":
+            raise FleetError(value)
+        return value
+
+    def _greet(self, ours: str, node: Node) -> str | None:
+        """Follow the node from now on, or say why it cannot take part."""
+        try:
+            if (theirs := node.call("hello", timeout=_RAY_SECONDS)) == ours:
+                in_background(partial(node.follow, self._order.listener))
+                return None
+            why = f"it has other splitrig code ({theirs}) than this host ({ours}); install the same"
+        except FleetError as error:
+            why = error.reason if isinstance(error, NodeLost) else str(error)
+        node.lose(why)  # it might misread anything that we send
+        return f"{node} cannot take part: {why.removeprefix(f'{node}: ')}"
+
+    def _lose_all(self, here: str) -> None:
+        why = _last_words(self._watch.death(after_error=True))
+        for node in sorted(self.nodes, key=lambda node: node.name != here):
+            node.lose(f"the driver, on {here}, has lost Ray: {why}")
