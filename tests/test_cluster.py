@@ -136,8 +136,8 @@ def test_one_host_imports_nothing_of_this(tmp_path):
     assert run.result["verdict"] == "pass"
     logs = "".join(log.read_text() for log in (run.dir / "logs").iterdir())
     imported = {line.rpartition("|")[2].strip() for line in (run.stderr + logs).splitlines()}
-    assert {"splitrig.pdserver._placement.local", "aiohttp"} <= imported
-    assert not {"ray", "splitrig.pdserver._placement.ray"} & imported
+    assert {"splitrig.pdserver._placement.base", "aiohttp"} <= imported
+    assert not [name for name in imported if "ray" in name.split(".")]
 
 
 def test_a_fleet_on_a_cluster_is_broken_and_grown_like_any_other(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Reads logs that are still being written."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,9 +18,8 @@ class Follower:
         """What is new. A log that is not there yet, or has gone with its lease, has nothing."""
         try:
             with self.log.open("rb") as file:
-                file.seek(
-                    self.offset if self.offset >= 0 else max(0, file.seek(0, 2) + self.offset)
-                )
+                origin = file.seek(0, os.SEEK_END) if self.offset < 0 else 0
+                file.seek(max(0, origin + self.offset))
                 new, self.offset = file.read(most), file.tell()
         except FileNotFoundError:
             return b""

@@ -15,21 +15,7 @@ from splitrig.pdserver._fleet.fleet import Fleet
 from splitrig.pdserver._fleet.plan import FleetPlan, Plugin
 from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, gpu_roles, role_count
 from splitrig.pdserver._fleet.watch import Listener
-from splitrig.pdserver._placement.base import Order, Placement, placement_of
-
-_GRACE_SECONDS = 1.0
-# The pid of whatever runs us, such as nox: if that is killed, the guardian ends everything too.
-_OWNER_VARIABLE = "SPLITRIG_OWNER_PID"
-# The fields of a spec that a survey depends on.
-_SURVEYED = (
-    "engine",
-    "device",
-    "transfer",
-    "require_rdma",
-    "launch",
-    "engine_python",
-    "sglang_src",
-)
+from splitrig.pdserver._placement.base import Order, Placement, guardian_for, placement_of
 
 
 def _say(event: dict[str, Any]) -> None:
@@ -53,7 +39,7 @@ class Rig:
         self._templates: Templates | None = None
 
     def __enter__(self) -> Self:
-        self._guardian = self._new_guardian({})
+        self._guardian = guardian_for(self._environ)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -139,20 +125,15 @@ class Rig:
             environ=self._environ,
             listener=self._listener,
             guardian=self._guardian,
-            new_guardian=self._new_guardian,
             templates=self._templates if share else None,
         )
         with placement_of(spec).reserved(order) as placement:
             yield placement
 
-    def _new_guardian(self, changes: Mapping[str, str]) -> Guardian:
-        owner = self._environ.get(_OWNER_VARIABLE, "")
-        watched = int(owner) if owner.isdecimal() else None
-        return Guardian(_GRACE_SECONDS, {**self._environ, **changes}, also_watch=watched)
-
     def _survey(self, spec: FleetSpec) -> Host:
-        kind = placement_of(spec)
-        key = (kind, frozenset(self._environ.items()), *(getattr(spec, n) for n in _SURVEYED))
+        kind, install = placement_of(spec), (spec.engine, spec.engine_python, spec.sglang_src)
+        choices = (spec.device, spec.transfer, spec.require_rdma, spec.launch)
+        key = (kind, install, choices, frozenset(self._environ.items()))  # all that it depends on
         if key not in self._surveys:
             self._surveys[key] = kind.survey(spec, self._environ)
         return self._surveys[key]

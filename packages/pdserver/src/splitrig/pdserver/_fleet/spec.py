@@ -3,16 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, get_args, get_origin
 
 from splitrig.envhelpers import InputError, split_host_port
 
 Role = Literal["prefill", "decode"]
-EngineName = Literal["sglang", "sim"]
-DeviceKind = Literal["cpu", "cuda"]
-Transfer = Literal["auto", "mooncake", "nixl"]
-Router = Literal["rust", "mini"]
-Launch = Literal["auto", "fast", "stock"]
 
 ROLES: tuple[Role, ...] = get_args(Role)
 ENGINE_ROLES = (*ROLES, "spare")  # the keys of `gpu_roles`
@@ -40,8 +35,8 @@ class FleetSpec:
     model: str | Path
     prefill: int = 1
     decode: int = 1
-    engine: EngineName = "sglang"
-    device: DeviceKind = "cpu"
+    engine: Literal["sglang", "sim"] = "sglang"
+    device: Literal["cpu", "cuda"] = "cpu"
     prefill_args: Sequence[str] = ()
     decode_args: Sequence[str] = ()
     prefill_env: Mapping[str, str] = field(default_factory=dict)
@@ -49,11 +44,11 @@ class FleetSpec:
     prefill_tp: int = 1
     decode_tp: int = 1
     spare_gpus: int = 0
-    router: Router = "rust"
+    router: Literal["rust", "mini"] = "rust"
     router_args: Sequence[str] = ()
-    transfer: Transfer = "auto"
+    transfer: Literal["auto", "mooncake", "nixl"] = "auto"
     require_rdma: bool = False
-    launch: Launch = "auto"
+    launch: Literal["auto", "fast", "stock"] = "auto"
     engine_python: str | Path | None = None
     sglang_src: str | Path | None = None
     start_timeout: float = 900.0
@@ -61,16 +56,10 @@ class FleetSpec:
     spread: bool = False  # prefill and decode on different nodes of it
 
     def __post_init__(self) -> None:
-        choices = {
-            "engine": EngineName,
-            "device": DeviceKind,
-            "router": Router,
-            "transfer": Transfer,
-            "launch": Launch,
-        }
-        for name, kind in choices.items():
-            if (value := getattr(self, name)) not in get_args(kind):
-                raise InputError(f"{name} is {value!r}; choose from {', '.join(get_args(kind))}")
+        for entry in fields(self):
+            value, choices = getattr(self, entry.name), get_args(entry.type)
+            if get_origin(entry.type) is Literal and value not in choices:
+                raise InputError(f"{entry.name} is {value!r}; choose from {', '.join(choices)}")
         for name in ("prefill", "decode", "prefill_tp", "decode_tp"):
             value = getattr(self, name)
             if not isinstance(value, int) or not 1 <= value <= MOST_ENGINES:
@@ -80,9 +69,7 @@ class FleetSpec:
             if isinstance(args, str) or not all(isinstance(arg, str) for arg in args):
                 raise InputError(f"{name} must be a list of strings, such as ['--page-size', '16']")
         for role in ROLES:
-            for flag in (arg.partition("=")[0] for arg in role_args(self, role)):
-                if flag in _OWNED:
-                    raise InputError(f"remove {flag} from the {role} arguments: {_OWNED[flag]}")
+            refuse_owned(role_args(self, role), f"the {role} arguments")
             engine_gpus(self, role)
         _check_cluster(self.ray_address, self.spread)
 
@@ -92,6 +79,12 @@ def spec_from(given: Mapping[str, Any]) -> FleetSpec:
     if unknown := sorted(given.keys() - known):
         raise InputError(f"a fleet has no option {unknown[0]!r}; choose from {', '.join(known)}")
     return FleetSpec(**given)
+
+
+def refuse_owned(args: Sequence[str], source: str) -> None:
+    for flag in (arg.partition("=")[0] for arg in args):
+        if flag in _OWNED:
+            raise InputError(f"remove {flag} from {source}: {_OWNED[flag]}")
 
 
 def _check_cluster(ray_address: str | None, spread: bool) -> None:

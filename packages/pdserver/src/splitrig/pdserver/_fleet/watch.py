@@ -49,7 +49,7 @@ class Watch:
         self._listener = listener
         self._changed = threading.Condition()
         self._watched: dict[Process, str] = {}
-        self._failures: dict[Process, FleetError] = {}
+        self._failures: dict[Process | None, FleetError] = {}
         self._answers: list[Callable[[], None]] = []
 
     def emit(self, event: str, **fields: Any) -> None:
@@ -193,9 +193,10 @@ class Watch:
         with self._changed:
             self._changed.notify_all()
 
-    def _fail(self, process: Process, failure: FleetError) -> None:
+    def _fail(self, process: Process | None, failure: FleetError) -> None:
+        """None stands for whatever else the waits depend on."""
         with self._changed:
-            if process in self._watched:
+            if process is None or process in self._watched:
                 self._failures[process] = failure
                 self._changed.notify_all()
                 for answer in self._answers:

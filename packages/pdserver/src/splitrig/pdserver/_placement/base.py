@@ -29,6 +29,8 @@ from splitrig.pdserver._fleet.watch import Listener, Watch
 T = TypeVar("T")
 Counters = dict[str, int | None]  # bytes by port; None where a counter cannot be read
 
+_GRACE_SECONDS = 1.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
@@ -47,7 +49,6 @@ class Order:
     shared: Path | None = None
     dry: bool = False
     templates: Templates | None = None
-    new_guardian: Callable[[Mapping[str, str]], Guardian] | None = None
 
 
 @dataclass(frozen=True)
@@ -122,10 +123,6 @@ class Placement(ABC):
     def start_server(self, plan: ProcessPlan, tap: Tap | None = None) -> Process: ...
 
     @abstractmethod
-    def stranger_on(self, port: int, process: Process) -> str | None:
-        """Who listens on the port, if that is anyone but ``process`` and its descendants."""
-
-    @abstractmethod
     def rdma_counters(self) -> Counters: ...
 
     @abstractmethod
@@ -161,31 +158,15 @@ class Placement(ABC):
         return child_env(gpus, str(self.lease.scratch()), self._order.environ, self._addresses)
 
     def start(
-        self, plan: ProcessPlan, *, may_finish: bool = True, lease: Lease | None = None
-    ) -> Process:
-        """Start a process here. Its death, other than by status 0 if it may finish, ends waits."""
-        return self._spawn(plan, may_finish=may_finish, lease=lease)
-
-    def memory(self, process: Process) -> int:
-        return memory_of(process)
-
-    def release(self) -> dict[str, dict[str, Any]]:
-        """End everything. Returns what each host had, and what of that it still shows."""
-        for process in self.watch.processes():
-            self.watch.excuse(process)
-        released = self.lease.release()
-        had = {"processes": released.pids, "ports": released.ports, "gpus": released.gpus}
-        remains = {**released.remains(), "leaks": list(released.leaks)}
-        return {"": {**{kind: len(held) for kind, held in had.items()}, "remains": remains}}
-
-    def _spawn(
         self,
         plan: ProcessPlan,
-        may_finish: bool = False,
+        *,
+        may_finish: bool = True,
+        lease: Lease | None = None,
         template: Template | None = None,
         tap: Tap | None = None,
-        lease: Lease | None = None,
     ) -> Process:
+        """Start a process here. Its death, other than by status 0 if it may finish, ends waits."""
         self.logs.mkdir(parents=True, exist_ok=True)
         log = tap.log if tap else self.logs / f"{plan.name}.log"
         out, err = tap.streams if tap else (log, None)
@@ -201,8 +182,30 @@ class Placement(ABC):
         self.watch.add(process, role, may_finish=may_finish, fatal=plan.fatal, log_offset=offset)
         return process
 
+    def beside(self, process: Process, function: Callable[..., T], *args: object) -> T:
+        """What a module's function makes of a process, on that process's host."""
+        return function(process, *args)
 
-def memory_of(process: Process) -> int:
+    def memory(self, process: Process) -> int:
+        return self.beside(process, _memory)
+
+    def release(self) -> dict[str, dict[str, Any]]:
+        """End everything. Returns what each host had, and what of that it still shows."""
+        for process in self.watch.processes():
+            self.watch.excuse(process)
+        released = self.lease.release()
+        had = {"processes": released.pids, "ports": released.ports, "gpus": released.gpus}
+        remains = {**released.remains(), "leaks": list(released.leaks)}
+        return {"": {**{kind: len(held) for kind, held in had.items()}, "remains": remains}}
+
+
+def guardian_for(environ: Mapping[str, str]) -> Guardian:
+    """The variable has the pid of whatever runs us, such as nox: its death counts as ours."""
+    owner = environ.get("SPLITRIG_OWNER_PID", "")
+    return Guardian(_GRACE_SECONDS, environ, also_watch=int(owner) if owner.isdecimal() else None)
+
+
+def _memory(process: Process) -> int:
     """Of the whole tree, in proportion: forked engines share most of their pages."""
     total = 0
     for pid in process.pids():

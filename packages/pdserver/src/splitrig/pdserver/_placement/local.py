@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
-
-import psutil
+from typing import Self
 
 from splitrig.envhelpers import Device, Process, Template, UnfitError
 from splitrig.pdserver._engines.base import Host, engine_of
@@ -95,10 +93,7 @@ class Local(Placement):
                 self.watch.emit("note", topic="launch", text=f"stock: forking is unsafe: {error}")
                 template = None
                 plan = dataclasses.replace(plan, env={**plan.env, FORK_VARIABLE: None})
-        return self._spawn(plan, template=template, tap=tap)
-
-    def stranger_on(self, port: int, process: Process) -> str | None:
-        return stranger_beside(process, port)
+        return self.start(plan, may_finish=False, template=template, tap=tap)
 
     def rdma_counters(self) -> Counters:
         fabric = self._order.host.fabric if self._order.host else None
@@ -119,19 +114,3 @@ class Local(Placement):
 
     def _fabric_of(self, name: str) -> Fabric | None:
         return self._order.host.fabric if self._order.host else None
-
-
-def stranger_beside(process: Process, port: int) -> str | None:
-    def listeners(connections: Sequence[Any]) -> list[Any]:
-        return [c for c in connections if c.status == psutil.CONN_LISTEN and c.laddr.port == port]
-
-    for pid in dict.fromkeys([process.pid, *process.pids()]):
-        with contextlib.suppress(psutil.Error):
-            if listeners(psutil.Process(pid).net_connections("tcp")):
-                return None
-    for listener in listeners(psutil.net_connections("tcp")):
-        with contextlib.suppress(psutil.Error):
-            if listener.pid:
-                return f"process {listener.pid} ({psutil.Process(listener.pid).name()})"
-        return "a process of another user or container"
-    return None

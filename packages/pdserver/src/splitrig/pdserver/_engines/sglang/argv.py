@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from splitrig.envhelpers import Device, join_host_port
@@ -43,10 +44,6 @@ def _python_path(host: Host, *first: str) -> str:
     return os.pathsep.join(filter(None, [*first, host.inherited.get("PYTHONPATH")]))
 
 
-def engine_command(host: Host) -> tuple[str, ...]:
-    return (host.install.python, "-m", "sglang.launch_server")
-
-
 def engine_env(spec: FleetSpec, host: Host, gpus: Sequence[Device]) -> dict[str, str | None]:
     env = host.env(gpus)
     env["SGLANG_HOST_IP"] = host.address  # what it advertises for KV transfer, whatever --host is
@@ -70,47 +67,61 @@ def engine_env(spec: FleetSpec, host: Host, gpus: Sequence[Device]) -> dict[str,
         if host.backend == "nixl" and host.fabric is None:
             defaults["UCX_NET_DEVICES"] = "lo"
     env.update({name: value for name, value in defaults.items() if name not in host.inherited})
-    if host.fabric:
-        env.update(host.fabric.environment(bus_ids(gpus)))
     return env
 
 
-def bus_ids(gpus: Sequence[Device]) -> list[str]:
-    return [gpu.bus_id or "" for gpu in gpus]
+def plan_server(
+    spec: FleetSpec,
+    host: Host,
+    address: str,
+    port: int,
+    gpus: Sequence[Device],
+    args: Sequence[str],
+    nic_flag: str,
+) -> ProcessPlan:
+    """What any SGLang server has. ``port`` is the base of a block of ``ENGINE_PORTS``."""
+    argv = [host.install.python, "-m", "sglang.launch_server", "--model-path", str(spec.model)]
+    argv += ["--host", address, "--port", str(port), *args]
+    env, bus_ids = engine_env(spec, host, gpus), [gpu.bus_id or "" for gpu in gpus]
+    if fabric := host.fabric:
+        env |= fabric.environment(bus_ids)
+        argv += [nic_flag, devices] if (devices := fabric.ib_device(bus_ids)) else []
+    return ProcessPlan(
+        name="server",
+        argv=tuple(argv),
+        env=env,
+        url=f"http://{join_host_port(address, port)}",
+        ports=tuple(port + offset for offset in ENGINE_PORTS),
+        gpus=tuple(gpus),
+        nics=fabric.nics(bus_ids) if fabric else (),
+        fatal=FATAL,
+    )
 
 
 def plan_engine(
     spec: FleetSpec, host: Host, name: str, role: Role, port: int, gpus: Sequence[Device]
 ) -> ProcessPlan:
-    """``port`` is the base of a leased block of ``ENGINE_PORTS``."""
-    argv = [
-        *engine_command(host),
-        *("--model-path", str(spec.model), "--host", host.address, "--port", str(port)),
+    args = [
         *("--nccl-port", str(port + _NCCL), "--tp-size", str(role_tp(spec, role))),
         *("--disaggregation-mode", role, "--disaggregation-transfer-backend", host.backend),
         *("--disaggregation-bootstrap-port", str(port + _BOOTSTRAP)),
     ]
     if role == "prefill":
-        argv += ["--load-balance-method", "follow_bootstrap_room"]  # slime checks for it
+        args += ["--load-balance-method", "follow_bootstrap_room"]  # slime checks for it
     if spec.device == "cpu":
-        argv += [*_CPU_ARGS, *(_CPU_DECODE_ARGS if role == "decode" else ())]
+        args += [*_CPU_ARGS, *(_CPU_DECODE_ARGS if role == "decode" else ())]
     else:
-        argv += _CUDA_ARGS
+        args += _CUDA_ARGS
     if host.fork:  # it sleeps, then fakes a transfer; the fleet passes a real token instead
-        argv.append("--skip-server-warmup")
-    if host.fabric and (devices := host.fabric.ib_device(bus_ids(gpus))):
-        argv += ["--disaggregation-ib-device", devices]
-    return ProcessPlan(
+        args.append("--skip-server-warmup")
+    server = plan_server(spec, host, host.address, port, gpus, args, "--disaggregation-ib-device")
+    return replace(
+        server,
         name=name,
-        argv=(*argv, *role_args(spec, role)),
-        env={**engine_env(spec, host, gpus), **role_env(spec, role)},
+        argv=(*server.argv, *role_args(spec, role)),
+        env={**server.env, **role_env(spec, role)},
         role=role,
-        url=f"http://{join_host_port(host.address, port)}",
-        ports=tuple(port + offset for offset in ENGINE_PORTS),
         bootstrap_port=port + _BOOTSTRAP if role == "prefill" else None,
-        gpus=tuple(gpus),
-        nics=host.fabric.nics(bus_ids(gpus)) if host.fabric else (),
-        fatal=FATAL,
     )
 
 

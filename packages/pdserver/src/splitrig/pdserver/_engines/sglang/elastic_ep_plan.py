@@ -7,20 +7,14 @@ import itertools
 import math
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from splitrig.envhelpers import Device, InputError, join_host_port, split_host_port
 from splitrig.pdserver._engines.base import Host, engine_of
-from splitrig.pdserver._engines.sglang.argv import (
-    ENGINE_PORTS,
-    FATAL,
-    bus_ids,
-    engine_command,
-    engine_env,
-)
+from splitrig.pdserver._engines.sglang.argv import plan_server
 from splitrig.pdserver._fleet.plan import ProcessPlan
-from splitrig.pdserver._fleet.spec import _OWNED, FleetSpec
+from splitrig.pdserver._fleet.spec import FleetSpec, refuse_owned
 
 MODEL = "lmsys/sglang-ci-dsv3-test"
 MAX_EP_SIZE = 8
@@ -113,9 +107,7 @@ def _extra_args(value: str) -> tuple[str, ...]:
     except ValueError as error:
         raise InputError(f"{_EXTRA_ARGS} has a quote that is never closed") from error
     args = tuple(word[1:-1] if word[0] in "'\"" else word for word in words)
-    for flag in (arg.partition("=")[0] for arg in args):
-        if flag in _OWNED:
-            raise InputError(f"remove {flag} from {_EXTRA_ARGS}: {_OWNED[flag]}")
+    refuse_owned(args, _EXTRA_ARGS)
     return args
 
 
@@ -168,35 +160,28 @@ def plan_elastic(
 
     def plan(index: int) -> ProcessPlan:
         old, new = groups[index]
-        own = gpus[old:new]
-        port = settings.ports[index] or blocks[index]
-        address = "127.0.0.1" if index else settings.host
-        argv = [
-            *engine_command(host),
-            *("--model-path", str(spec.model), "--host", address, "--port", str(port)),
+        port, address = (
+            settings.ports[index] or blocks[index],
+            "127.0.0.1" if index else settings.host,
+        )
+        args = [
             *("--nccl-port", str(blocks[index] + 1), "--tp-size", str(new - old)),
             *host.install.release.attention_dp_args(new - old),
             *shared,
         ]
-        ports = [port + offset for offset in ENGINE_PORTS]
         if index:
-            argv += ["--nnodes", "2", "--node-rank", "1", "--elastic-ep-join-mode", "scale"]
-            argv += ["--elastic-ep-join-rank-offset", str(old)]
+            args += ["--nnodes", "2", "--node-rank", "1", "--elastic-ep-join-mode", "scale"]
+            args += ["--elastic-ep-join-rank-offset", str(old)]
         else:
-            argv += ["--nnodes", "1", "--node-rank", "0"]
-            ports += [dist_port + offset for offset in RENDEZVOUS_PORTS]
-        if host.fabric and (devices := host.fabric.ib_device(bus_ids(own))):
-            argv += ["--mooncake-ib-device", devices]
-        planned = ProcessPlan(
+            args += ["--nnodes", "1", "--node-rank", "0"]
+        server = plan_server(spec, host, address, port, gpus[old:new], args, "--mooncake-ib-device")
+        planned = replace(
+            server,
             name=f"{shape}-joiner-{index}" if index else f"{shape}-primary",
-            argv=(*argv, *settings.extra_args),
-            env={**engine_env(spec, host, own), _DISPATCH_TOKENS: settings.dispatch_tokens},
+            argv=(*server.argv, *settings.extra_args),
+            env={**server.env, _DISPATCH_TOKENS: settings.dispatch_tokens},
             role="joiner" if index else "primary",
-            url=f"http://{join_host_port(address, port)}",
-            ports=tuple(ports),
-            gpus=tuple(own),
-            nics=host.fabric.nics(bus_ids(own)) if host.fabric else (),
-            fatal=FATAL,
+            ports=server.ports + (() if index else tuple(dist_port + n for n in RENDEZVOUS_PORTS)),
         )
         return engine_of(spec)._adapt(planned, host)
 

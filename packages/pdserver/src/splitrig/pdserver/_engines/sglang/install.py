@@ -63,19 +63,13 @@ def find_install(
             f"{interpreter} did not answer as Python 3.10 or later does; "
             "give the path of the python that has SGLang"
         ) from error
+    commit = _commit(path) if path else None
     if path and not version:
         # A fresh checkout states no version, and the metadata describes the copy that it hides.
         installed = facts["installed_version"]
-        version = (_tag(path) or f"{installed}+source") if tree else installed
-    return Install(
-        python=interpreter,
-        source=tree,
-        version=version,
-        path=path,
-        commit=_commit(path) if path else None,
-        has_router=facts["router"],
-        transfers=facts["transfers"],
-    )
+        tag = _git(path, "describe", "--tags", "--match", "v[0-9]*") if tree and commit else ""
+        version = (tag.removeprefix("v") or f"{installed}+source") if tree else installed
+    return Install(interpreter, tree, version, path, commit, facts["router"], facts["transfers"])
 
 
 def _interpreter(python: str | Path | None, environ: Mapping[str, str]) -> str:
@@ -112,8 +106,3 @@ def _commit(path: str) -> str | None:
         return None
     dirty = "-dirty" if _git(path, "status", "--porcelain", "--untracked-files=no", ".") else ""
     return _git(path, "rev-parse", "HEAD") + dirty
-
-
-def _tag(path: str) -> str:
-    tracked = _git(path, "ls-files", "launch_server.py")
-    return tracked and _git(path, "describe", "--tags", "--match", "v[0-9]*").removeprefix("v")

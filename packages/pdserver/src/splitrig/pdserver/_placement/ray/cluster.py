@@ -5,11 +5,12 @@ import importlib.util
 import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from functools import partial
 from typing import Any, TypeVar
 
 from splitrig.envhelpers import Guardian, Lease, UnfitError, split_host_port
+from splitrig.pdserver._fleet.client import RequestError
 from splitrig.pdserver._fleet.spec import FleetSpec
 from splitrig.pdserver._fleet.watch import FleetError, MemberDied, Watch
 from splitrig.pdserver._fleet.work import in_background
@@ -50,12 +51,16 @@ def reserve(spec: FleetSpec, order: Order, driver_gpus: int) -> Iterator["Cluste
     """Nodes for all of the fleet, or ``UnfitError`` and none."""
     require_ray(str(spec.ray_address))
     with Guardian(GRACE_SECONDS, order.environ) as guardian:
-        cluster = Cluster(guardian.lease(label="Ray driver"), spec, order)
-        try:
-            cluster.take_nodes(driver_gpus)
+        lease = guardian.lease(label="Ray driver")
+        with contextlib.closing(Cluster(lease, spec, order)) as cluster:
+            try:
+                cluster.take_nodes(driver_gpus)
+            except (FleetError, RequestError) as error:
+                raise UnfitError(
+                    f"cannot use the Ray cluster at {spec.ray_address}: {_last_words(error)}. "
+                    "Run on one of its nodes, with the Ray and the Python that it runs"
+                ) from None
             yield cluster
-        finally:
-            cluster.close()
 
 
 def _last_words(death: BaseException | None) -> str:
@@ -68,41 +73,33 @@ class Cluster:
     def __init__(self, lease: Lease, spec: FleetSpec, order: Order) -> None:
         self.nodes: list[Node] = []
         self.driver_environ: Mapping[str, str] = {}  # shows it just the GPUs that Ray kept for it
-        self._spec, self._order, self._watch, folder = spec, order, Watch(), lease.scratch()
-        self._socket, log = folder / "relay", (not order.dry and order.logs) or folder
-        argv = [sys.executable, "-P", "-m", f"{__package__}.relay", self._socket, spec.ray_address]
+        self._spec, self._order, self._watch = spec, order, Watch()
+        folder = lease.scratch()
+        self._socket, logs = (
+            folder / "relay",
+            order.logs if order.logs and not order.dry else folder,
+        )
+        relay = ["-m", f"{__package__}.relay", str(self._socket), str(spec.ray_address)]
         self._relay = lease.spawn(
-            "Ray's driver", [*map(str, argv)], _RELAY_ENV, log / "ray.log", cwd=folder
+            "Ray's driver", [sys.executable, "-P", *relay], _RELAY_ENV, logs / "ray.log", cwd=folder
         )
         self._watch.add(self._relay, "relay")
+        self._ask = partial(ask_relay, self._relay, self._socket)
 
     def take_nodes(self, driver_gpus: int) -> None:
-        order, address = self._order, self._spec.ray_address
-        try:
-            self._watch.until(self._socket.exists, _RAY_SECONDS, "Ray to answer")
-            machines = machines_of(*self._result(ask_relay(self._socket, "nodes")))
-            shares = lay_out(self._spec, driver_gpus, machines)
-            here = next(machine for machine in machines if machine.here)
-            group = ask_relay(self._socket, "reserve", [share.bundle(here) for share in shares])
-            if not self._watch.done(group, _FREE_SECONDS):
-                line = f"waiting for {len(shares)} of the nodes at {address} to have room"
-                order.listener({"event": "progress", "text": line})
-                timeout = _DRY_WAIT_SECONDS if order.dry else order.timeout
-                if not self._watch.done(group, timeout):
-                    raise UnfitError(f"timed out after {timeout:g} s {line}: other jobs hold them")
-            placed, by_id = self._result(group), {machine.id: machine for machine in machines}
-            for bundle, share in enumerate(shares):
-                if share.engines:
-                    self._result(ask_relay(self._socket, "start", bundle, share.gpus))
-                    self.nodes.append(Node(by_id[placed[bundle]], share, self._socket, bundle))
-                if share.driver_gpus:
-                    held = ask_relay(self._socket, "hold", bundle, share.driver_gpus)
-                    self.driver_environ = self._result(held)
-        except FleetError as error:
-            raise UnfitError(
-                f"cannot use the Ray cluster at {address}: {_last_words(error)}. "
-                "Run on one of its nodes, with the Ray and the Python that it runs"
-            ) from None
+        self._watch.until(self._socket.exists, _RAY_SECONDS, "Ray to answer")
+        machines, nodes = machines_of(*self._call("nodes")), []
+        shares = lay_out(self._spec, driver_gpus, machines)
+        here = next(machine for machine in machines if machine.here)
+        placed = self._place([share.bundle(here) for share in shares])
+        for bundle, share in enumerate(shares):
+            if share.engines:
+                self._call("start", bundle, share.gpus)
+                machine = next(machine for machine in machines if machine.id == placed[bundle])
+                nodes.append(Node(machine, share, partial(self._ask, "call", bundle)))
+            if share.driver_gpus:
+                self.driver_environ = self._call("hold", bundle, share.driver_gpus)
+        self.nodes = nodes
         self._relay.exited.add_done_callback(lambda _: self._lose_all(here.name))
         if problems := [*filter(None, self.each(partial(self._greet, build())).values())]:
             raise UnfitError("; ".join(problems))
@@ -119,7 +116,7 @@ class Cluster:
             yield
         except Exception as error:  # each node answers, or is given up
             wait([in_background(partial(node.call, "ping")) for node in self.nodes], CALL_SECONDS)
-            losses = (node.lost.result() for node in self.nodes if node.lost.done())
+            losses = (node.lost for node in self.nodes if node.lost)
             first = min(losses, key=lambda lost: lost.when, default=error)
             if first is error:
                 raise
@@ -127,15 +124,24 @@ class Cluster:
 
     def close(self) -> None:
         self.each(Node.release)  # before Ray may give their GPUs to another job
-        with contextlib.suppress(FleetError):
-            self._watch.wait(ask_relay(self._socket, "free"), GRACE_SECONDS, "Ray")
+        with contextlib.suppress(FleetError, RequestError, FileNotFoundError):
+            self._call("free", timeout=GRACE_SECONDS)
         self._relay.stop(grace=0)
 
-    def _result(self, reply: Future[tuple[str, Any]]) -> Any:
-        ending, value = self._watch.wait(reply, _RAY_SECONDS, "Ray to answer")
-        if ending != "returned":
-            raise FleetError(value)
-        return value
+    def _call(self, *call: object, timeout: float = _RAY_SECONDS) -> Any:
+        return self._watch.call(partial(self._ask, *call), timeout, "Ray to answer")
+
+    def _place(self, bundles: list[dict[str, float]]) -> Any:
+        group = in_background(partial(self._ask, "reserve", bundles))
+        if not self._watch.done(group, _FREE_SECONDS):
+            line = (
+                f"waiting for {len(bundles)} of the nodes at {self._spec.ray_address} to have room"
+            )
+            self._order.listener({"event": "progress", "text": line})
+            timeout = _DRY_WAIT_SECONDS if self._order.dry else self._order.timeout
+            if not self._watch.done(group, timeout):
+                raise UnfitError(f"timed out after {timeout:g} s {line}: other jobs hold them")
+        return group.result()
 
     def _greet(self, ours: str, node: Node) -> str | None:
         """Follow the node from now on, or say why it cannot take part."""
@@ -150,6 +156,6 @@ class Cluster:
         return f"{node} cannot take part: {why.removeprefix(f'{node}: ')}"
 
     def _lose_all(self, here: str) -> None:
-        why = _last_words(self._watch.death(after_error=True))
+        why = _last_words(self._watch.death())
         for node in sorted(self.nodes, key=lambda node: node.name != here):
             node.lose(f"the driver, on {here}, has lost Ray: {why}")

@@ -4,38 +4,40 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from concurrent.futures import Future, wait
 from functools import partial
 from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any, TypeVar
 
 from splitrig.envhelpers import InputError, Process, UnfitError
+from splitrig.pdserver._fleet.client import RequestError
 from splitrig.pdserver._fleet.plan import ProcessPlan
-from splitrig.pdserver._fleet.watch import FleetError, Listener
-from splitrig.pdserver._fleet.work import in_background
+from splitrig.pdserver._fleet.watch import FleetError, Listener, Watch
 from splitrig.pdserver._placement.ray.agent import GRACE_SECONDS, SILENCE_SECONDS
 from splitrig.pdserver._placement.ray.layout import Machine, Share
 
 T = TypeVar("T")
 
 CALL_SECONDS = 1800.0  # the slowest call digests a checkpoint
+_BLAME_SECONDS = 0.5  # for news that the driver has lost Ray, which would be the cause
+_SILENT = (
+    f"it was silent for {SILENCE_SECONDS:g} s: it is dead or cut off, or this run was suspended"
+)
 
 
-def ask_relay(socket: Path, *call: object) -> Future[tuple[str, Any]]:
-    """How the call ended (returned, raised or lost), and with what. A dead relay's never ends."""
-    reply: Future[tuple[str, Any]] = Future()
-
-    def ask() -> None:
-        try:
-            with contextlib.suppress(EOFError, ConnectionError), Client(str(socket)) as line:
-                line.send(call)
-                reply.set_result(line.recv())
-        except Exception as error:
-            reply.set_result(("raised", error))
-
-    in_background(ask)
-    return reply
+def ask_relay(relay: Process, socket: Path, *call: object) -> Any:
+    """Raises what the node raised; or ``RequestError``, if Ray did not bring the call there."""
+    try:
+        with Client(str(socket)) as line:
+            line.send(call)
+            ending, value = line.recv()
+    except (EOFError, ConnectionError) as error:
+        wait([relay.exited], GRACE_SECONDS)  # its death says more
+        raise RequestError("Ray's driver hung up") from error
+    if ending != "returned":
+        raise value if ending == "raised" else RequestError(value)
+    return value
 
 
 class NodeLost(FleetError):
@@ -49,12 +51,11 @@ class NodeLost(FleetError):
 class Node:
     """Calls to it end in ``NodeLost`` as soon as it is, and so do its processes."""
 
-    def __init__(self, machine: Machine, share: Share, socket: Path, bundle: int) -> None:
+    def __init__(self, machine: Machine, share: Share, ask: Callable[..., Any]) -> None:
         self.name, self.address, self.share = machine.name, machine.address, share
-        self.lost: Future[NodeLost] = Future()
+        self.lost: NodeLost | None = None
         self.logs: Path | None = None  # where copies of its logs go
-        self._ask = partial(ask_relay, socket, "call", bundle)
-        self._keys = itertools.count()
+        self._ask, self._watch, self._keys = ask, Watch(), itertools.count()
         self._awaited: dict[int, Future[Any]] = {}  # what comes with the news, behind the logs
 
     def __str__(self) -> str:
@@ -62,42 +63,53 @@ class Node:
 
     def call(self, method: str, *args: object, timeout: float = CALL_SECONDS) -> Any:
         """Call a method of the node's agent."""
-        if not self.lost.done():
-            match self._await(self._ask(method, *args), timeout, method):
-                case "returned", value:
-                    return value
-                case "raised", InputError() | UnfitError() as error:
-                    raise type(error)(f"{self}: {error}")
-                case "raised", error:
-                    raise FleetError(f"{self}: {type(error).__name__}: {error}")
-                case _, why:
-                    self.lose(f"Ray lost its worker there ({why})")
-        raise self.lost.result()
+
+        def ask() -> Any:
+            try:
+                return self._ask(method, *args)
+            except RequestError as error:
+                self._watch.pause(_BLAME_SECONDS)
+                raise self.lose(f"Ray lost its worker there ({error})") from None
+            except (InputError, UnfitError) as error:
+                raise type(error)(f"{self}: {error}") from None
+            except Exception as error:
+                raise FleetError(f"{self}: {type(error).__name__}: {error}") from None
+
+        self._watch.check()
+        return self._watch.call(ask, timeout, f"'{method}' on {self}")
 
     def start(self, plan: ProcessPlan, log: Path) -> "RemoteProcess":
         key, exited = self._expect()
-        self.lost.add_done_callback(lambda lost: _settle(exited.set_exception, lost.result()))
         return RemoteProcess(self, key, plan.name, self.call("start", key, plan), log, exited)
 
     def follow(self, listener: Listener) -> None:
         """Take the node's news until it is lost. Being asked shows it that the driver lives."""
-        try:
-            while True:
+        while not self.lost:
+            asked, why = time.monotonic(), ""
+            try:
                 for item in self.call("news", timeout=SILENCE_SECONDS):
                     self._hear(item, listener)
-        except Exception as error:
-            silent = f"it has been silent for {SILENCE_SECONDS:g} s, so it is dead or cut off"
-            self.lose(silent if isinstance(error.__cause__, TimeoutError) else str(error))
+            except Exception as error:
+                why = str(error)
+            if time.monotonic() >= asked + SILENCE_SECONDS:
+                why = _SILENT
+            if why:
+                self.lose(why)
 
-    def lose(self, reason: str) -> None:
-        _settle(self.lost.set_result, NodeLost(self, reason))
+    def lose(self, reason: str) -> NodeLost:
+        self.lost = lost = self.lost or NodeLost(self, reason)
+        self._watch._fail(None, lost)
+        for key in list(self._awaited):
+            if future := self._awaited.pop(key, None):
+                future.set_exception(lost)
+        return lost
 
     def release(self) -> dict[str, Any]:
         """Free the node; returns what it had and has left, or why that is unknown."""
         key, left = self._expect()
         try:
             self.call("release", key)
-            return dict(self._await(left, CALL_SECONDS, "release"))
+            return dict(self._watch.wait(left, CALL_SECONDS, f"the release of {self}"))
         except (FleetError, UnfitError, InputError) as error:
             within = SILENCE_SECONDS + GRACE_SECONDS
             return {"unknown": f"{error}. It ends what it started within {within:g} s"}
@@ -110,29 +122,14 @@ class Node:
                 name += f"@{self.name.replace('/', '_')}" if name == "preload" else ""
                 with (self.logs / f"{name}.log").open("ab") as file:
                     file.write(chunk)
-            case "result", key, value:
-                _settle(self._awaited.pop(key).set_result, value)
+            case "result", key, value if future := self._awaited.pop(key, None):
+                future.set_result(value)
             case "lost", reason:
                 self.lose(reason)
 
     def _expect(self) -> tuple[int, Future[Any]]:
         key = next(self._keys)
         return key, self._awaited.setdefault(key, Future())
-
-    def _await(self, reply: Future[T], timeout: float, method: str) -> T:
-        either: list[Future[Any]] = [reply, self.lost]
-        wait(either, timeout, FIRST_COMPLETED)
-        if self.lost.done():
-            raise self.lost.result()
-        try:
-            return reply.result(0)
-        except TimeoutError as error:
-            raise FleetError(f"waited {timeout:g} s for '{method}' on {self}") from error
-
-
-def _settle(settle: Callable[[T], None], outcome: T) -> None:
-    with contextlib.suppress(InvalidStateError):  # the first outcome stands
-        settle(outcome)
 
 
 class RemoteProcess(Process):

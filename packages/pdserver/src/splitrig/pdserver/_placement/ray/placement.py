@@ -16,8 +16,8 @@ from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan
 from splitrig.pdserver._fleet.spec import ENGINE_ROLES, FleetSpec, Role, engine_gpus
 from splitrig.pdserver._fleet.watch import FleetError
 from splitrig.pdserver._fleet.work import in_background
-from splitrig.pdserver._placement.base import Counters, Order, Tap, memory_of
-from splitrig.pdserver._placement.local import Local, stranger_beside
+from splitrig.pdserver._placement.base import Counters, Order, Tap, guardian_for
+from splitrig.pdserver._placement.local import Local
 from splitrig.pdserver._placement.ray.cluster import Cluster, require_ray, reserve
 from splitrig.pdserver._placement.ray.nodes import CALL_SECONDS, Node, RemoteProcess
 from splitrig.rdma import Fabric
@@ -51,14 +51,14 @@ class OnRay(Local):
     def reserved(cls, order: Order) -> Iterator[Self]:
         assert order.spec
         assert order.host
-        assert order.new_guardian
         order.listener({"event": "step", "text": "reserving nodes"})
         spec, driver_gpus = order.spec, sum(cls.own_gpus(order.gpus).values())
         with reserve(spec, order, driver_gpus) as cluster, contextlib.ExitStack() as exits:
             host = dataclasses.replace(order.host, peers=tuple(n.address for n in cluster.nodes))
             guardian = order.guardian
             if cluster.driver_environ:
-                guardian = exits.enter_context(order.new_guardian(cluster.driver_environ))
+                environ = {**order.environ, **cluster.driver_environ}
+                guardian = exits.enter_context(guardian_for(environ))
             placement = cls(dataclasses.replace(order, host=host, guardian=guardian), cluster)
             with placement.lease:
                 with cluster.blaming():
@@ -170,15 +170,10 @@ class OnRay(Local):
         self.watch.add(process, plan.role, fatal=plan.fatal, log_offset=offset)
         return process
 
-    def stranger_on(self, port: int, process: Process) -> str | None:
-        if not isinstance(process, RemoteProcess):
-            return super().stranger_on(port, process)
-        stranger = process.there(stranger_beside, port)
-        return f"{stranger} on {process.node}" if stranger else None
-
-    def memory(self, process: Process) -> int:
-        remote = isinstance(process, RemoteProcess) and process
-        return remote.there(memory_of) if remote else memory_of(process)
+    def beside(self, process: Process, function: Callable[..., T], *args: object) -> T:
+        if isinstance(process, RemoteProcess):
+            return process.there(function, *args)
+        return function(process, *args)
 
     def host_of(self, name: str) -> str | None:
         return self._homes[name].name if name in self._homes else None
