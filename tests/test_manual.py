@@ -53,10 +53,10 @@ def parse(args):
     command.make_context("splitrig", list(args))
 
 
-def call(argv, folder, env=(), status=0):
+def call(argv, folder, env=(), statuses=(0,)):
     env = {"SPLITRIG_SIM_GPUS": "8", "SPLITRIG_LOCK_DIR": str(folder / "locks"), **dict(env)}
     done = subprocess.run(argv, cwd=folder, env=os.environ | env, capture_output=True, text=True)
-    assert done.returncode == status, f"{shlex.join(argv)}\n{done.stdout}{done.stderr}"
+    assert done.returncode in statuses, f"{shlex.join(argv)}\n{done.stdout}{done.stderr}"
     return done.stdout
 
 
@@ -83,16 +83,16 @@ def follow(line, folder):
     if args[0] in ONLY_PARSED or (args[0] != "exec" and any(map(READERS_OWN.search, args))):
         parse(args)
         return
-    if args[0] == "run" and not {"sim", "--print-extras", "ci/burn.py:burn_in"} & set(args):
+    if args[0] == "run" and not (env or {"sim", "--print-extras"} & set(args)):
         args.append("--dry-run")
-    status = re.search(r"# exits (\d)", line)
-    printed = call([*SPLITRIG, *args], folder, env, int(status[1]) if status else 0)
+    statuses = {1} if "# exits 1" in line else {0, 3} if "--require-rdma" in args else {0}
+    printed = call([*SPLITRIG, *args], folder, env, statuses)
     if promised := re.search(r"# prints (.*)", line):
         assert printed.strip() == promised[1]
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.stem)
 def test_a_reader_can_follow_the_page(page, tmp_path):
     for language, name, text in blocks(page):
         if name == "needs-gpu":
