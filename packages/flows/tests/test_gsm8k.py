@@ -20,6 +20,7 @@ from splitrig.flows._assets.gsm8k_data import (
     generate_exam,
     read_exam,
 )
+from splitrig.pdserver._engines.sim.model import problems
 
 
 @contextlib.contextmanager
@@ -185,7 +186,7 @@ def test_requests_run_side_by_side():
         return completion("1")
 
     with serving(respond) as url:
-        assert asyncio.run(take_exam(url, "m", generate_exam(8), concurrency=4)).n == 8
+        assert asyncio.run(take_exam(url, "m", generate_exam(problems, 8), concurrency=4)).n == 8
 
 
 def test_a_silent_server_costs_one_timeout():
@@ -196,7 +197,9 @@ def test_a_silent_server_costs_one_timeout():
         done.wait()
 
     with serving(respond) as url:
-        result = asyncio.run(take_exam(url, "m", generate_exam(99), concurrency=2, timeout=0.2))
+        result = asyncio.run(
+            take_exam(url, "m", generate_exam(problems, 99), concurrency=2, timeout=0.2)
+        )
         done.set()
     assert (result.errors, result.first_error) == (99, "no reply in 0.2 s")
     assert len(asked) <= 2
