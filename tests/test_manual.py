@@ -110,8 +110,10 @@ def test_a_reader_can_follow_the_page(page, tmp_path):
             assert language == "text"
 
 
-def test_the_tutorial_prints_the_examples_flow_and_profile():
-    first = {name: text for _, name, text in reversed(blocks(ROOT / "docs" / "tutorial.md"))}
+def test_the_manual_prints_the_examples():
+    pages = (ROOT / "docs" / page for page in ("pytest.md", "tutorial.md"))
+    first = {name: text for page in pages for _, name, text in reversed(blocks(page))}
+    assert first["test_fleet.py"] == (ROOT / "examples" / "tests" / "test_fleet.py").read_text()
     assert first["ci/flows.py"] == (ROOT / "examples" / "ci" / "flows.py").read_text()
     assert first["pyproject.toml"] in (ROOT / "examples" / "pyproject.toml").read_text()
 

@@ -7,4 +7,4 @@ def test_decode_comes_back(pd_fleet):
     pd_fleet.kill("decode-0")
     pd_fleet.restart("decode-0")
     after = pd_fleet.generate("The capital of France is")
-    assert after.output_ids == before.output_ids
+    assert after.logprobs == pytest.approx(before.logprobs, abs=1e-3)

@@ -1,6 +1,5 @@
 """The manual's examples and the library on real SGLang, and a large fleet on the simulator."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from splitrig.pdserver import FleetSpec, Rig
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(1200)]
 
-MANUAL = Path(__file__).parents[2] / "docs"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "tests" / "test_fleet.py"
 MODEL = read_project().profiles["cpu"].model
 
 # A second fleet in the example's session, with SGLang's own timeouts.
@@ -82,9 +81,7 @@ def offline(tmp_path):
 
 
 def test_the_manuals_example(tmp_path, offline):
-    pages = "".join(page.read_text() for page in sorted(MANUAL.rglob("*.md")))
-    examples = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
-    example = next(code for code in examples if f'pd_fleet(model="{MODEL}"' in code)
+    example = EXAMPLE.read_text()
     assert len(example.splitlines()) <= 10
     outcomes = run_pytest(tmp_path, example + SECOND_TEST, environ=offline)
     assert list(outcomes.values()) == [("passed", "")] * 2
