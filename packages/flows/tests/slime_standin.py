@@ -5,7 +5,6 @@ environment names a way to go wrong.
 """
 
 import argparse
-import asyncio
 import json
 import os
 import shutil
@@ -160,8 +159,8 @@ def _worker_environments():
 
 def train(args):
     from splitrig import weightsync
+    from splitrig.flows._trainers.grpo.fleet import Fleet
     from splitrig.flows._trainers.grpo.policy import SimPolicy
-    from splitrig.flows._trainers.grpo.update import Engines
 
     base, deltas = Path(*args.hf_checkpoint), Path(*args.update_weight_disk_dir)
     local = Path(*args.update_weight_local_checkpoint_dir)
@@ -171,14 +170,14 @@ def train(args):
     _note("train", args=vars(args), workers=workers, data=Path(*args.prompt_data).read_text())
     shutil.rmtree(deltas, ignore_errors=True)
     deltas.mkdir()
-    engines, policy, old = Engines(args.urls, deltas, local, 60), SimPolicy(base, 0), base
+    engines, policy, old = Fleet("", args.urls, deltas, local, 60), SimPolicy(base, 0), base
     for version in range(1, int(*args.num_rollout) + 1):
         new = Path(os.environ["TMPDIR"], f"v{version}")
         policy.step([])
         policy.export(new)
         weightsync.write_delta(old, new, deltas, version)
         if version < 3 or not _fault("skips-the-last-update"):
-            asyncio.run(engines.update(version))
+            engines.update(version)
         old = new
     if _fault("damages-a-delta"):
         shard = next(deltas.glob("weight_v000002/*.safetensors"))

@@ -1,4 +1,3 @@
-import asyncio
 import contextlib
 import hashlib
 import json
@@ -21,6 +20,7 @@ from splitrig.flows._assets.gsm8k_data import (
     read_exam,
 )
 from splitrig.pdserver._engines.sim.model import problems
+from splitrig.pdserver.seams import Watch
 
 
 @contextlib.contextmanager
@@ -172,10 +172,10 @@ def test_errors_are_counted_apart_from_wrong_answers():
     }
     exam = Exam(tuple(replies), (Decimal(7),) * 6, "")
     with serving(lambda body: replies[json.loads(body)["prompt"]]) as url:
-        result = asyncio.run(take_exam(url, "m", exam, concurrency=1))
+        result = take_exam(Watch(), url, "m", exam, concurrency=1)
     assert result.marks == (True, False, None, None, None, None)
     assert (result.n, result.accuracy) == (2, 0.5)
-    assert "4 errors (the first: HTTP 503: overloaded)" in str(result)
+    assert f"4 errors (the first: POST {url}/v1/completions gave 503 overloaded)" in str(result)
 
 
 def test_requests_run_side_by_side():
@@ -186,7 +186,7 @@ def test_requests_run_side_by_side():
         return completion("1")
 
     with serving(respond) as url:
-        assert asyncio.run(take_exam(url, "m", generate_exam(problems, 8), concurrency=4)).n == 8
+        assert take_exam(Watch(), url, "m", generate_exam(problems, 8), concurrency=4).n == 8
 
 
 def test_a_silent_server_costs_one_timeout():
@@ -197,11 +197,12 @@ def test_a_silent_server_costs_one_timeout():
         done.wait()
 
     with serving(respond) as url:
-        result = asyncio.run(
-            take_exam(url, "m", generate_exam(problems, 99), concurrency=2, timeout=0.2)
+        result = take_exam(
+            Watch(), url, "m", generate_exam(problems, 99), concurrency=2, timeout=0.2
         )
         done.set()
-    assert (result.errors, result.first_error) == (99, "no reply in 0.2 s")
+    assert result.errors == 99
+    assert result.first_error.endswith("got no answer in 0.2 s")
     assert len(asked) <= 2
 
 

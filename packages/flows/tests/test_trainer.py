@@ -1,6 +1,5 @@
 """The trainer's loop, with the simulated policy, against stub engines that really pull."""
 
-import asyncio
 import contextlib
 import json
 import signal
@@ -14,11 +13,11 @@ import pytest
 from trainer_stubs import serving
 
 from splitrig import weightsync
-from splitrig.flows._trainers.grpo import calls
+from splitrig.flows._trainers.grpo import fleet as calls
 from splitrig.flows._trainers.grpo.__main__ import main
 from splitrig.flows._trainers.grpo.export import export_checkpoint
 from splitrig.flows._trainers.grpo.reward import advantages, boxed_reward
-from splitrig.flows._trainers.grpo.update import Engines
+from splitrig.pdserver import RequestError
 from splitrig.pdserver._engines.sim.model import write_model
 
 PHASES = ["pull_weights", "pause_generation", "flush_cache", "update_weights_from_disk"]
@@ -138,21 +137,17 @@ def test_a_failed_update_leaves_no_engine_paused(fleet, capsys, route, reply):
 def test_an_engine_that_cannot_resume_is_named_and_the_other_resumes(fleet, capsys):
     fleet.faults["prefill", RESUME] = lambda: (500, "broken")
     assert main(fleet.argv()) == 1
-    assert f"{fleet.urls['prefill']} may still be paused" in capsys.readouterr().err
+    assert f"may still be paused: POST {fleet.urls['prefill']}/" in capsys.readouterr().err
     assert fleet.paused == {"prefill"}
 
 
 def test_a_call_that_hangs_times_out_and_the_engines_resume(fleet, monkeypatch):
-    async def move(self, client, url, body):
-        if url.endswith(PHASES[3]):
-            await calls.call(client, url, body, timeout=0.05)
-
-    monkeypatch.setattr(Engines, "_move", move)
+    monkeypatch.setattr(calls.Fleet, "pull", lambda self, version: None)
+    urls = [fleet.urls["prefill"], fleet.urls["decode"]]
     for name in ("prefill", "decode"):
         fleet.faults[name, PHASES[3]] = lambda: fleet.over.wait() and None
-    engines = Engines([fleet.urls["prefill"], fleet.urls["decode"]], fleet.root, fleet.root, 60)
-    with pytest.raises(calls.FleetError, match=r"did not succeed within 0\.05 s"):
-        asyncio.run(engines.update(1))
+    with pytest.raises(RequestError, match="from_disk got no answer in 2 s"):
+        calls.Fleet("", urls, fleet.root, fleet.root, 2).update(1)
     assert not fleet.paused
 
 
@@ -190,7 +185,7 @@ def test_a_busy_router_and_a_busy_cache_are_tried_again(fleet):
 @pytest.mark.parametrize(
     ("reply", "message"),
     [
-        ((500, "KV transfer failed"), "answered 500"),
+        ((500, "KV transfer failed"), "gave 500"),
         ((200, {"meta_info": {"finish_reason": {"type": "abort"}}}), "was aborted"),
         ((200, {"text": "no logprobs"}), "no tokens with logprobs"),
     ],

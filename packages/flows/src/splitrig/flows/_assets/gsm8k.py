@@ -1,14 +1,16 @@
 """The GSM8K gate: ask an exam through the completions API, and judge the score."""
 
-import asyncio
+import contextlib
 import math
 import re
+import time
+from collections import deque
 from dataclasses import dataclass
 from decimal import Decimal
 
-import httpx
-
 from splitrig.flows._assets.gsm8k_data import Exam
+from splitrig.pdserver import Client, RequestError
+from splitrig.pdserver.seams import Watch, when_given_up
 
 # With its colon: one gold answer of the test set begins "Questions Mark completed".
 STOPS = ("Question:", "Assistant:", "<|separator|>")
@@ -98,48 +100,34 @@ def holds_up(before: Score, after: Score) -> tuple[bool, str]:
     return bool(pairs) and chance >= SIGNIFICANCE, evidence
 
 
-async def take_exam(
-    url: str,
-    model: str,
-    exam: Exam,
-    *,
-    concurrency: int = 50,
-    max_tokens: int = 512,
-    timeout: float = 600,
+def take_exam(
+    watch: Watch, url: str, model: str, exam: Exam, concurrency: int = 50, timeout: float = 600
 ) -> Score:
     """Ask every question greedily. Once one gets no reply in `timeout`, no more are sent."""
     marks: list[bool | None] = [None] * len(exam.prompts)
     errors: list[str] = []
-    waiting = list(reversed(range(len(marks))))
-    settings = {"model": model, "max_tokens": max_tokens, "temperature": 0, "stop": STOPS}
+    waiting = deque(range(len(marks)))
+    settings = {"model": model, "max_tokens": 512, "temperature": 0, "stop": STOPS}
 
-    async def ask(client: httpx.AsyncClient) -> None:
-        while waiting:
-            index = waiting.pop()
-            body = {**settings, "prompt": exam.prompts[index]}
-            try:
-                async with asyncio.timeout(timeout):
-                    response = await client.post(f"{url}/v1/completions", json=body)
-                marks[index] = read_answer(_text(response)) == exam.answers[index]
-            except TimeoutError:
-                errors.append(f"no reply in {timeout:g} s")
-                waiting.clear()
-            except (httpx.HTTPError, ValueError) as error:
-                errors.append(str(error) or type(error).__name__)
+    def ask() -> None:
+        with contextlib.suppress(IndexError), when_given_up(waiting.clear):
+            while True:
+                index, began = waiting.popleft(), time.monotonic()
+                body = {**settings, "prompt": exam.prompts[index]}
+                try:
+                    reply = Client(url).post("/v1/completions", body, timeout=timeout)
+                    marks[index] = read_answer(_text(reply)) == exam.answers[index]
+                except RequestError as error:
+                    errors.append(str(error))
+                    if time.monotonic() - began >= timeout:
+                        waiting.clear()
 
-    # No keep-alive: a server that closes an idle connection must not count as an error.
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    async with httpx.AsyncClient(timeout=None, limits=limits, trust_env=False) as client:
-        await asyncio.gather(*(ask(client) for _ in range(concurrency)))
+    watch.gather([ask] * concurrency, timeout * (2 + len(marks) / concurrency), "GSM8K")
     return Score(tuple(marks), errors[0] if errors else "")
 
 
-def _text(response: httpx.Response) -> str:
-    try:
-        choice = response.json()["choices"][0]
-        text = choice["text"]
-        if response.is_success and isinstance(text, str) and choice["finish_reason"] != "abort":
+def _text(reply: object) -> str:
+    match reply:
+        case {"choices": [{"text": str(text), "finish_reason": reason}, *_]} if reason != "abort":
             return text
-    except (ValueError, LookupError, TypeError):
-        pass
-    raise ValueError(f"HTTP {response.status_code}: {response.text[:200]}")
+    raise RequestError(f"the reply has no completion: {reply!s:.200}")

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
@@ -11,6 +10,7 @@ from pathlib import Path
 import httpx
 
 from splitrig.envhelpers import InputError, UnfitError
+from splitrig.flows._assets.drafts import drafted
 from splitrig.flows._assets.prompts import read_prompts
 from splitrig.flows._assets.prompts.labels import final_answer
 
@@ -82,19 +82,15 @@ def fetch_test_set(
 ) -> Path:
     """Download the test set unless the cache has it. Only a verified file takes its name."""
     path = _cache_path(environ)
-    draft = path.with_name(f".{uuid.uuid4().hex}")
     try:
         if path.is_file() and _checksum(path) == sha256:
             return path
         data = _download(url)
         if (found := hashlib.sha256(data).hexdigest()) != sha256:
             raise UnfitError(f"{url} has the SHA-256 {found}, not {sha256}; nothing was kept")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with drafted(path) as draft:
             draft.write_bytes(data)
-            return draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        return path
     except (httpx.HTTPError, OSError) as error:
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise UnfitError(

@@ -1,9 +1,8 @@
 """GSM8K as a part of a flow."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
@@ -14,9 +13,7 @@ from splitrig.flows._assets import gsm8k_data as data
 from splitrig.flows._assets.gsm8k import Score, take_exam
 from splitrig.flows._core.job import Part
 from splitrig.flows._core.run import Run
-from splitrig.pdserver.seams import engine_of, when_given_up
-
-_SECONDS_A_QUESTION = 600
+from splitrig.pdserver.seams import engine_of
 
 
 @dataclass
@@ -43,14 +40,7 @@ class Gsm8k(Part):
     def take(self, run: Run, url: str) -> Score:
         """Ask the server at ``url`` every question."""
         run.note("questions", f"{len(self._exam.prompts)} from {self._exam.source}")
-
-        async def ask() -> Score:
-            task = asyncio.ensure_future(take_exam(url, str(run.model), self._exam))
-            with when_given_up(partial(task.get_loop().call_soon_threadsafe, task.cancel)):
-                return await task
-
-        seconds = _SECONDS_A_QUESTION * (1 + self.questions / 50)  # it asks 50 at a time
-        return run.watch.call(lambda: asyncio.run(ask()), seconds, "GSM8K")
+        return take_exam(run.watch, url, str(run.model), self._exam)
 
     @cached_property
     def _exam(self) -> data.Exam:

@@ -1,14 +1,19 @@
 """The ``splitrig`` command."""
 
-import importlib
-import pkgutil
 import sys
 from collections.abc import Sequence
 
 import typer
 
-from splitrig.flows._cli import commands
+from splitrig.envhelpers import InputError, UnfitError
+from splitrig.flows._cli.commands import clean, delta, devices, doctor, matrix, probe, rdma, run
+from splitrig.flows._cli.commands.exec import execute
+from splitrig.flows._cli.commands.prepare_models import DEFAULT_FLOW, prepare_models
+from splitrig.flows._cli.commands.prompts import prompts
+from splitrig.flows._cli.commands.report import report
+from splitrig.flows._cli.flow_flags import Command, flags_for, with_flags
 from splitrig.flows._cli.output import BAD_INPUT, UNFIT, stop
+from splitrig.flows._core.flags import COMMON, ENGINE, FLEET
 
 
 def build_app(args: Sequence[str] | None = None) -> typer.Typer:
@@ -27,23 +32,36 @@ def build_app(args: Sequence[str] | None = None) -> typer.Typer:
         Exit status: 0 passed, 1 a check failed, 2 wrong call or input, 3 this host cannot run it.
         """
 
-    for module in pkgutil.iter_modules(commands.__path__):
-        command = importlib.import_module(f"{commands.__name__}.{module.name}")
-        if hasattr(command, "register"):
-            command.register(app)
-        for name, make in getattr(command, "OF_FLOWS", {}).items():
-            app.command(name)(make([] if args is None else args[1:] if name in args[:1] else None))
+    of_flows: dict[str, tuple[Command, list[str]]]
+    of_flows = {"run": (run.run, []), "prepare-models": (prepare_models, ["--", DEFAULT_FLOW])}
+    for name, (command, default) in of_flows.items():
+        called = args is None or name in args[:1]
+        shown, hidden, about = flags_for([*(args or ())[1:], *default]) if called else ({}, {}, "")
+        app.command(name, help=None if default else about or None)(
+            with_flags(command, shown, hidden)
+        )
+    app.command()(with_flags(run.up, COMMON | FLEET))
+    app.command()(
+        with_flags(doctor.doctor, {n: ENGINE[n] for n in ("engine_python", "sglang_src")})
+    )
+    app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
+    for plain in (report, matrix.matrix, devices.devices, rdma.rdma, prompts, clean.clean):
+        app.command()(plain)
+    deltas = _group(app, "delta", "Write and apply slime's delta checkpoints.")
+    deltas.command()(delta.write)
+    deltas.command()(delta.pull)
+    _group(app, "probe", "Probe a GPU for CUDA host-memory leaks.").command()(probe.refusal)
     return app
+
+
+def _group(app: typer.Typer, name: str, about: str) -> typer.Typer:
+    group = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+    app.add_typer(group, name=name, help=about)
+    return group
 
 
 def main() -> None:
     try:
         build_app(sys.argv[1:])(prog_name="splitrig")
-    except Exception as error:
-        from splitrig.envhelpers import InputError, UnfitError
-
-        if isinstance(error, InputError):
-            stop(BAD_INPUT, error)
-        if isinstance(error, UnfitError):
-            stop(UNFIT, error)
-        raise
+    except (InputError, UnfitError) as error:
+        stop(BAD_INPUT if isinstance(error, InputError) else UNFIT, error)

@@ -1,4 +1,4 @@
-"""One module a command, each with ``register(app)``.
+"""One module a command.
 
 All of them load for ``splitrig --help``, so each imports its machinery inside its function.
 """

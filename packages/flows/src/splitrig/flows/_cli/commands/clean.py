@@ -7,10 +7,6 @@ import typer
 from splitrig.flows._cli.output import JsonFlag, print_json
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(clean)
-
-
 def clean(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List them and change nothing.")

@@ -12,13 +12,6 @@ import typer
 from splitrig.flows._cli.output import BAD_INPUT, UNFIT, JsonFlag, print_json, stop
 
 
-def register(app: typer.Typer) -> None:
-    delta = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-    delta.command()(write)
-    delta.command()(pull)
-    app.add_typer(delta, name="delta", help="Write and apply slime's delta checkpoints.")
-
-
 @contextmanager
 def _exit_status() -> Iterator[None]:
     from splitrig.weightsync import DeltaError

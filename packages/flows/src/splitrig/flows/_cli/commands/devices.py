@@ -2,13 +2,7 @@
 
 import os
 
-import typer
-
 from splitrig.flows._cli.output import JsonFlag, print_json
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(devices)
 
 
 def devices(as_json: JsonFlag = False) -> None:

@@ -4,17 +4,7 @@ import os
 import sys
 from typing import Any
 
-import typer
-
-from splitrig.flows._cli.flow_flags import with_flags
 from splitrig.flows._cli.output import UNFIT, JsonFlag, print_json
-from splitrig.flows._core.flags import ENGINE
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(
-        with_flags(doctor, {name: ENGINE[name] for name in ("engine_python", "sglang_src")})
-    )
 
 
 def doctor(named: dict[str, Any], as_json: JsonFlag = False) -> None:

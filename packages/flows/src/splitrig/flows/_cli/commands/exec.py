@@ -16,10 +16,6 @@ _PASSED_ON = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "WINCH", "TSTP")
 _LITTLE_SHM = 32 << 20
 
 
-def register(app: typer.Typer) -> None:
-    app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
-
-
 def execute(
     command: Annotated[list[str], typer.Argument(metavar="-- CMD...", show_default=False)],
     gpus: Annotated[

@@ -7,10 +7,6 @@ import typer
 from splitrig.flows._cli.output import JsonFlag, print_json
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(matrix)
-
-
 def matrix(
     flow: Annotated[list[str] | None, typer.Option(help="Only these; repeat, or a,b.")] = None,
     profile: Annotated[list[str] | None, typer.Option(help="Only these; repeat, or a,b.")] = None,

@@ -2,28 +2,18 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
-from splitrig.flows._cli.flow_flags import Command, flags_for, with_flags
 from splitrig.flows._cli.output import JsonFlag, print_json
 
-_DEFAULT = "external_pd"
-
-
-def _make(args: Sequence[str] | None) -> Command:
-    shown, hidden, _ = ({}, {}, "") if args is None else flags_for([*args, "--", _DEFAULT])
-    return with_flags(prepare_models, shown, hidden)
-
-
-OF_FLOWS = {"prepare-models": _make}
+DEFAULT_FLOW = "external_pd"
 
 
 def prepare_models(
     named: dict[str, Any],
-    flow: Annotated[str, typer.Option(help="The flow to prepare for.")] = _DEFAULT,
+    flow: Annotated[str, typer.Option(help="The flow to prepare for.")] = DEFAULT_FLOW,
     as_json: JsonFlag = False,
 ) -> None:
     """Fetch and verify what a flow needs, so that it runs without the network."""

@@ -13,47 +13,42 @@ from splitrig.flows._cli.output import BAD_INPUT, FAILED, JsonFlag, print_json, 
 _LEASE_SECONDS = 3600.0
 
 
-def register(app: typer.Typer) -> None:
-    probe = typer.Typer(no_args_is_help=True, help="Probe a GPU for CUDA host-memory leaks.")
-    app.add_typer(probe, name="probe")
+def refusal(
+    allow_device: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PREFIX",
+            help="Refuse unless CUDA_VISIBLE_DEVICES names one GPU and starts with this.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the result here.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Refuse a GPU hand-off in every way, and show that each releases its shared region."""
+    if allow_device is not None and (objection := _objection(allow_device)):
+        print(f"refusing: {objection}", file=sys.stderr)
+        raise typer.Exit(BAD_INPUT)
 
-    @probe.command()
-    def refusal(
-        allow_device: Annotated[
-            str | None,
-            typer.Option(
-                metavar="PREFIX",
-                help="Refuse unless CUDA_VISIBLE_DEVICES names one GPU and starts with this.",
-            ),
-        ] = None,
-        out: Annotated[
-            Path | None, typer.Option(metavar="FILE", help="Also write the result here.")
-        ] = None,
-        as_json: JsonFlag = False,
-    ) -> None:
-        """Refuse a GPU hand-off in every way, and show that each releases its shared region."""
-        if allow_device is not None and (objection := _objection(allow_device)):
-            print(f"refusing: {objection}", file=sys.stderr)
-            raise typer.Exit(BAD_INPUT)
+    from splitrig.envhelpers import Guardian
+    from splitrig.probes import probe_refusals
 
-        from splitrig.envhelpers import Guardian
-        from splitrig.probes import probe_refusals
-
-        if out and out.exists():
-            # An earlier pass must not outlive a run that never reaches a result.
-            if out.is_file() or out.is_dir():
-                _write(out, {"ok": False, "cases": [], "device": None})
-        elif out and not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
-            stop(BAD_INPUT, f"cannot write {out}: {out.parent} is not a writable directory")
-        with Guardian() as guardian:
-            lease = guardian.lease(1, 0, _LEASE_SECONDS, "splitrig probe refusal", _note)
-            result = probe_refusals(lease, on_case=None if as_json else print_json)
-            for leak in lease.release().leaks:
-                _note(leak)
-        print(json.dumps(result) if as_json else f"RESULT {json.dumps(result)}", flush=True)
-        if out:
-            _write(out, result)
-        raise typer.Exit(0 if result["ok"] else FAILED)
+    if out and out.exists():
+        # An earlier pass must not outlive a run that never reaches a result.
+        if out.is_file() or out.is_dir():
+            _write(out, {"ok": False, "cases": [], "device": None})
+    elif out and not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
+        stop(BAD_INPUT, f"cannot write {out}: {out.parent} is not a writable directory")
+    with Guardian() as guardian:
+        lease = guardian.lease(1, 0, _LEASE_SECONDS, "splitrig probe refusal", _note)
+        result = probe_refusals(lease, on_case=None if as_json else print_json)
+        for leak in lease.release().leaks:
+            _note(leak)
+    print(json.dumps(result) if as_json else f"RESULT {json.dumps(result)}", flush=True)
+    if out:
+        _write(out, result)
+    raise typer.Exit(0 if result["ok"] else FAILED)
 
 
 def _objection(prefix: str) -> str | None:

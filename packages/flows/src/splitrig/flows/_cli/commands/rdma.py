@@ -10,10 +10,6 @@ import typer
 from splitrig.flows._cli.output import BAD_INPUT, JsonFlag, print_json, stop
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(rdma)
-
-
 def rdma(
     sysfs: Annotated[
         Path | None, typer.Option(metavar="ROOT", help="Read this tree in place of /sys.")

@@ -8,10 +8,6 @@ import typer
 from splitrig.flows._cli.output import JsonFlag, print_json
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(report)
-
-
 def report(
     run_dir: Annotated[Path, typer.Argument(help="The run's directory.")] = Path("runs/latest"),
     as_json: JsonFlag = False,

@@ -4,30 +4,14 @@ import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._cli.flow_flags import Command, flags_for, with_flags
 from splitrig.flows._cli.output import JsonFlag, print_json
-from splitrig.flows._core.flags import COMMON, FLEET
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(with_flags(up, COMMON | FLEET))
-
-
-def _make_run(args: Sequence[str] | None) -> Command:
-    shown, hidden, about = ({}, {}, "") if args is None else flags_for(args)
-    command = with_flags(run, shown, hidden)
-    command.__doc__ = about or command.__doc__
-    return command
-
-
-OF_FLOWS = {"run": _make_run}
 
 
 def run(

@@ -10,20 +10,21 @@ from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._assets.models import prepare_model
 from splitrig.flows._assets.prompts import read_prompts
 from splitrig.flows._checks.forward import wait_for
-from splitrig.flows._trainers.grpo.calls import FleetError
-from splitrig.flows._trainers.grpo.loop import Trainer
+from splitrig.flows._trainers.grpo.fleet import Fleet
+from splitrig.flows._trainers.grpo.loop import Loop
 from splitrig.flows._trainers.grpo.policy import Policy, SimPolicy
-from splitrig.flows._trainers.grpo.update import Engines
+from splitrig.pdserver import FleetError, RequestError
 from splitrig.weightsync import DeltaError
 
+_FAILURES = (FleetError, RequestError, DeltaError, FloatingPointError, OSError)
 DEFAULT_NEW_TOKENS = {"cpu": 16, "cuda": 512}
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="splitrig.flows._trainers.grpo", description=__doc__)
     add = parser.add_argument
-    add("--router", type=address, required=True, help="takes the rollouts")
-    add("--engine", type=address, required=True, action="append", help="once for each engine")
+    add("--router", required=True, help="takes the rollouts")
+    add("--engine", required=True, action="append", help="once for each engine")
     add("--model", type=path, required=True, help="the checkpoint that the engines started from")
     add("--prompts", type=path, required=True)
     add("--delta-dir", type=path, required=True, help="where versions are published")
@@ -47,10 +48,6 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def address(text: str) -> str:
-    return (text if "://" in text else f"http://{text}").rstrip("/")
-
-
 def path(text: str) -> Path:
     """Absolute, because the engines have a working directory of their own."""
     return Path(text).absolute()
@@ -62,14 +59,9 @@ def train(args: argparse.Namespace) -> None:
     prompts = read_prompts(args.prompts)
     base = prepare_model(args.model)
     args.events.parent.mkdir(parents=True, exist_ok=True)
-    trainer = Trainer(
-        policy=_policy(args, base),
-        base=base,
-        router=args.router,
-        engines=Engines(args.engine, args.delta_dir, args.local_checkpoint_dir, args.timeout),
-        export_dir=args.export_dir,
-        events=args.events,
-        max_new_tokens=args.max_new_tokens,
+    fleet = Fleet(args.router, args.engine, args.delta_dir, args.local_checkpoint_dir, args.timeout)
+    trainer = Loop(
+        _policy(args, base), base, fleet, args.export_dir, args.events, args.max_new_tokens
     )
     batches = trainer.plan(prompts, args.rollouts, args.seed)
     wait_for(args.go)
@@ -93,7 +85,7 @@ def main(argv: list[str] | None = None) -> int:
     args = parse(argv)
     try:
         train(args)
-    except (InputError, UnfitError, FleetError, DeltaError, FloatingPointError, OSError) as error:
+    except (InputError, UnfitError, *_FAILURES) as error:
         print(f"trainer: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 3 if isinstance(error, UnfitError) else 1
     return 0

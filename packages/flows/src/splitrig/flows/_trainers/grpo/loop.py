@@ -1,6 +1,5 @@
 """The training loop: roll out, step, export, publish a delta, update the engines."""
 
-import asyncio
 import json
 import random
 import shutil
@@ -12,10 +11,9 @@ from pathlib import Path
 from splitrig import weightsync
 from splitrig.envhelpers import InputError
 from splitrig.flows._assets.prompts import Prompt
+from splitrig.flows._trainers.grpo.fleet import Fleet
 from splitrig.flows._trainers.grpo.policy import Group, Policy
 from splitrig.flows._trainers.grpo.reward import INSTRUCTION, boxed_reward
-from splitrig.flows._trainers.grpo.rollout import sample_responses
-from splitrig.flows._trainers.grpo.update import Engines, run_with_cleanup
 
 PROMPTS_PER_ROLLOUT = 4
 SAMPLES_PER_PROMPT = 4
@@ -26,11 +24,10 @@ Batch = list[tuple[Prompt, list[int]]]
 
 
 @dataclass(frozen=True)
-class Trainer:
+class Loop:
     policy: Policy
     base: Path
-    router: str
-    engines: Engines
+    fleet: Fleet
     export_dir: Path
     events: Path
     max_new_tokens: int
@@ -55,9 +52,9 @@ class Trainer:
         return [chosen[start : start + PROMPTS_PER_ROLLOUT] for start in starts]
 
     def run(self, batches: list[Batch]) -> None:
-        self.engines.delta_dir.mkdir(parents=True, exist_ok=True)
+        self.fleet.delta_dir.mkdir(parents=True, exist_ok=True)
         self._emit("step", text="copying the base checkpoint")
-        asyncio.run(self.engines.pull(0))
+        self.fleet.pull(0)
         for version, batch in enumerate(batches, 1):
             of = f"{version}/{len(batches)}"
             self._emit("step", text=f"rollout {of}")
@@ -67,14 +64,12 @@ class Trainer:
             self._emit("step", text=f"publishing delta {of}")
             self._publish(version)
             self._emit("step", text=f"updating the engines {of}")
-            run_with_cleanup(self.engines.update(version))
+            self.fleet.update(version)
             self._emit("updated", version=version)
 
     def _roll_out(self, index: int, batch: Batch) -> list[Group]:
         requests = [tokens for _, tokens in batch for _ in range(SAMPLES_PER_PROMPT)]
-        samples = asyncio.run(
-            sample_responses(self.router, requests, self.max_new_tokens, self.engines.timeout)
-        )
+        samples = self.fleet.sample(requests, self.max_new_tokens)
         groups, rows = [], []
         for number, (prompt, tokens) in enumerate(batch):
             own = samples[number * SAMPLES_PER_PROMPT : (number + 1) * SAMPLES_PER_PROMPT]
@@ -99,7 +94,7 @@ class Trainer:
         if version > KEPT_EXPORTS:
             shutil.rmtree(self.export_dir / f"v{version - KEPT_EXPORTS}")
         self.policy.export(new)
-        delta = weightsync.write_delta(old, new, self.engines.delta_dir, version)
+        delta = weightsync.write_delta(old, new, self.fleet.delta_dir, version)
         self._emit("published", version=version, tensors=delta.tensors, wire_bytes=delta.wire_bytes)
 
     def _emit(self, event: str, **fields: object) -> None:
