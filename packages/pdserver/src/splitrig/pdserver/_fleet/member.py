@@ -1,14 +1,10 @@
 """One server of a fleet, and the probes of its state."""
 
-import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from splitrig.envhelpers import Process
 from splitrig.pdserver._fleet.client import Client, RequestError
 from splitrig.pdserver._fleet.plan import ProcessPlan
 from splitrig.pdserver._fleet.watch import FleetError
@@ -65,33 +61,14 @@ def healthy(member: Member, path: str = "/health") -> bool:
             raise
         refusal = error
     port = member._plan.ports[0]
-    if stranger := member._placement.beside(member._process, _stranger, port):
-        host = member._placement.host_of(member.name) or "this host"
+    if stranger := member._placement.stranger_on(port, member._process):
         raise FleetError(
-            f"port {port} of {member.name} is answered by {stranger} on {host}, which this fleet "
-            "did not start and has left running"
+            f"port {port} of {member.name} is answered by {stranger}, which this fleet did "
+            "not start and has left running"
         )
     if refusal:
         raise refusal
     return True
-
-
-def _stranger(process: Process, port: int) -> str | None:
-    """Who listens on the port, if that is anyone but the process and its descendants."""
-
-    def listeners(connections: Sequence[Any]) -> list[Any]:
-        return [c for c in connections if c.status == psutil.CONN_LISTEN and c.laddr.port == port]
-
-    for pid in dict.fromkeys([process.pid, *process.pids()]):
-        with contextlib.suppress(psutil.Error):
-            if listeners(psutil.Process(pid).net_connections("tcp")):
-                return None
-    for listener in listeners(psutil.net_connections("tcp")):
-        with contextlib.suppress(psutil.Error):
-            if listener.pid:
-                return f"process {listener.pid} ({psutil.Process(listener.pid).name()})"
-        return "a process of another user or container"
-    return None
 
 
 def idle_probe(engine: Member) -> Callable[[], bool]:

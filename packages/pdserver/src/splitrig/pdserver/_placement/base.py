@@ -182,12 +182,17 @@ class Placement(ABC):
         self.watch.add(process, role, may_finish=may_finish, fatal=plan.fatal, log_offset=offset)
         return process
 
-    def beside(self, process: Process, function: Callable[..., T], *args: object) -> T:
+    def _beside(self, process: Process, function: Callable[..., T], *args: object) -> T:
         """What a module's function makes of a process, on that process's host."""
         return function(process, *args)
 
+    def stranger_on(self, port: int, process: Process) -> str | None:
+        """Who listens on the port, if that is anyone but the process and its descendants."""
+        stranger, host = self._beside(process, _stranger, port), self.host_of(process.name)
+        return f"{stranger} on {host}" if stranger and host else stranger
+
     def memory(self, process: Process) -> int:
-        return self.beside(process, _memory)
+        return self._beside(process, _memory)
 
     def release(self) -> dict[str, dict[str, Any]]:
         """End everything. Returns what each host had, and what of that it still shows."""
@@ -203,6 +208,22 @@ def guardian_for(environ: Mapping[str, str]) -> Guardian:
     """The variable has the pid of whatever runs us, such as nox: its death counts as ours."""
     owner = environ.get("SPLITRIG_OWNER_PID", "")
     return Guardian(_GRACE_SECONDS, environ, also_watch=int(owner) if owner.isdecimal() else None)
+
+
+def _stranger(process: Process, port: int) -> str | None:
+    def listeners(connections: Sequence[Any]) -> list[Any]:
+        return [c for c in connections if c.status == psutil.CONN_LISTEN and c.laddr.port == port]
+
+    for pid in dict.fromkeys([process.pid, *process.pids()]):
+        with contextlib.suppress(psutil.Error):
+            if listeners(psutil.Process(pid).net_connections("tcp")):
+                return None
+    for listener in listeners(psutil.net_connections("tcp")):
+        with contextlib.suppress(psutil.Error):
+            if listener.pid:
+                return f"process {listener.pid} ({psutil.Process(listener.pid).name()})"
+        return "a process of another user or container"
+    return None
 
 
 def _memory(process: Process) -> int:

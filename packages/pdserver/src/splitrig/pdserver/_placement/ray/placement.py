@@ -170,7 +170,7 @@ class OnRay(Local):
         self.watch.add(process, plan.role, fatal=plan.fatal, log_offset=offset)
         return process
 
-    def beside(self, process: Process, function: Callable[..., T], *args: object) -> T:
+    def _beside(self, process: Process, function: Callable[..., T], *args: object) -> T:
         if isinstance(process, RemoteProcess):
             return process.there(function, *args)
         return function(process, *args)
