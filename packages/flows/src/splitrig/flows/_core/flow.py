@@ -79,6 +79,9 @@ def flow(
     """
     if isinstance(needs, str):
         raise InputError(f"needs takes a set, such as {{{needs!r}}}")
+    for part in uses:
+        if not (isinstance(part, type) and hasattr(part, "_kinds")):
+            raise InputError(f"uses takes subclasses of Part, such as Reference, and not {part!r}")
     needed = frozenset(needs).union(*(part.needs for part in uses))
     for need in needed - Placement.capabilities:
         raise InputError(
