@@ -71,7 +71,7 @@ def engines_at_version(first: Probed, seen: Trained) -> Finding:
         if version != str(ROLLOUTS):
             return Finding(False, f"{name} reports version {version}, not {ROLLOUTS}", details)
     if rollouts is None:
-        summary = f"every engine reports {ROLLOUTS}; only the final version shows outside slime"
+        summary = f"every engine reports {ROLLOUTS}; this trainer shows no rollout's version"
         return Finding(True, summary, details)
     expected = [[_FIRST_VERSION], *([str(version)] for version in range(1, ROLLOUTS))]
     carried = ", ".join("+".join(versions) or "nothing" for versions in rollouts)
