@@ -113,6 +113,8 @@ def main():
         environ["SPLITRIG_SIM_GPUS"] = "2"  # one lease that leaks blocks the next cycle
         began = time.monotonic()
         with Rig(environ=environ) as rig:
+            with rig.reserve(None, share=True):  # the rig's own lease comes with its first use
+                pass
             start, standing = held_by_us(), descendants()
             with rig.fleet(SPEC) as fleet:
                 assert fleet["router"]._plan.ports[0] in held_ports(locks), "ports go unseen"
