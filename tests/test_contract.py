@@ -1,6 +1,5 @@
 """One set of assertions for the simulator and for real SGLang, so that the two cannot drift."""
 
-import asyncio
 import json
 import os
 import secrets
@@ -14,11 +13,13 @@ import httpx
 import pytest
 
 from splitrig.envhelpers import Guardian
+from splitrig.flows._assets import gsm8k
 from splitrig.flows._assets.gsm8k import take_exam
 from splitrig.flows._assets.gsm8k_data import read_exam
 from splitrig.flows._assets.models import prepare_model
 from splitrig.pdserver import Client, FleetSpec, RequestError, start_fleet
 from splitrig.pdserver._engines.sim.model import write_model
+from splitrig.pdserver.seams import Watch
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -326,14 +327,15 @@ def test_the_gate_tells_right_from_wrong(fleet, tmp_path):
     answers = ["3 + 4 = 7\n#### 7"] * 6 + ["#### 6"]
     rows = [{"question": "What is 3 plus 4?", "answer": answer} for answer in answers]
     (path := tmp_path / "sums.json").write_text(json.dumps(rows))
-    score = asyncio.run(take_exam(fleet.url, str(fleet.spec.model), read_exam(path, 2)))
+    score = take_exam(Watch(), fleet.url, str(fleet.spec.model), read_exam(path, 2))
     assert score.marks == (True, False)
 
 
-def test_the_gate_gets_a_reply_to_twenty_questions(fleet):
+def test_the_gate_gets_a_reply_to_twenty_questions(fleet, monkeypatch):
     if not (data := os.environ.get("SPLITRIG_TEST_DATA")):
         pytest.skip("SPLITRIG_TEST_DATA names no folder with gsm8k/test_300.jsonl")
     exam = read_exam(Path(data, "gsm8k", "test_300.jsonl"), 20)
-    score = asyncio.run(take_exam(fleet.url, str(fleet.spec.model), exam, max_tokens=96))
+    monkeypatch.setattr(gsm8k, "MAX_TOKENS", 96)
+    score = take_exam(Watch(), fleet.url, str(fleet.spec.model), exam)
     print(score)
     assert (score.n, score.errors) == (20, 0), str(score)

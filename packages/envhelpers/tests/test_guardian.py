@@ -164,7 +164,7 @@ def test_remains_sees_a_live_process_and_a_held_lease(guardian, lease):
 
 
 def test_a_frozen_tree_still_gets_its_chance_to_handle_term(lease, tmp_path):
-    script = "trap 'exit 5' TERM; sleep 300 & echo up; wait"
+    script = "trap 'exit 5' TERM; (echo up; exec sleep 300) & wait"
     process = lease.spawn("sh", ["sh", "-c", script], log=tmp_path / "log")
     logged(process, "up")
     process.send_signal(signal.SIGSTOP)

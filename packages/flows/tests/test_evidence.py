@@ -1,14 +1,16 @@
 """Evidence reaches a check as it was typed, and a check passes only by saying so."""
 
 import math
+import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy
 import pytest
-from flow_support import failures, run_flow
+from flow_support import events_of, failures, run_flow
 
+from splitrig.envhelpers import UnfitError
 from splitrig.flows import Finding, flow
 
 
@@ -42,6 +44,11 @@ class Odd:
 class Maybe:
     gap: float | None
     text: str = "nan"
+
+
+@dataclass(frozen=True)
+class Untyped:
+    values: tuple
 
 
 @pytest.fixture
@@ -96,7 +103,8 @@ def test_evidence_reads_back_as_its_annotations_say(judged):
         (Count(1.5), "got `float`"),
         (Count(object()), "is not plain data"),
         (Odd(numpy.zeros(2)), "ndarray is not plain data; annotate it as a list"),
-        (Maybe(0.0, "x" * 2**24), "larger than the limit of 16 MiB"),
+        (Untyped((math.nan,)), "a NaN or an infinity in a place that is not typed as float"),
+        (Maybe(0.0, "x" * 2**24), "past the limit of 16 MiB"),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -146,6 +154,9 @@ def test_a_check_fails_closed_and_alone(judged):
         "empty": (lambda: Finding([], "no"), "no"),
         "none": (lambda: Finding(None, "no"), "no"),
         "array": (lambda: Finding(numpy.array([True, False]), "no"), "raised ValueError"),
+        "swapped": (lambda: Finding("they differ", False), "write Finding(ok, summary)"),
+        "generator": (lambda: Finding((x for x in [False]), "no"), "is always true"),
+        "uncalled": (lambda: Finding(numpy.array([False]).all, "no"), "is always true"),
         "no_return": (lambda: None, "it returned None, not a Finding"),
         "bare_true": (lambda: True, "it returned True, not a Finding"),
         "asserts": (asserts, "the check raised AssertionError"),
@@ -185,3 +196,38 @@ def test_a_skipped_check_beside_one_that_passed_is_shown_as_not_run(judged):
     result = judged([Count(1)], skips=skips, passes=passes)
     assert (result["verdict"], result["checks"][0]["ok"]) == ("pass", None)
     assert failures(result) == {"skips": "not run: no widget"}
+
+
+def test_the_limit_is_on_all_of_a_runs_evidence(judged):
+    result = judged([Count(1), *[Maybe(0.0, "x" * 2**23)] * 2], passes=passes)
+    assert "past the limit of 16 MiB" in result["error"]["message"]
+
+
+def test_evidence_that_no_check_takes_is_pointed_out(judged, tmp_path):
+    judged([Count(1), Limit(1)], passes=passes)
+    (warning,) = events_of("warning", tmp_path / "runs" / "latest")
+    assert warning["text"].endswith("test_evidence.Limit, so it was recorded and not judged")
+
+
+def test_a_signal_ends_a_check_and_the_run_is_red(judged):
+    def endless(seen: Count):
+        signal.raise_signal(signal.SIGTERM)
+        return Finding(True, "went on")
+
+    result = judged([Count(1)], passes=passes, endless=endless)
+    assert (result["verdict"], result["error"]["message"]) == ("fail", "interrupted by SIGTERM")
+    assert list(failures(result)) == ["endless"]
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(0, "fail"), (1, "unfit")])
+def test_an_unfit_host_does_not_erase_a_failure(judged, value, verdict):
+    def evidence():
+        yield Count(value)
+        raise UnfitError("no widget")
+
+    def positive(seen: Count):
+        return Finding(seen.value, "")
+
+    def later(seen: Limit): ...
+
+    assert judged(evidence(), positive=positive, later=later)["verdict"] == verdict

@@ -13,7 +13,7 @@ from splitrig.rdma._overrides import VARIABLES
 
 def run(*arguments, **environ):
     app = typer.Typer()
-    rdma.register(app)
+    app.command()(rdma.rdma)
     clean = dict.fromkeys([*VARIABLES, "NCCL_TOPO_FILE"])
     return CliRunner().invoke(app, list(map(os.fspath, arguments)), env=clean | environ)
 

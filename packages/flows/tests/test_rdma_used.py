@@ -4,6 +4,7 @@ import pytest
 from flow_support import SIM, run_flow
 from rdma_machines import Machine
 
+from splitrig.flows._core.shared_checks import Rdma, rdma_used
 from splitrig.pdserver import Fleet
 from splitrig.pdserver._engines.sglang import survey
 from splitrig.pdserver._engines.sim import adapter
@@ -45,3 +46,9 @@ def test_the_counters_must_move_by_the_kv(tmp_path, monkeypatch, share, verdict,
     checks = {check["name"]: check for check in result["checks"]}
     assert checks.pop("rdma_used")["evidence"]["summary"] == summary
     assert [check["ok"] for check in checks.values()] == [True, True]
+
+
+@pytest.mark.parametrize(("rise", "ran"), [(1, True), (10**6, False)])
+def test_without_a_size_a_trickle_fails_and_nothing_passes(rise, ran):
+    finding = rdma_used(Rdma({"mlx5_0:1": 0}, {"mlx5_0:1": rise}, None))
+    assert (finding.ok, finding.ran) == (False, ran)

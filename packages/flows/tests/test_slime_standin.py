@@ -39,7 +39,7 @@ def test_slime_is_judged_from_outside(tmp_path):
     run = train(tmp_path, "--train-arg=--seed=$(false); 'x'")
     assert (run.process.returncode, failed(run)) == (0, []), run.stderr
     said = evidence(run)
-    assert "only the final version" in said["engines_at_version"]
+    assert "shows no rollout's version" in said["engines_at_version"]
     assert "base plus the published deltas" in said["checkpoint_exact"]
     assert "/weights_checker" in said["serves_new_weights"]
     (job,) = slime_standin.notes(tmp_path, "train")

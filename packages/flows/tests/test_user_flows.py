@@ -154,6 +154,7 @@ def test_a_bare_flow_needs_nothing_and_its_prints_stay_out_of_the_json():
         ("run.use(Trainer)", 2, "declare it with @flow(uses=[Trainer])"),
         ("1 / 0", 1, "ZeroDivisionError: division by zero"),
         ("sys.exit(0)", 1, "SystemExit: 0"),
+        ("return Finding(False, 'no')", 2, "which nothing judges"),
     ],
 )
 def test_a_flow_that_breaks_off_is_red_though_its_checks_pass(line, status, message):
@@ -171,7 +172,11 @@ def test_a_flow_that_breaks_off_is_red_though_its_checks_pass(line, status, mess
         ("def broken(:", "line 11: SyntaxError"),
         ("sys.exit(0)", "line 11: SystemExit"),
         ("@flow\ndef mine(run): ...", "line 11: TypeError: flow() takes 0 positional"),
-        ("@flow(fleet={'decod': 2})\ndef mine(run): ...", "line 11: a fleet has no option 'decod'"),
+        ("@flow(fleet={'decod': 2})\ndef mine(run): ...", "11: fleet has the unknown key 'decod'"),
+        ("@flow(fleet={'spread': 'no'})\ndef mine(run): ...", "fleet.spread: Expected `bool`"),
+        ("@flow(fleet={'spare_gpus': -1})\ndef mine(run): ...", "spare_gpus is -1"),
+        ("@flow(fleet={'decode_args': ['--api-key x']})\ndef mine(run): ...", "remove --api-key"),
+        ("@flow(variants={'gpu': []})\ndef mine(run): ...", "variants has the device 'gpu'"),
         ("@flow(needs={'fault'})\ndef mine(run): ...", "needs has 'fault'; choose from admin,"),
         ("@flow()\ndef mine(run, count): ...", "only parameters with defaults"),
         ("@flow()\ndef mine(run, *, model='x'): ...", "rename the parameter 'model'"),
@@ -207,6 +212,92 @@ def test_a_wrong_name_is_told_the_right_ones(name, said):
     list_files("flows.py")
     done = splitrig("run", name)
     assert (done.status, said in done.stderr) == (2, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("declared", "command", "said"),
+    [
+        ("fleet=lambda: None", "run", "fleet is None; give a dict"),
+        ("fleet=lambda: 1 / 0", "run", "the fleet function raised ZeroDivisionError"),
+        ("variants={'cpu': [{'size': 1}]}", "matrix", "has 'size', which is not one of its flags"),
+    ],
+)
+def test_a_faulty_declaration_is_exit_2(declared, command, said):
+    name = own(BARE.replace("@flow()", f"@flow({declared})"))
+    done = splitrig(command, *([name, *SIM] if command == "run" else ["--flow", name]))
+    assert (done.status, said in done.stderr) == (2, True), done.stderr
+
+
+def test_a_file_that_stops_importing_leaves_no_old_verdict_as_the_latest():
+    assert splitrig("run", own(BARE), "--runs-dir", "kept").status == 0
+    write("broken.py", "import no_such_module\n")
+    assert splitrig("run", "broken.py:mine", "--runs-dir", "kept", "--dry-run").status == 2
+    assert Path("kept/latest").exists()
+    assert splitrig("run", "broken.py:mine", "--runs-dir", "kept").status == 2
+    assert not Path("kept/latest").exists()
+
+
+@pytest.mark.parametrize(
+    ("module", "status", "said"),
+    [("base", 1, "added by another file"), ("ci.base", 2, "base.py is loaded twice")],
+)
+def test_a_check_that_another_listed_file_adds_is_not_lost(tmp_path, module, status, said):
+    write("ci/base.py", HEAD + BARE)
+    more = f"""
+        from {module} import Finding, Said, mine
+        @mine.check
+        def stricter(seen: Said):
+            return Finding(False, "added by another file")
+    """
+    write("ci/more.py", textwrap.dedent(more))
+    list_files("ci/base.py", "ci/more.py")
+    run = finished(tmp_path, "run", "mine")
+    assert (run.process.returncode, said in run.stdout + run.stderr) == (status, True), run.stderr
+
+
+def test_what_a_flows_child_prints_stays_out_of_the_json(tmp_path):
+    child = "__import__('subprocess').run(['echo', 'chatter'])"
+    run = finished(tmp_path, "run", own(BARE.replace('print("chatter")', child)), "--json")
+    assert (json.loads(run.stdout)["verdict"], "chatter" in run.stderr) == ("pass", True)
+
+
+@pytest.mark.parametrize(("then", "status"), [("", 1), ("fleet.check()", 0)])
+def test_a_kill_excuses_only_a_crash_that_the_flow_has_caught(then, status):
+    name = own(f"""
+        import contextlib, os, time
+        from splitrig.pdserver import MemberDied
+        @flow(fleet={{}})
+        def mine(run):
+            with run.fleet() as fleet:
+                os.kill(fleet["decode-0"].pid, 9)
+                while fleet["router"].alive:
+                    time.sleep(0.01)
+                with contextlib.suppress(MemberDied):
+                    {then or "pass"}
+                fleet.kill("decode-0")
+            run.see(Said("hello"))
+        mine.check(said)
+    """)
+    done = splitrig("run", name, *SIM)
+    assert (done.status, "decode-0 was killed" in done.stderr) == (status, bool(status))
+
+
+def test_a_secret_flag_stays_out_of_the_errors_and_steps():
+    name = own("""
+        @flow()
+        def mine(run, *, hub_token: str = ""):
+            run.step(f"logging in with {hub_token}")
+            raise RuntimeError(f"{hub_token} was refused")
+        mine.check(said)
+    """)
+    done = splitrig("run", name, "--hub-token=hunter2")
+    assert "RuntimeError: *** was refused" in done.stderr
+    files = [path.read_text() for path in Path("runs/latest/").glob("*.*")]
+    assert (len(files), "hunter2" in "".join([done.stdout, done.stderr, *files])) == (4, False)
+
+
+def test_an_empty_model_flag_means_the_profiles():
+    assert splitrig("run", "pd_smoke", *SIM, "--model=", "--dry-run").status == 0
 
 
 def test_a_flow_cannot_take_anothers_name():

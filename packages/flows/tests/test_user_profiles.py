@@ -161,3 +161,18 @@ def test_a_profile_that_cannot_be_used_is_exit_2(table, profile, said):
     save(A + table)
     done = splitrig("run", "external_pd", "--dry-run", f"--profile={profile}")
     assert (done.status, said in done.stderr) == (2, True), done.stderr
+
+
+def test_an_argument_with_its_value_in_one_string_is_split_as_a_flags_is():
+    save(A + "extends = 'gpu'\nfleet = { decode_args = ['--tp-size 2'] }")
+    (job,) = splitrig("matrix", "--flow=pd_smoke", "--profile=a").json["include"]
+    assert job["gpus"] == 3
+
+
+def test_pd_faults_keeps_no_spare_engine_that_would_answer_for_the_repaired_one():
+    save(A + "extends = 'cpu'\nfleet = { decode = 2 }")
+    dry = ("run", "pd_faults", "--profile=a", "--engine=sim", "--dry-run", "--json")
+    names = [process["name"] for process in splitrig(*dry).json["processes"]]
+    assert ("decode-0" in names, "decode-1" in names) == (True, False)
+    refused = splitrig(*dry, "--decode=2")
+    assert (refused.status, "runs 1 + 1 engines" in refused.stderr) == (2, True)

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -103,6 +104,16 @@ def test_a_death_ends_a_call_that_the_fleet_knows_nothing_of(rig):
     with pytest.raises(MemberDied, match=r"(?s)decode-0 was killed by SIGKILL.*crash on request"):
         evaluate()
     assert [member.alive for member in members] == [False] * 3
+
+
+def test_a_restart_does_not_hide_a_crash(rig):
+    with rig.fleet(sim()) as fleet:
+        psutil.Process(fleet["decode-0"].pid).kill()
+        while fleet["router"].alive:  # the others are stopped in answer
+            time.sleep(0.01)
+        with pytest.raises(MemberDied, match="decode-0 was killed"):
+            fleet.restart("decode-0")
+        fleet.kill("decode-0")
 
 
 def test_members_are_killed_frozen_and_restarted(rig):

@@ -143,3 +143,21 @@ def test_secrets_are_masked_and_their_lookalikes_are_not():
         "URL": "http://***@h/",
         "MAX_TOKENS_PER_RANK": "1",
     }
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        ["--key", "hunter2"],
+        ["--hf-token hunter2"],
+        ["--header", "Authorization=Bearer hunter2"],
+        ["--url=https://host/path?a=1&token=hunter2&b=2"],
+        {"LICENSE_KEY": "hunter2"},
+        {"GITHUB_PAT": "hunter2"},
+        {"HF_TOKEN_READ": "hunter2"},
+    ],
+)
+def test_a_secret_is_found_however_it_is_passed(given):
+    found = set()
+    assert "hunter2" not in str(masked(given, found=found))
+    assert "hunter2" in found

@@ -5,7 +5,7 @@ from splitrig.pdserver._engines.sglang.elastic_ep import ElasticEp, Scaling
 from splitrig.pdserver._engines.sglang.install import find_install
 from splitrig.pdserver._fleet.logs import log_tail
 from splitrig.pdserver._fleet.plan import FleetPlan, Plugin, ProcessPlan, is_loopback
-from splitrig.pdserver._fleet.secrets import masked
+from splitrig.pdserver._fleet.secrets import masked, scrubbed
 from splitrig.pdserver._fleet.spec import gpu_roles, spec_from
 from splitrig.pdserver._fleet.watch import Watch
 from splitrig.pdserver._fleet.work import in_background, when_given_up
@@ -28,6 +28,7 @@ __all__ = [
     "log_tail",
     "masked",
     "placement_of",
+    "scrubbed",
     "spec_from",
     "when_given_up",
 ]

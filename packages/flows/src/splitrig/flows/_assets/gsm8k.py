@@ -13,6 +13,7 @@ from splitrig.pdserver import Client, RequestError
 from splitrig.pdserver.seams import Watch, when_given_up
 
 # With its colon: one gold answer of the test set begins "Questions Mark completed".
+MAX_TOKENS = 512
 STOPS = ("Question:", "Assistant:", "<|separator|>")
 SIGNIFICANCE = 0.01
 
@@ -107,7 +108,7 @@ def take_exam(
     marks: list[bool | None] = [None] * len(exam.prompts)
     errors: list[str] = []
     waiting = deque(range(len(marks)))
-    settings = {"model": model, "max_tokens": 512, "temperature": 0, "stop": STOPS}
+    settings = {"model": model, "max_tokens": MAX_TOKENS, "temperature": 0, "stop": STOPS}
 
     def ask() -> None:
         with contextlib.suppress(IndexError), when_given_up(waiting.clear):

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from splitrig.envhelpers import InputError
 from splitrig.flows import Finding, Job, Run, flow
 from splitrig.flows.checks import (
     Baseline,
@@ -42,6 +43,8 @@ class Faults:
 
 def _impatient(job: Job) -> dict[str, Any]:
     """SGLang's own limits are 300 s for a transfer and 1800 s for a request."""
+    if job.flags["prefill"] > 1 or job.flags["decode"] > 1:
+        raise InputError("pd_faults runs 1 + 1 engines, as a spare would hide a failed repair")
     limit = engine_of(job.asked).request_seconds
     transfer, health = math.ceil(limit * 2 / 3), math.ceil(limit / 5)
     env = {
@@ -55,7 +58,8 @@ def _impatient(job: Job) -> dict[str, Any]:
         *("--health-failure-threshold", "1", "--health-success-threshold", "1"),
         *("--cb-timeout-duration-secs", "2"),
     )
-    return {"prefill_env": env, "decode_env": env, "router_args": router_args}
+    alone = {"prefill": 1, "decode": 1}
+    return {**alone, "prefill_env": env, "decode_env": env, "router_args": router_args}
 
 
 @flow(fleet=_impatient, uses=[Reference], needs={"faults"}, minutes=20)

@@ -64,4 +64,6 @@ def main() -> None:
     try:
         build_app(sys.argv[1:])(prog_name="splitrig")
     except (InputError, UnfitError) as error:
+        if sys.argv[1:2] == ["run"]:
+            run.forget_last(sys.argv[2:])
         stop(BAD_INPUT if isinstance(error, InputError) else UNFIT, error)

@@ -19,6 +19,8 @@ def _entry(
     session: str, flow: Flow, profile: Profile, variant: Mapping[str, Any]
 ) -> dict[str, Any]:
     named, ci = {"profile": profile.name, **variant}, profile.ci
+    for name in sorted(variant.keys() - flow.flags().keys()):
+        raise InputError(f"a variant of {flow.name} has {name!r}, which is not one of its flags")
     gpus = sum(Job(flow, profile, named, {}, dry=True)._gpus.values())
     runner = ci.get("runner") or (
         ["self-hosted", "linux", f"gpu-{gpus}"] if gpus else "ubuntu-24.04"

@@ -25,6 +25,7 @@ def with_flags(command: Command, shown: Flags, hidden: Flags | None = None) -> C
         for name, parameter in flags.items():
             value, source = values.pop(name), _context.get_parameter_source(name)
             given = source is not None and source.name == "COMMANDLINE"
+            given &= (name, value) != ("model", "")  # as a workflow's empty input gives it
             if given and (name in shown or value != parameter.default):
                 named[name] = value
         command(named, **values)

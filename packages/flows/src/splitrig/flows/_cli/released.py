@@ -39,7 +39,7 @@ def judge_released(events: Sequence[Event]) -> list[Judged]:
         for value in _values(kind, old)
         if all(f.name in value for f in dataclasses.fields(kind) if _required(f))
     ]
-    return judge(seen, checks)
+    return list(judge(seen, checks))
 
 
 def _required(field: dataclasses.Field[Any]) -> bool:

@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 
 from splitrig.envhelpers import InputError
 from splitrig.flows._core.flow import Flow
@@ -51,6 +52,7 @@ def find_flow(name: str) -> Flow:
 def _loaders() -> dict[str, Callable[[], Flow]]:
     sources: dict[str, str] = {}
     loaders: dict[str, Callable[[], Flow]] = {}
+    listed: dict[tuple[Path, str], Flow] = {}
 
     def add(name: str, source: str, load: Callable[[], Flow]) -> None:
         if sources.setdefault(name, source) != source:
@@ -63,8 +65,14 @@ def _loaders() -> dict[str, Callable[[], Flow]]:
         add(point.name, point.module, functools.partial(_load_point, point))
     for path in read_project().flows:
         for name, found in _load_file(path).items():
-            if found.drive.__code__.co_filename == str(path) or name not in loaders:  # or imported
-                add(name, str(path), functools.partial(find_flow, f"{path}:{name}"))
+            home = Path(found.drive.__code__.co_filename).resolve()
+            if listed.setdefault((home, name), found) is not found:
+                raise InputError(
+                    f"{home} is loaded twice, so checks that are added to {name} would be lost; "
+                    f"import it as `from {home.stem} import {name}`, or do not list it"
+                )
+            if home == path.resolve() or name not in loaders:  # or imported
+                add(name, str(home), functools.partial(find_flow, f"{path}:{name}"))
     return loaders
 
 
@@ -78,16 +86,27 @@ def _load_point(point: importlib.metadata.EntryPoint) -> Flow:
 
 @functools.cache
 def _load_file(path: Path) -> dict[str, Flow]:
+    if not path.is_file() or path.suffix != ".py":
+        raise InputError(f"there is no Python file at {path}")
+    sys.path.append(str(path.parent))  # last, so that its neighbours hide no installed module
+    with importing(str(path)):
+        module = _import(path)
+    return {value.name: value for value in vars(module).values() if isinstance(value, Flow)}
+
+
+def _import(path: Path) -> ModuleType:
+    """Under its own name where that is free, so that a neighbour which imports it gets the same."""
+    plain = path.stem.isidentifier() and not path.stem.startswith("__")
+    spec = importlib.util.find_spec(path.stem) if plain else None
+    if spec and spec.origin and Path(spec.origin).resolve() == path.resolve():
+        return importlib.import_module(path.stem)
     names = (f"{path.stem}_py{number or ''}".replace(".", "_") for number in itertools.count())
     name = next(name for name in names if name not in sys.modules)
     spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"there is no Python file at {path}")
+    assert spec and spec.loader  # noqa: PT018
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # last, so that its neighbours hide no installed module
-    with importing(str(path)):
-        spec.loader.exec_module(module)
-    return {value.name: value for value in vars(module).values() if isinstance(value, Flow)}
+    spec.loader.exec_module(module)
+    return module
 
 
 @contextlib.contextmanager

@@ -2,10 +2,9 @@
 
 import dataclasses
 import inspect
-import json
 import math
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,6 @@ from splitrig.envhelpers import InputError
 from splitrig.flows._record.events import Judged, Seen
 from splitrig.flows._record.result import not_reached
 from splitrig.flows._record.store import plain
-
-_LARGEST_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,11 @@ class Finding:
     ran: bool = field(default=True, init=False)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.summary, str):
+            raise TypeError(f"write Finding(ok, summary), with text for {self.summary!r:.80}")
+        given: object = self.ok
+        if callable(given) or isinstance(given, Iterator) or inspect.isawaitable(given):
+            raise TypeError(f"{given!r:.80} is always true; call it, or pass it to all()")
         object.__setattr__(self, "ok", bool(self.ok))
 
     @classmethod
@@ -53,18 +55,24 @@ def encode(evidence: object) -> Seen:
     if not dataclasses.is_dataclass(kind):
         raise InputError(f"run.see takes an instance of a dataclass, not {evidence!r:.80}")
     try:
-        value = _strict(msgspec.to_builtins(evidence, enc_hook=_to_builtin, str_keys=True))
-        _decode(value, kind)
+        value = _strict(given := _builtins(evidence))
+        if _not_finite(_builtins(_decode(value, kind))) < _not_finite(given):
+            raise TypeError("it holds a NaN or an infinity in a place that is not typed as float")
     except (TypeError, NameError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(
             f"{kind.__name__} cannot be recorded as it is annotated: {error}"
         ) from None
-    if len(json.dumps(value)) > _LARGEST_BYTES:
-        raise InputError(
-            f"{kind.__name__} is larger than the limit of {_LARGEST_BYTES >> 20} MiB; "
-            "keep large data in run.dir, and record what the checks need of it"
-        )
     return Seen(key=key_of(kind), value=value)
+
+
+def _builtins(evidence: object) -> Any:
+    return msgspec.to_builtins(evidence, enc_hook=_to_builtin, str_keys=True)
+
+
+def _not_finite(value: Any) -> int:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_not_finite, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def _to_builtin(value: Any) -> Any:
@@ -109,8 +117,14 @@ def wanted_by(check: Check) -> list[tuple[type, bool]]:
     return wanted
 
 
-def judge(seen: Sequence[Seen], checks: Mapping[str, Check]) -> list[Judged]:
-    return [_judge_one(name, check, seen) for name, check in checks.items()]
+def judge(seen: Sequence[Seen], checks: Mapping[str, Check]) -> Iterator[Judged]:
+    return (_judge_one(name, check, seen) for name, check in checks.items())
+
+
+def untaken(seen: Sequence[Seen], checks: Mapping[str, Check]) -> list[str]:
+    """The kinds of a user's own evidence that no check asks for, as when one is not added."""
+    taken = {key_of(kind) for check in checks.values() for kind, _ in wanted_by(check)}
+    return sorted(key for key in {e.key for e in seen} - taken if not key.startswith("splitrig."))
 
 
 def _judge_one(name: str, check: Check, seen: Sequence[Seen]) -> Judged:
@@ -127,7 +141,9 @@ def _judge_one(name: str, check: Check, seen: Sequence[Seen]) -> Judged:
             raise ValueError(f"its evidence does not pair up: seen {[*map(len, columns)]} times")
         rows = zip(*(c * times if len(c) == 1 else c for c in columns), strict=True)
         finding = _together(check(*row) for row in rows)
-        evidence = plain({**finding.details, "summary": str(finding.summary)})
+        evidence = plain({**finding.details, "summary": finding.summary})
+    except KeyboardInterrupt:
+        raise
     except BaseException as error:  # pytest.fail and sys.exit raise no Exception
         said = f"{type(error).__name__}: {error}".removesuffix(": ")
         return Judged(name=name, ok=False, evidence={"summary": f"the check raised {said}"})
@@ -144,5 +160,5 @@ def _together(answers: Iterable[object]) -> Finding:
     if len(findings) == 1 or not ran:
         return findings[0]
     failed = [finding for finding in ran if not finding.ok]
-    summary = "; ".join(str(finding.summary) for finding in failed or findings)
+    summary = "; ".join(finding.summary for finding in failed or findings)
     return Finding(not failed, summary, {"each": [finding.details for finding in findings]})

@@ -78,7 +78,7 @@ def fleet_fields(named: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a ``FleetSpec`` that these flags set."""
     fields = {name: named[name] for name in FLEET if name in named}
     for name in fields.keys() & {"prefill_arg", "decode_arg"}:
-        fields[f"{name}s"] = passed_on(fields.pop(name))
+        fields[f"{name}s"] = fields.pop(name) or []
     return fields
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from splitrig.envhelpers import InputError
 from splitrig.flows._core.evidence import Check, wanted_by
 from splitrig.flows._core.flags import COMMON, ENGINE, FLEET, RESERVED, Flags, flags_of
-from splitrig.flows._core.profiles import Profile, layered
+from splitrig.flows._core.profiles import Profile, checked_fleet, layered
 from splitrig.pdserver.seams import Placement, spec_from
 
 if TYPE_CHECKING:
@@ -87,8 +87,10 @@ def flow(
         raise InputError(
             f"needs has {need!r}; choose from {', '.join(sorted(Placement.capabilities))}"
         )
-    if isinstance(fleet, Mapping):
-        spec_from(layered({"model": "", "ray_address": "auto"}, fleet))
+    if fleet is not None and not callable(fleet):
+        spec_from(layered({"model": "", "ray_address": "auto"}, checked_fleet(fleet, "fleet")))
+    for device in sorted((variants or {}).keys() - {"cpu", "cuda"}):
+        raise InputError(f"variants has the device {device!r}; choose from cpu, cuda")
 
     def decorate(drive: Callable[..., object]) -> Flow:
         name, parameters = drive.__name__, flags_of(drive)

@@ -35,8 +35,9 @@ class Interrupts:
             raise KeyboardInterrupt(self._pending)
 
     @contextlib.contextmanager
-    def allowed(self) -> Iterator[None]:
-        if self._pending:
+    def allowed(self, *, anew: bool = False) -> Iterator[None]:
+        """With ``anew``, only a further signal interrupts."""
+        if self._pending and not anew:
             raise KeyboardInterrupt(self._pending)
         self._allowed = True
         try:

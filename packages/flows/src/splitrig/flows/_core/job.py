@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from splitrig.envhelpers import InputError
+from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._core.flags import flag, flags_of, fleet_fields
 from splitrig.flows._core.flow import Flow
-from splitrig.flows._core.profiles import Profile, layered
+from splitrig.flows._core.profiles import Profile, checked_fleet, layered
 from splitrig.pdserver import FleetSpec
 from splitrig.pdserver.seams import Plugin, ProcessPlan, engine_of, gpu_roles, spec_from
 
@@ -49,8 +49,14 @@ class Job:
             known = {**self.flags, "job": self}
             for name in (wanted := inspect.signature(own).parameters).keys() - known.keys():
                 raise InputError(f"the fleet function takes {name!r}, which is no flag or `job`")
-            own = own(**{name: known[name] for name in wanted})
-        return self._spec_with(*(part.fleet() for part in self._parts), own)
+            try:
+                own = own(**{name: known[name] for name in wanted})
+            except (InputError, UnfitError):
+                raise
+            except Exception as error:
+                raise InputError(f"the fleet function raised {error!r}") from error
+        layers = (*(part.fleet() for part in self._parts), own)
+        return self._spec_with(*(checked_fleet(layer, "fleet") for layer in layers))
 
     def _spec_with(self, *layers: Mapping[str, Any]) -> FleetSpec:
         below = {"model": self.profile.model or "", **self.profile.fleet}

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from splitrig.envhelpers import InputError
+from splitrig.flows._core.flags import passed_on
 from splitrig.pdserver import FleetSpec
 from splitrig.pdserver.seams import spec_from
 
@@ -70,7 +71,7 @@ def read_project() -> Project:
     for name in tables:
         try:
             profiles[name] = Profile(name=name, **_resolved(tables, [name]))
-            spec_from({"model": "", **profiles[name].fleet})
+            spec_from(layered({"model": ""}, profiles[name].fleet))
         except InputError as error:
             raise InputError(f"{path}, profile {name}: {error}") from None
     return Project(flows, profiles, built_in)
@@ -112,6 +113,14 @@ def _checked(table: object, kinds: Mapping[str, Any], where: str) -> dict[str, A
     return table
 
 
+def checked_fleet(fields: object, where: str) -> dict[str, Any]:
+    """The fields that a flow or a part gives, held to the types that a profile's must have."""
+    kinds = _FLEET | dict.fromkeys(("model", *_PATHS), Any)
+    if not isinstance(fields, Mapping):
+        raise InputError(f"{where} is {fields!r:.80}; give a dict, such as {{'decode': 2}}")
+    return _checked(dict(fields), kinds, where)
+
+
 def _resolved(tables: Mapping[str, dict[str, Any]], chain: list[str]) -> dict[str, Any]:
     table = dict(tables[chain[-1]])
     if (parent := table.pop("extends", None)) is None:
@@ -132,8 +141,8 @@ def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Fields of a fleet, the later over the earlier. Arguments add up, and so do variables."""
     fields: dict[str, Any] = {}
     for key, value in (item for layer in layers for item in layer.items()):
-        if key.endswith("_args") and not isinstance(value, str):
-            value = [*fields.get(key, ()), *value]
+        if key.endswith("_args"):
+            value = [*fields.get(key, ()), *passed_on(value)]
         elif key.endswith("_env"):
             value = {**fields.get(key, {}), **value}
         fields[key] = value

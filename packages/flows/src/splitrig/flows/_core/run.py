@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,8 @@ from splitrig.pdserver.seams import FleetPlan, Placement, ProcessPlan, Watch
 
 AnyPart = TypeVar("AnyPart", bound=Part)
 
+_EVIDENCE_BYTES = 16 * 2**20  # of a whole run, so that its record can be read back
+
 
 class Run:
     """What a flow acts through. Whatever it starts this way is gone when the run ends."""
@@ -31,6 +34,7 @@ class Run:
         self.logs = record.dir / "logs"
         self.work = job.work  # for large files; removed when the run passes
         self._record, self._rig, self._model = record, rig, model
+        self._room = _EVIDENCE_BYTES
 
     @property
     def model(self) -> Path:
@@ -72,7 +76,15 @@ class Run:
 
     def see(self, evidence: object) -> None:
         """Record an instance of a dataclass, for the checks that take its class."""
-        self._record.add(encode(evidence))
+        seen = encode(evidence)
+        if (size := len(json.dumps(seen.value))) > self._room:
+            raise InputError(
+                f"{type(evidence).__name__} takes the run's evidence past the limit of "
+                f"{_EVIDENCE_BYTES >> 20} MiB; keep large data in run.dir, and record what the "
+                "checks need of it"
+            )
+        self._room -= size
+        self._record.add(seen)
 
     def step(self, text: str) -> None:
         """Begin the next step. The terminal shows it, and the result times it."""

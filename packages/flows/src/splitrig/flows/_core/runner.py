@@ -13,7 +13,7 @@ from typing import Any
 from splitrig.envhelpers import InputError, UnfitError, visible_devices
 from splitrig.flows._assets.models import locate_model, prepare_model
 from splitrig.flows._core import settle
-from splitrig.flows._core.evidence import judge
+from splitrig.flows._core.evidence import encode, judge, untaken
 from splitrig.flows._core.flags import COMMON, passed_on
 from splitrig.flows._core.flow import Flow
 from splitrig.flows._core.interrupts import Interrupts
@@ -24,7 +24,7 @@ from splitrig.flows._core.sampler import sampling_memory
 from splitrig.flows._core.shared_checks import EXPECTABLE, Left, nothing_left
 from splitrig.flows._record import events as ev
 from splitrig.flows._record.result import Result, summarise
-from splitrig.flows._record.store import Record, plain, write_result
+from splitrig.flows._record.store import Record, drop_latest, plain, write_result
 from splitrig.flows._record.views import write_views
 from splitrig.pdserver import FleetError, MemberDied, RequestError, Rig
 from splitrig.pdserver.seams import Placement, engine_of, masked, placement_of
@@ -79,7 +79,7 @@ def execute(
     except UnfitError as error:
         refusal = error
     except Exception:
-        record.drop_latest()
+        drop_latest(record.dir.parent)
         raise
     with Interrupts() as interrupts:
         record.open()
@@ -90,7 +90,7 @@ def execute(
             _perform(job, record, rig, interrupts)
         except BaseException as error:
             record.add(_error_event(error))
-        _judge(flow, record)
+        _judge(flow, record, interrupts)
         record.add(ev.End())
         result = summarise(record.events)
         try:
@@ -140,6 +140,8 @@ def _perform(job: Job, record: Record, rig: Rig, interrupts: Interrupts) -> None
     flow = job._flow
     for name in _simulated_parts(job):
         record.add(ev.Simulated(name))
+    if job._engines and job.spec.require_rdma:
+        record.add(ev.Expect("rdma_used"))
     job.work.mkdir()
     with rig, contextlib.ExitStack() as held:
         with interrupts.allowed():
@@ -155,8 +157,14 @@ def _perform(job: Job, record: Record, rig: Rig, interrupts: Interrupts) -> None
                 parts.enter_context(sampling_memory(placement))
                 for part in job._parts:
                     parts.enter_context(part.started(run))
-                flow.drive(run, **{name: job.flags[name] for name in flow.parameters})
+                returned = flow.drive(run, **{name: job.flags[name] for name in flow.parameters})
                 run.watch.check()
+                run.watch.check_missed()
+                if returned is not None:
+                    raise InputError(
+                        f"{flow.name} returned {returned!r:.80}, which nothing judges; "
+                        "give evidence to run.see, and return a Finding from a check"
+                    )
         except BaseException as error:  # recorded before the cleaning up, whose faults come second
             event = _error_event(error)
             host = placement.host_of(event.get("process", ""))
@@ -164,17 +172,24 @@ def _perform(job: Job, record: Record, rig: Rig, interrupts: Interrupts) -> None
         run.step("cleaning up")
         hosts = placement.release()
         here = hosts.pop("")
-        run.see(Left({**here, "hosts": hosts} if hosts else here))
+        record.add(encode(Left({**here, "hosts": hosts} if hosts else here)))
 
 
-def _judge(flow: Flow, record: Record) -> None:
+def _judge(flow: Flow, record: Record, interrupts: Interrupts) -> None:
     expected = {
         event.check: EXPECTABLE[event.check] for event in ev.of_kind(record.events, ev.Expect)
     }
     seen = ev.of_kind(record.events, ev.Seen)
-    own = judge(seen, flow.checks)
-    for finding in (*own, *judge(seen, {**expected, "nothing_left": nothing_left})):
+    shared, own = {**expected, "nothing_left": nothing_left}, list[ev.Judged]()
+    try:
+        with interrupts.allowed(anew=True):  # a user's check may never return
+            own.extend(judge(seen, flow.checks))
+    except KeyboardInterrupt as error:
+        record.add(_error_event(error))
+    for finding in (*own, *judge(seen, shared)):
         record.add(finding)
+    for kind in untaken(seen, flow.checks):
+        record.add(ev.Warned(f"no check takes {kind}, so it was recorded and not judged"))
     if all(finding.ok is None for finding in own):
         why = (
             "none of its checks ran" if own else f"it has no check: add one with @{flow.name}.check"
@@ -205,11 +220,11 @@ def _start_event(
         flow=flow.name,
         profile=job.profile.name if job else named.get("profile"),
         profile_reason=reason,
-        options=masked(plain(given)),
+        options=masked(plain(given), found=record.secrets),
         host=platform.node(),
         splitrig=next((dist.version for dist in found), None),
         checks=[*flow.checks, "nothing_left"],
-        settings=masked(plain(settings)),
+        settings=masked(plain(settings), found=record.secrets),
     )
 
 

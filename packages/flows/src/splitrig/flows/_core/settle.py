@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ def candidates(flow: Flow, project: Project, named: Mapping[str, Any]) -> list[P
         return [profile for profile in own if profile.name in project.built_in]
     if (profile := profile_named(project, named["profile"])) not in own:
         has = ", ".join(profile.name for profile in own)
-        raise UnfitError(f"{flow.name} has no profile {profile.name}; it has {has}")
+        why = ", which names a trainer" if flow.takes(replace(profile, trainer=None)) else ""
+        raise UnfitError(f"{flow.name} has no profile {profile.name}{why}; it has {has}")
     return [profile]
 
 

@@ -16,6 +16,7 @@ Counters = dict[str, int | None]  # bytes by port
 _TOKENS = 96
 _VOCABULARY = range(100, 250)  # ordinary tokens in any tokenizer
 _ASK_SECONDS = 120
+_LEAST_KV_BYTES = _TOKENS * 1024  # a 135M model in bfloat16 has 22 times as much
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,6 @@ def tracing_kv(
     """Read the counters around one prompt that no cache holds; with no router, around the block."""
     spec, placement, pair = plan.spec, plan.placement, ("prefill-0", "decode-0")
     before = placement.rdma_counters() if spec.require_rdma else {}
-    if spec.require_rdma:
-        expect("rdma_used")
     if plan.router and (spec.require_rdma or spec.spread):
         decode = fleet[pair[1]]
         info = placement.watch.call(
@@ -119,6 +118,8 @@ def rdma_used(seen: Rdma) -> Finding:
     if not busy:
         return Finding(False, "no RDMA port's counters moved", details)
     rose = f"counters rose by {sum(busy.values()) / 1e6:.2f} MB on {', '.join(busy)}"
+    if not seen.kv_bytes and sum(busy.values()) < _LEAST_KV_BYTES:
+        return Finding(False, f"{rose}, which is too little for any model's KV", details)
     if not seen.kv_bytes:
         return Finding.skipped(f"{rose}, but what was sent cannot be sized", details)
     summary = f"{rose}, for {seen.kv_bytes / 1e6:.2f} MB of KV"

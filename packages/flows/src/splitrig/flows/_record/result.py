@@ -31,7 +31,10 @@ def not_reached(name: str, evidence: str = "this") -> Judged:
 
 
 def summarise(events: Sequence[Event], findings: Sequence[Judged] | None = None) -> Result:
-    """A check that the run announced fails if it has no finding. An unfit run has no checks."""
+    """A check that the run announced fails if it has no finding.
+
+    An unfit run has no checks, so one that has refuted a check by then is a failure instead.
+    """
     start, errors = of_kind(events, ev.Start)[0], of_kind(events, ev.Error)
     if not isinstance(events[-1], ev.End):
         errors.append(ev.Error(kind="killed", message="the record stops short: the run was killed"))
@@ -39,7 +42,9 @@ def summarise(events: Sequence[Event], findings: Sequence[Judged] | None = None)
     for name in [*(start.checks or ()), *(event.check for event in of_kind(events, ev.Expect))]:
         if all(check.name != name for check in checks):
             checks.append(not_reached(name))
-    unfit = bool(errors) and errors[0].kind == "unfit"
+    own = of_kind(events, Judged)
+    refuted = any(check.ok is False and check.evidence.get("reached", True) for check in own)
+    unfit = bool(errors) and errors[0].kind == "unfit" and not refuted
     failed = bool(errors) or any(check.ok is False for check in checks)
     simulated = sorted({event.part for event in of_kind(events, ev.Simulated)})
     timings: dict[str, float] = {}

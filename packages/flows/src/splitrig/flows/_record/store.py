@@ -18,6 +18,7 @@ from splitrig.envhelpers import InputError
 from splitrig.flows._assets.drafts import drafted
 from splitrig.flows._record.events import FORMAT, End, Error, Event, Start, decode
 from splitrig.flows._record.result import Result, to_json
+from splitrig.pdserver.seams import scrubbed
 
 EVENTS = "events.jsonl"
 RESULT = "result.json"
@@ -61,17 +62,12 @@ class Record:
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{flow}-{secrets.token_hex(2)}"
         self.dir = Path(os.path.expanduser(runs), self.id).absolute()  # noqa: PTH111 (may not raise)
         self.events: list[Event] = []
+        self.secrets: set[str] = set()  # of the call; kept out of what the run says in words
         self._listener = listener
         self._lock = threading.RLock()
         self._began = time.monotonic()
         self._open = False
         self._whole = True
-
-    def drop_latest(self) -> None:
-        """For a call that makes no run: an earlier verdict must not be taken for its own."""
-        with contextlib.suppress(OSError):
-            if (link := self.dir.parent / "latest").is_symlink():
-                link.unlink()
 
     def open(self) -> None:
         runs = self.dir.parent
@@ -94,6 +90,10 @@ class Record:
                 return
             now, elapsed = time.time(), round(time.monotonic() - self._began, 3)
             line = plain(event) | {"time": now, "t": elapsed}
+            for key in line.keys() & {"text", "message", "tail"}:
+                line[key] = scrubbed(line[key], self.secrets)
+            if found := line.get("evidence"):
+                found["summary"] = scrubbed(found["summary"], self.secrets)
             event = decode(line)
             try:
                 with (self.dir / EVENTS).open("a", encoding="utf-8") as file:
@@ -108,6 +108,13 @@ class Record:
                 self._open = False
                 os.close(self._held)
             self._listener(event)
+
+
+def drop_latest(runs: Path) -> None:
+    """For a call that makes no run: an earlier verdict must not be taken for its own."""
+    with contextlib.suppress(OSError, RuntimeError):
+        if (link := runs.expanduser() / "latest").is_symlink():
+            link.unlink()
 
 
 def is_running(directory: Path) -> bool:

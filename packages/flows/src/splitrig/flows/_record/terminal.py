@@ -81,7 +81,7 @@ class Progress:
 
 def _refused(result: Result) -> bool:
     """Whether the error is all that there is to say."""
-    return result.error is not None and result.error.kind in ("unfit", "input")
+    return result.verdict == "unfit" or (result.error is not None and result.error.kind == "input")
 
 
 def print_error(result: Result, directory: Path) -> None:

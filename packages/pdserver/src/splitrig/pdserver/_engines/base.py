@@ -39,10 +39,11 @@ class Host:
 
     def describe(self, spec: FleetSpec) -> dict[str, Any]:
         """What the record says of it."""
+        facts = {key: getattr(self.install, key) for key in ("version", "python", "path", "commit")}
         return {
             "engine": spec.engine,
             "address": self.address,
-            "sglang": engine_of(spec)._describe(self.install),
+            "sglang": {**facts, "release": self.install.release.version},
             "backend": self.backend,
             "rdma": self.fabric.to_json() if self.fabric else None,
             "notes": dict(self.notes),
@@ -81,10 +82,6 @@ class Engine(ABC):
 
     @abstractmethod
     def _survey_router(self, spec: FleetSpec, environ: Mapping[str, str]) -> Host: ...
-
-    @abstractmethod
-    def _describe(self, install: Install) -> dict[str, Any] | None:
-        """What the record says of the SGLang that runs."""
 
     @abstractmethod
     def _plan_engine(

@@ -125,6 +125,7 @@ class Fleet:
     def restart(self, name: str) -> None:
         """Start a member anew on its ports and GPUs; returns once it has passed a token."""
         member = self[name]
+        self._watch.check_missed()
         self._end([member])
         if member.role != "router":
             self._withdraw(member)

@@ -64,6 +64,8 @@ class FleetSpec:
             value = getattr(self, name)
             if not isinstance(value, int) or not 1 <= value <= MOST_ENGINES:
                 raise InputError(f"{name} is {value!r}; give a number from 1 to {MOST_ENGINES}")
+        if self.spare_gpus < 0:
+            raise InputError(f"spare_gpus is {self.spare_gpus}; give 0 or more")
         for name in ("prefill_args", "decode_args", "router_args"):
             args = getattr(self, name)
             if isinstance(args, str) or not all(isinstance(arg, str) for arg in args):

@@ -50,6 +50,7 @@ class Watch:
         self._changed = threading.Condition()
         self._watched: dict[Process, str] = {}
         self._failures: dict[Process | None, FleetError] = {}
+        self._causes: list[FleetError] = []  # the failures that followed from no other
         self._answers: list[Callable[[], None]] = []
 
     def emit(self, event: str, **fields: Any) -> None:
@@ -102,6 +103,12 @@ class Watch:
         """Raise the first death, if there has been one."""
         if death := self.death():
             raise death
+
+    def check_missed(self) -> None:
+        """Raise a death that has never been raised, even if it has been excused since."""
+        for death in self._causes:
+            if death.__traceback__ is None:
+                raise death
 
     def processes(self) -> list[Process]:
         with self._changed:
@@ -197,6 +204,7 @@ class Watch:
         """None stands for whatever else the waits depend on."""
         with self._changed:
             if process is None or process in self._watched:
+                self._causes += [] if self._failures else [failure]
                 self._failures[process] = failure
                 self._changed.notify_all()
                 for answer in self._answers:

@@ -1,10 +1,11 @@
 """``splitrig run`` and ``splitrig up``."""
 
+import argparse
 import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,8 +43,7 @@ def run(
         plan = _runner.dry_run(find_flow(flow), named, os.environ)
         (print_json if as_json else _print_plan)(plan)
         return
-    aside = contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout)  # a flow may print
-    with aside, _terminal.Progress() as progress:
+    with _stdout_aside() if as_json else contextlib.nullcontext(), _terminal.Progress() as progress:
         result, directory = _runner.execute(find_flow(flow), named, os.environ, progress)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with contextlib.suppress(OSError), Path(summary).open("a", encoding="utf-8") as file:
@@ -54,6 +54,31 @@ def run(
     else:
         _terminal.print_result(result, directory)
     sys.exit(exit_status(result))
+
+
+def forget_last(args: Sequence[str]) -> None:
+    """After a refused call, whose flags may never have been parsed."""
+    from splitrig.flows._core.flags import COMMON
+    from splitrig.flows._record.store import drop_latest
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    default = COMMON["runs_dir"].default
+    parser.add_argument("--runs-dir", type=Path, nargs="?", default=default, const=default)
+    if not {"--dry-run", "--help", "--print-extras"} & set(args):
+        drop_latest(parser.parse_known_args(args)[0].runs_dir)
+
+
+@contextlib.contextmanager
+def _stdout_aside() -> Iterator[None]:
+    """A flow may print, and so may its children."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _extras(flow: str, named: Mapping[str, Any]) -> list[str]:

@@ -20,7 +20,7 @@ def _hosts(events: Sequence[Event]) -> dict[str, tuple[Host, list[Process]]]:
 
 
 def hosts(events: Sequence[Event]) -> list[dict[str, Any]]:
-    # Older records name the release that simulated engines imitate as if it were installed.
+    # A record names the release that simulated engines imitate as if it were installed.
     real = all(event.part != "engines" for event in of_kind(events, Simulated))
     found = []
     for name, (host, processes) in _hosts(events).items():

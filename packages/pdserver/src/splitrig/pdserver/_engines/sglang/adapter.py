@@ -74,10 +74,6 @@ class Sglang(Engine):
         address = pinned_address(environ) or "127.0.0.1"
         return Host(address, install, problems=_router_problems(install))
 
-    def _describe(self, install: Install) -> dict[str, Any] | None:
-        facts = {name: getattr(install, name) for name in ("version", "python", "path", "commit")}
-        return {**facts, "release": install.release.version}
-
     def _plan_engine(
         self, spec: FleetSpec, host: Host, name: str, role: Role, port: int, gpus: Sequence[Device]
     ) -> ProcessPlan:

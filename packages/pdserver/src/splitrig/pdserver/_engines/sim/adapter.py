@@ -9,7 +9,7 @@ from typing import Any
 from splitrig.envhelpers import Device
 from splitrig.pdserver._engines.base import Host
 from splitrig.pdserver._engines.sglang.adapter import Sglang
-from splitrig.pdserver._engines.sglang.install import Install, find_install
+from splitrig.pdserver._engines.sglang.install import find_install
 from splitrig.pdserver._engines.sglang.overlay import FLEET_PLUGINS
 from splitrig.pdserver._engines.sglang.survey import choose_transfer
 from splitrig.pdserver._engines.sim import model
@@ -38,13 +38,12 @@ class Sim(Sglang):
     def _survey(self, spec: FleetSpec, environ: Mapping[str, str], address: str | None) -> Host:
         install = find_install(spec.engine_python, spec.sglang_src, environ)
         install = dataclasses.replace(install, transfers={})  # it loads none, so none fails to
-        return choose_transfer(spec, install, environ, address, "the simulator has no RDMA")
+        host = choose_transfer(spec, install, environ, address, "the simulator has no RDMA")
+        launch = "stock: the simulator has nothing to preload"
+        return dataclasses.replace(host, notes={**host.notes, "launch": launch})
 
     def _survey_router(self, spec: FleetSpec, environ: Mapping[str, str]) -> Host:
         return dataclasses.replace(super()._survey_router(spec, environ), problems=())
-
-    def _describe(self, install: Install) -> None:
-        return None
 
     def _adapt(self, plan: ProcessPlan, host: Host) -> ProcessPlan:
         _python, _m, _module, *flags = plan.argv
