@@ -114,6 +114,13 @@ def e2e(session: nox.Session) -> None:
 
 
 @nox.session(python=PYTHON)
+def planted(session: nox.Session) -> None:
+    """The score of pd_conformance against bugs that are planted in real SGLang."""
+    venvs.checkout(session, ["engine"], ["test"])
+    run(session, "pytest", "-v", "-m", "planted", "--timeout=900", *session.posargs)
+
+
+@nox.session(python=PYTHON)
 def multi_host(session: nox.Session) -> None:
     """Real SGLang across two Ray nodes, each in a network namespace."""
     venvs.checkout(session, ["engine", "ray"], ["test"])

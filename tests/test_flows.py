@@ -76,7 +76,7 @@ def test_an_engine_that_cannot_start_is_named_with_its_log(tmp_path):
 def test_pd_smoke_compares_every_engine(tmp_path):
     run = finished(tmp_path, "run", "pd_smoke", *SIM, "--decode=4")
     assert run.checks["kv_transfer"] is True
-    assert len(run.seen("probes")) == 3 + 4
+    assert len(run.seen("probes")) == 3 + 4 + 1
     assert finished(tmp_path, "run", "pd_smoke", *SIM, "--prompts=x").process.returncode == 2
     assert not run.dir.exists()  # the wrong call has no verdict, least of all that one
 

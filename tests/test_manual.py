@@ -19,6 +19,7 @@ import typer
 from driving import ROOT, SPLITRIG
 
 from splitrig.flows import Run, list_flows
+from splitrig.flows._builtin.conformance.known import KNOWN
 from splitrig.flows._cli import build_app
 from splitrig.flows._core.discovery import built_in_flows
 from splitrig.flows._core.flags import FLEET
@@ -142,7 +143,8 @@ def test_the_references_tables_are_whole():
     assert names(page, "Call") == calls
     assert names(page, "On `Run`") >= {name for name in vars(Run) if name[0] != "_"}
     checks = {c for flow in built_in_flows() if flow.name != "refusal_probe" for c in flow.checks}
-    assert names(page, "Check") == {*checks, *EXPECTABLE, "nothing_left"}
+    listed = names(page, "Check") | names("docs/conformance.md", "Scenario")
+    assert listed == {*checks, *EXPECTABLE, "nothing_left"}
     assert names(page, "Field of `result.json`") == set(Result.__struct_fields__)
     assert names(page, "`event`") == {kind.__struct_config__.tag for kind in Event.__subclasses__()}
 
@@ -150,6 +152,7 @@ def test_the_references_tables_are_whole():
 def test_the_other_tables_are_whole():
     flows = {flow.name: flow for flow in built_in_flows()}
     assert names("README.md", "Flow") == names("docs/status.md", "Flow") == flows.keys()
+    assert names("docs/conformance.md", "Fault") == {known.name for known in KNOWN}
     assert names("docs/probes.md", "Case") == flows["refusal_probe"].checks.keys()
     assert names("docs/simulator.md", "Fault") == DEFAULTS.keys()
     listed = [cell.partition(",")[0] for cell in column("docs/install.md", "SGLang")]

@@ -32,7 +32,8 @@ MODULES = (
 # Classes that users build themselves. Instances of the others are handed to them.
 BUILT = {
     *("Client", "DeviceMemoryMonitor", "ElasticEp", "Finding", "FleetSpec", "Guardian"),
-    *("Handoff", "MemoryMonitor", "Plugin", "Probed", "ProcessPlan", "Rig", "Scored"),
+    *("Handoff", "MemoryMonitor", "Plugin", "Probed", "ProcessPlan", "Rig"),
+    *("Exchange", "Version"),
 }
 
 

@@ -13,7 +13,6 @@ import torch
 
 from splitrig.flows._assets.models import prepare_model
 from splitrig.flows._assets.prompts import generate_prompts, read_prompts
-from splitrig.flows._checks.forward import output_logprobs
 from splitrig.flows._trainers.grpo import __main__ as defaults
 from splitrig.flows._trainers.grpo import torch_policy
 from splitrig.flows._trainers.grpo.policy import TEMPERATURE, Group, Sample
@@ -35,8 +34,12 @@ def roll_out(policy, prompt, new_tokens):
 
 
 def probe(policy, groups):
-    pairs = [(group.prompt_ids, group.samples[0].token_ids) for group in groups]
-    return torch.tensor([output_logprobs(policy._model, *pair, TEMPERATURE) for pair in pairs])
+    def logprobs(prompt, ids):
+        logits = policy._model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+        return (logits / TEMPERATURE).log_softmax(-1)[range(len(ids)), ids]
+
+    with torch.no_grad():
+        return torch.stack([logprobs(g.prompt_ids, g.samples[0].token_ids) for g in groups])
 
 
 def cpu_seconds(work):

@@ -11,7 +11,7 @@ from splitrig.flows._core.evidence import judge, key_of
 from splitrig.flows._core.shared_checks import Left, Rdma, nothing_left, rdma_used
 from splitrig.flows._record.events import End, Event, Seen, Start
 from splitrig.flows._record.result import summarise, to_json
-from splitrig.flows.checks import Probed, Scored
+from splitrig.flows.checks import Probed, Review
 
 LOGPROBS = [-0.5, -1.25, -2.0]
 
@@ -34,11 +34,14 @@ def sums(value):
     return {"prefill-0": {"0/w": value}, "decode-0": {"0/w": value}}
 
 
+REVIEW = {"faults": [], "limits": {}, "gaps": [[1e-6] * 3]}
+FAULTS = [{"kind": "logprob", "text": "it is off", "answer": 0}]
 SOUND = {
     "engines": {f"{role}-0": engine(role, "default", "/base") for role in ("prefill", "decode")},
     "engines_after": {f"{role}-0": engine(role, "3", "/local") for role in ("prefill", "decode")},
     "probes": [answer()],
-    "reference": shifted(1e-6),
+    **REVIEW,
+    "review": copy.deepcopy(REVIEW),
     "probes_after": [answer()],
     "reference_after": {"last": shifted(1e-6), "before": shifted(0.03)},
     "deltas": {version: {"tensors": 2, "wire_bytes": 900} for version in "123"},
@@ -59,7 +62,7 @@ SOUND = {
         "remains": {"processes": [], "ports": [], "leases": []},
     },
 }
-KINDS = (Probed, Scored, weights.Trained, weights.Published, weights.Served, Rdma, Left)
+KINDS = (Probed, Review, weights.Trained, weights.Published, weights.Served, Rdma, Left)
 GONE = object()
 ROUNDED = [
     ("engines/decode-0/dtype", "bfloat16"),
@@ -98,20 +101,18 @@ def failures(*changes):
 
 
 def test_a_sound_record_passes_by_either_proof():
-    assert failures() == failures(*ROUNDED, ("reference", shifted(0.019))) == []
+    assert failures() == failures(*ROUNDED) == []
 
 
 @pytest.mark.parametrize(
     ("check", "changes"),
     [
-        ("kv_transfer", [("reference/#0/#2", -2.03)]),
-        ("kv_transfer", [("probes/#0/logprobs/#1", "nan")]),
+        ("kv_transfer", [("faults", FAULTS)]),
         ("kv_transfer", [("engines/decode-0/mode", "null")]),
-        ("kv_transfer", [("probes/#0/logprobs", [-0.5]), ("reference", [[-0.5]])]),
-        ("kv_transfer", [("probes", []), ("reference", [])]),
-        ("kv_transfer", [("reference/#0/#2", GONE)]),
-        ("kv_transfer", [*ROUNDED, ("reference", shifted(0.5))]),
-        ("kv_transfer", [("reference", GONE)]),
+        ("kv_transfer", [("probes/#0/logprobs", [-0.5])]),
+        ("kv_transfer", [("probes", []), ("gaps", [])]),
+        ("kv_transfer", [("gaps", [])]),
+        ("kv_transfer", [(field, GONE) for field in REVIEW]),
         ("deltas_published", [("deltas/2", GONE)]),
         ("deltas_published", [("deltas/3", {"error": "a shard is missing"})]),
         ("deltas_published", [("deltas/1/tensors", 0)]),
@@ -136,7 +137,8 @@ def test_a_sound_record_passes_by_either_proof():
         ("serves_new_weights", [("probes_after/#0/logprobs/#0", "nan")]),
         ("serves_new_weights", [*ROUNDED, ("sums_last", sums("old")), ("sums_fresh", sums("old"))]),
         ("serves_new_weights", [*ROUNDED, ("sums_last/decode-0", {"0/w": "version 2"})]),
-        ("serves_new_weights", [*ROUNDED, ("reference_after/last", shifted(0.5))]),
+        ("serves_new_weights", [*ROUNDED, ("review/faults", FAULTS)]),
+        ("serves_new_weights", [("review/faults", FAULTS)]),
         ("rdma_used", [("rdma_after/mlx5_0:1", 10)]),
         ("rdma_used", [("rdma_after/mlx5_0:1", None)]),
         ("rdma_used", [("rdma_after/mlx5_0:1", 89)]),

@@ -50,6 +50,11 @@ def nudge(answer):
     answer["logprobs"][-1] -= 0.01
 
 
+def refute(seen, answer):
+    number = answered(seen).index(answer)
+    seen.Review["faults"].append({"kind": "logprob", "text": "it is off", "answer": number})
+
+
 def requests(seen):
     return seen.Sent["requests"]
 
@@ -85,9 +90,8 @@ def test_pd_faults_records_the_time_to_notice_and_to_recover(faults):
 @pytest.mark.parametrize(
     ("spoil", "check", "text"),
     [
-        (lambda seen: nudge(last_answer(seen)), "answers_right", "1 of"),
+        (lambda seen: refute(seen, last_answer(seen)), "answers_right", "1 of"),
         (lambda seen: last_answer(seen)["output_ids"].pop(), "answers_right", "5 tokens"),
-        (lambda seen: last_answer(seen).update(logprobs=["nan"] * 6), "answers_right", "inf"),
         (lambda seen: requests(seen)[-1].update(seconds=30.0), "no_hang", "hung until a limit"),
         (lambda seen: keep(seen, lambda r: not r["error"]), "recovered", "broke no request"),
         (
@@ -127,7 +131,7 @@ def test_tokens_may_part_only_under_rounding_and_only_at_a_tie():
     [
         (lambda seen: requests(seen)[0].update(error="502"), ["no_request_lost"]),
         (lambda seen: keep(seen, lambda r: r["phase"] != "draining"), ["no_request_lost"]),
-        (lambda seen: nudge(from_joiner(seen)[0]), ["answers_right", "joiner_served"]),
+        (lambda seen: refute(seen, from_joiner(seen)[0]), ["answers_right", "joiner_served"]),
         (lambda seen: [r.update(weight_version="") for r in from_joiner(seen)], ["joiner_served"]),
         (lambda seen: seen.Drained.update(listed=True), ["drained"]),
         (lambda seen: last_answer(seen).update(weight_version="splitrig-joiner"), ["drained"]),

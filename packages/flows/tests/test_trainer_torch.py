@@ -2,20 +2,20 @@
 
 import json
 import math
-import subprocess
-import sys
 
 import pytest
 
 from splitrig import weightsync
 from splitrig.envhelpers import InputError
-from splitrig.flows._checks.forward import load_model, output_logprobs
+from splitrig.flows._checks.forward import Server, load_model
 from splitrig.flows._trainers.grpo.policy import Group, Sample
 from splitrig.flows._trainers.grpo.reward import advantages
 
 e2e = pytest.mark.e2e
 DEVICES = [pytest.param("cpu", marks=e2e), pytest.param("cuda", marks=pytest.mark.device)]
-pytestmark = pytest.mark.filterwarnings("default:::torch", "default:::transformers")
+# SWIG's warning, as an error, leaves sentencepiece half made, and the interpreter crashes at exit.
+SWIG = "ignore:builtin type .* has no __module__ attribute"
+pytestmark = pytest.mark.filterwarnings("default:::torch", "default:::transformers", SWIG)
 
 # A prompt, its four responses, and their rewards.
 ROLLOUT = [
@@ -36,6 +36,15 @@ def module():
     from splitrig.flows._trainers.grpo import torch_policy
 
     return torch_policy
+
+
+def output_logprobs(model, prompt, ids, temperature):
+    import torch
+
+    logits = model(torch.tensor([prompt + ids], device=model.device)).logits[
+        0, len(prompt) - 1 : -1
+    ]
+    return (logits / temperature).log_softmax(-1)[range(len(ids)), ids].tolist()
 
 
 def tiny_model(directory, kind="qwen3"):
@@ -176,8 +185,8 @@ def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path, module):
         module.TorchPolicy(tmp_path, "cpu", 1e-3)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_reference_process_agrees_with_generation(tmp_path, torch, device):
+@e2e
+def test_the_reference_agrees_with_generation(tmp_path, torch):
     base = tiny_model(tmp_path / "base")
     made = load_model(base, "cpu").generate(
         torch.tensor([[1, 5, 9]]),
@@ -187,11 +196,5 @@ def test_the_reference_process_agrees_with_generation(tmp_path, torch, device):
         return_dict_in_generate=True,
     )
     ids, logits = made.sequences[0, 3:].tolist(), torch.cat(made.logits)
-    sequences = [{"input_ids": [1, 5, 9], "output_ids": ids, "temperature": t} for t in (0, 0.5)]
-    jobs, out = tmp_path / "jobs.json", tmp_path / "out.json"
-    jobs.write_text(json.dumps({"checkpoints": {"base": str(base)}, "sequences": sequences}))
-    options = ["--jobs", jobs, "--out", out, "--go", jobs, "--device", device]
-    subprocess.run([sys.executable, "-m", "splitrig.flows._checks.forward", *options], check=True)
-    for found, scale in zip(json.loads(out.read_text())["base"], (1, 2), strict=True):
-        expected = (logits * scale).log_softmax(-1)[range(len(ids)), ids]
-        assert found == pytest.approx(expected.tolist(), abs=1e-4)
+    found = Server(base).logits(str(base), [1, 5, 9, *ids[:-1]], len(ids))
+    assert torch.allclose(found, logits, atol=1e-4)

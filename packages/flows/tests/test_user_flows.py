@@ -204,7 +204,7 @@ def test_a_faulty_file_is_exit_2_with_the_place_and_the_way_out(code, said):
     [
         ("flows.py", "name a flow, as in flows.py:NAME; its flows are mine"),
         ("gone.py:mine", "there is no Python file at "),
-        ("mien", "gpu_hygiene, mine, pd_faults"),
+        ("mien", "gpu_hygiene, mine, pd_conformance"),
     ],
 )
 def test_a_wrong_name_is_told_the_right_ones(name, said):

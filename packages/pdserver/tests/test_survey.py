@@ -58,7 +58,9 @@ def test_over_rdma_a_fleet_takes_the_hosts_address(survey):
 
 def test_fast_launch_is_the_default_only_where_it_is_proven(survey):
     assert survey().fork
-    for unproven in ({"version": "1.0.1"}, {"version": "0.5.24"}, {"source": "/fork"}):
+    assert survey(source="/fork", version="0.5.23-4-gabc").fork
+    newer = {"version": "1.0.1"}
+    for unproven in (newer, {"version": "0.5.24"}, {**newer, "source": "/fork"}):
         assert not survey(**unproven).fork
         assert survey(**unproven, launch="fast").fork
     on_cuda = survey(device="cuda", launch="fast")

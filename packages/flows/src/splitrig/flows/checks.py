@@ -2,23 +2,23 @@
 
 from splitrig.flows._assets.gsm8k import Score, clears, holds_up
 from splitrig.flows._checks.exam import Gsm8k
-from splitrig.flows._checks.oracle import (
-    FLOAT32_WORST_GAP,
+from splitrig.flows._checks.faults import FLOAT32_WORST_GAP, Fault
+from splitrig.flows._checks.model import Model
+from splitrig.flows._checks.oracle import Review, replies_right
+from splitrig.flows._checks.probes import (
     EngineFacts,
     Probed,
-    Scored,
-    agreement,
     describe_engines,
+    dtype_of,
     gaps,
-    in_float32,
     kv_transfer,
     probe,
 )
 from splitrig.flows._checks.reference import Reference
+from splitrig.flows._checks.replies import Exchange, Version
 from splitrig.flows._checks.traffic import (
     Baseline,
     Request,
-    Scores,
     Sent,
     Traffic,
     answers_right,
@@ -30,24 +30,27 @@ __all__ = [
     "FLOAT32_WORST_GAP",
     "Baseline",
     "EngineFacts",
+    "Exchange",
+    "Fault",
     "Gsm8k",
+    "Model",
     "Probed",
     "Reference",
     "Request",
+    "Review",
     "Score",
-    "Scored",
-    "Scores",
     "Sent",
     "Traffic",
-    "agreement",
+    "Version",
     "answers_right",
     "clears",
     "describe_engines",
+    "dtype_of",
     "gaps",
     "holds_up",
-    "in_float32",
     "kv_transfer",
     "probe",
+    "replies_right",
     "same_answers",
     "steady_traffic",
 ]

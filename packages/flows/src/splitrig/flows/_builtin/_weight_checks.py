@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from splitrig.flows import Finding, Trainer
-from splitrig.flows.checks import FLOAT32_WORST_GAP, EngineFacts, Probed, agreement, gaps
+from splitrig.flows.checks import (
+    FLOAT32_WORST_GAP,
+    EngineFacts,
+    Probed,
+    Review,
+    gaps,
+    replies_right,
+)
 from splitrig.pdserver import Generation
 
 Sums = dict[str, dict[str, str]]  # engine -> tensor -> checksum
@@ -43,6 +50,7 @@ class Served:
     """The engines' checksums are taken only where logprobs cannot tell two versions apart."""
 
     reference_after: dict[str, list[list[float]]]  # by the "last" version, and the one "before"
+    review: Review  # of the last probes, by the last version
     sums_first: Sums | None = None
     sums_last: Sums | None = None
     sums_fresh: Sums | None = None  # after loading a replay of the deltas
@@ -103,7 +111,11 @@ def checkpoint_exact(seen: Trained, found: Checkpoints) -> Finding:
 def serves_new_weights(trained: Trained, seen: Served) -> Finding:
     probes = [probe.logprobs for probe in trained.probes_after]
     found = {label: gaps(probes, right) for label, right in seen.reference_after.items()}
-    return _by_logprobs(found) if seen.sums_first is None else _by_checksums(seen, found["last"])
+    held = _by_logprobs(found) if seen.sums_first is None else _by_checksums(seen)
+    # A loader that spoils a tensor would spoil it in a fresh load too.
+    if held.ok and not (replies := replies_right(seen.review)).ok:
+        return Finding(False, f"by version {ROLLOUTS}, {replies.summary}", replies.details)
+    return held
 
 
 def _by_logprobs(found: dict[str, list[float]]) -> Finding:
@@ -116,7 +128,7 @@ def _by_logprobs(found: dict[str, list[float]]) -> Finding:
     return Finding(False, f"logprobs are not {CLOSER} times closer to the last: {gap}", details)
 
 
-def _by_checksums(seen: Served, found: list[float]) -> Finding:
+def _by_checksums(seen: Served) -> Finding:
     """Rounding hides one small step in the logprobs, so ask each engine what it holds."""
     first, last, fresh = seen.sums_first or {}, seen.sums_last or {}, seen.sums_fresh or {}
     changed = {}
@@ -128,11 +140,8 @@ def _by_checksums(seen: Served, found: list[float]) -> Finding:
         if last[name] != fresh[name]:
             summary = f"{name} held other weights than a fresh load of the replayed deltas gives"
             return Finding(False, summary, details)
-    # A loader that spoils a tensor would spoil it in the fresh load too.
-    near = agreement(found, float32=False)
     summary = (
         "each engine's /weights_checker sums differ from its first ones, and equal those after "
-        f"a fresh load of the replayed deltas; logprobs {'match' if near.ok else 'differ from'} "
-        f"that replay: {near.summary}"
+        "a fresh load of the replayed deltas, which the replies match"
     )
-    return Finding(near.ok, summary, {**details, **near.details})
+    return Finding(True, summary, details)

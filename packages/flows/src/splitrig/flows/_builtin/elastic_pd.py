@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from splitrig.flows import Finding, Part, Run, flow
-from splitrig.flows.checks import Baseline, Reference, Scores, Sent, answers_right, steady_traffic
+from splitrig.flows.checks import Reference, Review, Sent, answers_right, steady_traffic
 from splitrig.pdserver.seams import ProcessPlan, gpu_roles
 
 # The router does not say who answered, but a reply carries its decode engine's weight version.
@@ -88,12 +88,14 @@ elastic_pd.check(answers_right)
 
 
 @elastic_pd.check
-def joiner_served(before: Baseline, sent: Sent, scores: Scores) -> Finding:
-    own = [answer for answer in sent.answered if answer.weight_version == JOINER_LABEL]
+def joiner_served(sent: Sent, review: Review) -> Finding:
+    own = {n for n, answer in enumerate(sent.answered) if answer.weight_version == JOINER_LABEL}
     if not own:
         return Finding(False, f"none of {len(sent.answered)} answers came from the new engine")
-    found = answers_right(before, Sent(own), scores)
-    return Finding(found.ok, f"from the new engine, {found.summary}", found.details)
+    wrong = [fault for fault in review.faults if fault.answer in own]
+    verdict = f"one is wrong: {wrong[0]}" if wrong else "they match the reference"
+    summary = f"{len(own)} answers came from the new engine, and {verdict}"
+    return Finding(not wrong, summary, {"answers": len(own)})
 
 
 @elastic_pd.check

@@ -12,9 +12,8 @@ from splitrig.flows._builtin import _weight_checks as checks
 from splitrig.flows.checks import (
     Probed,
     Reference,
-    Scored,
     describe_engines,
-    in_float32,
+    dtype_of,
     kv_transfer,
     probe,
 )
@@ -33,7 +32,7 @@ def external_pd(run: Run) -> None:
         run.step("probing the first weights")
         engines, first = describe_engines(run, fleet), probe(run, fleet)
         run.see(Probed(engines, first))
-        if not (exports and in_float32(engines)):
+        if not (exports and dtype_of(engines) == "float32"):
             sums.append(_weight_sums(run, fleet))
 
         carried = trainer.train(run)
@@ -59,9 +58,14 @@ def external_pd(run: Run) -> None:
             _ask_engines(run, fleet, "/update_weights_from_disk", model_path=str(trained["last"]))
             sums.append(_weight_sums(run, fleet))
 
-    answers = run.use(Reference).logprobs_by({"base": run.model, **trained}, [*first, *last])
-    run.see(Scored(answers.pop("base")[: len(first)]))
-    run.see(checks.Served({label: rows[len(first) :] for label, rows in answers.items()}, *sums))
+    run.step("asking the reference model")
+    reference, dtype = run.use(Reference), dtype_of(engines)
+    run.see(reference.review(first, dtype))
+    right, review = (
+        reference.logprobs_by(trained, last),
+        reference.review(last, dtype, trained["last"]),
+    )
+    run.see(checks.Served(right, review, *sums))
 
 
 external_pd.check(kv_transfer)

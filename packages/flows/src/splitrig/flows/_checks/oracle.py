@@ -1,113 +1,153 @@
-"""Logprobs as the oracle: what a fleet computed, beside Transformers on the same tokens."""
+"""The oracle: everything that replies say, judged by the reference."""
 
+import dataclasses
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 
-from splitrig.flows._core.evidence import Finding
-from splitrig.flows._core.run import Run
-from splitrig.pdserver import Fleet, Generation, Member
-
-# A right float32 fleet is within about 1e-5 on every token; one stale tensor gives 0.03. In
-# bfloat16 rounding alone gives a mean of 0.02, so the bound there is slime's own.
-FLOAT32_WORST_GAP = 1e-3
-ROUNDED_MEAN_GAP = 0.1
-
-PROBES = (
-    ("The three longest rivers of the world, and the seas that they reach, are", 0.0),
-    ("Mira packs 14 boxes with 6 pears each and sells 23 of the pears. She has", 0.0),
-    ("def mean(values):\n    # Return the arithmetic mean of a list of numbers.\n", 0.8),
+from splitrig.flows._checks.faults import Fault, Limits, calibrate
+from splitrig.flows._checks.form import form_faults
+from splitrig.flows._checks.model import Model, Scored
+from splitrig.flows._checks.replies import (
+    Asked,
+    Exchange,
+    Said,
+    Version,
+    asked_by,
+    of_generation,
+    said_in,
 )
-_PROBE_TOKENS = 12
-_ASK_SECONDS = 300
+from splitrig.flows._checks.sampling import FALSE_ALARM, Tally
+from splitrig.flows._checks.tokens import Tokens, known_ids
+from splitrig.flows._core.evidence import Finding
+from splitrig.pdserver import Generation
+
+_FEWEST_FOR_A_MEAN = 16
 
 
 @dataclass(frozen=True)
-class EngineFacts:
-    """What an engine says of itself."""
+class Review:
+    """Evidence as it is: give it to ``run.see``, and add the check ``replies_right``."""
 
-    url: str
-    mode: str | None
-    dtype: str | None
-    model_path: str | None
-    weight_version: str | None
+    faults: list[Fault]
+    limits: Limits
+    gaps: list[list[float]]  # for each answer, of each output token's logprob
+    sampled: tuple[int, int] = (
+        0,
+        0,
+    )  # the first and the later tokens whose distribution was tested
+    tokens: int = 0  # of output that were judged, with or without their logprobs
+
+
+def replies_right(seen: Review) -> Finding:
+    gaps, limits = [gap for answer in seen.gaps for gap in answer], seen.limits
+    worst, mean = max(gaps, default=0.0), statistics.fmean(gaps or [0.0])
+    details = {"tokens": len(gaps), "mean_gap": mean, "worst_gap": worst, "limit": limits.worst}
+    if seen.faults:
+        wrong, first = {fault.answer for fault in seen.faults} - {None}, seen.faults[0]
+        count = f"{len(wrong)} of {len(seen.gaps)} answers are wrong: " if wrong else ""
+        return Finding(False, f"{count}{first}", {**details, "faults": seen.faults[:20]})
+    summary = f"worst gap {worst:.1e} over {len(gaps)} tokens (limit {limits.worst:.2g})"
+    if limits.mean != limits.worst:
+        summary += f", mean {mean:.1e} (limit {limits.mean:.2g})"
+    return Finding(bool(gaps or seen.tokens), summary, {**details, "mean_limit": limits.mean})
 
 
 @dataclass(frozen=True)
-class Probed:
-    engines: dict[str, EngineFacts]
-    probes: list[Generation]
+class _Completion:
+    answer: int
+    asked: Asked
+    said: Said
+    versions: Sequence[Version]
+    aborted: bool = False
 
 
-@dataclass(frozen=True)
-class Scored:
-    reference: list[list[float]]  # the right logprobs of each probe
+def review(
+    model: Model,
+    answers: Sequence[Exchange | Generation],
+    dtype: str = "float32",
+    checkpoint: Path | None = None,
+) -> Review:
+    faults: list[Fault] = []
+    read = [one for n, a in enumerate(answers) for one in _read(model, n, a, checkpoint, faults)]
+    limits, judged = calibrate(model, dtype, [_scored(one) for one in read]), 0
+    gaps: list[list[float]] = [[] for _ in answers]
+    tallies, alike = {"first": Tally(), "later": Tally()}, defaultdict(list)
+    for one in read:
+        tokens = Tokens(model, one.asked, one.said, one.versions, limits)
+        found = [
+            *tokens.output_faults(*tallies.values()),
+            *tokens.prompt_faults(),
+            *form_faults(model, one.asked, one.said, one.versions, one.aborted),
+        ]
+        if not found and (own := tokens.gaps):
+            found += _mean_faults(own, limits.mean_of(len(own)))
+        judged += len(tokens.ids)
+        retracted = one.said.retractions > 0
+        faults += [dataclasses.replace(f, answer=one.answer, retracted=retracted) for f in found]
+        gaps[one.answer] += tokens.gaps
+        if (one.asked.top_k, one.asked.top_p, one.asked.min_p) == (-1, 1, 0):
+            alike[*one.asked.prompt, None, *(one.said.ids or ())].append(tokens.surprise)
+    faults += _joint_faults(tallies, list(alike.values()), len(read))
+    near = [gap for answer in gaps for gap in answer if gap <= limits.worst]
+    faults += _mean_faults(near, limits.mean) if len(near) >= _FEWEST_FOR_A_MEAN else []
+    sampled = (tallies["first"].tokens, tallies["later"].tokens)
+    return Review(faults, limits, gaps, sampled, judged)
 
 
-def probe(run: Run, fleet: Fleet, like: Sequence[Generation] = ()) -> list[Generation]:
-    """Generate through the router. With ``like``, from its token ids, which a cache may hold.
+def _scored(one: _Completion) -> Scored:
+    output, start = known_ids(one.said), one.asked.prompt_from
+    of_prompt = 0 if start is None else max(0, len(one.asked.prompt) - 1 - start)
+    return (*one.asked.prompt, *output), of_prompt + len(output)
 
-    In a larger fleet the router might pass an engine over, so each is also asked directly.
-    """
-    routes = [*[None] * len(PROBES), *(fleet.pairs() if len(fleet.engines) > 2 else ())]
 
-    def ask(index: int) -> Generation:
-        text, temperature = PROBES[index % len(PROBES)]
-        prompt = like[index].input_ids if like else text
-        return fleet.generate(
-            prompt, max_new_tokens=_PROBE_TOKENS, temperature=temperature, via=routes[index]
+def _mean_faults(gaps: Sequence[float], limit: float) -> Iterator[Fault]:
+    if (mean := statistics.fmean(gaps)) > limit:
+        yield Fault(
+            "mean_gap", f"the logprobs are off by {mean:.2g} on average (limit {limit:.2g})"
         )
 
-    return run.watch.gather([partial(ask, i) for i in range(len(routes))], _ASK_SECONDS, "probes")
+
+def _read(
+    model: Model,
+    number: int,
+    answer: Exchange | Generation,
+    checkpoint: Path | None,
+    faults: list[Fault],
+) -> list[_Completion]:
+    if isinstance(answer, Generation):
+        return [_Completion(number, *of_generation(answer), [Version(None, checkpoint)])]
+    asked = asked_by(answer.path, answer.body, model)
+    try:
+        said = said_in(answer, asked, model)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        faults.append(Fault("malformed", f"{error!r} in {answer.events[-1:]!r:.300}", number))
+        return []
+    if len(said) != len(asked) and not answer.aborted:
+        faults.append(
+            Fault("choices", f"expected {len(asked)} completions, got {len(said)}", number)
+        )
+    pairs = zip(asked, said, strict=False)
+    return [_Completion(number, *pair, answer.versions, answer.aborted) for pair in pairs]
 
 
-def describe_engines(run: Run, fleet: Fleet) -> dict[str, EngineFacts]:
-    def describe(engine: Member) -> tuple[str, EngineFacts]:
-        server, model = engine.client.get("/server_info"), engine.client.get("/model_info")
-        said = (server.get("disaggregation_mode"), server.get("dtype"), model.get("model_path"))
-        return engine.name, EngineFacts(engine.url, *said, model.get("weight_version"))
-
-    calls = [partial(describe, engine) for engine in fleet.engines]
-    return dict(run.watch.gather(calls, _ASK_SECONDS, "the engines to describe themselves"))
-
-
-def gaps(found: Iterable[Sequence[float]], right: Iterable[Sequence[float]]) -> list[float]:
-    """How far each logprob of each answer is from the right one; infinite if one is no number."""
-    return [
-        abs(ours - theirs) if math.isfinite(ours - theirs) else math.inf
-        for answer, expected in zip(found, right, strict=True)
-        for ours, theirs in zip(answer, expected, strict=True)
-    ]
-
-
-def in_float32(engines: Mapping[str, EngineFacts]) -> bool:
-    return all(engine.dtype in ("float32", "float") for engine in engines.values())
-
-
-def agreement(found: Sequence[float], float32: bool) -> Finding:
-    """Whether these gaps are what right engines give, in float32 or in a rounder type."""
-    mean, worst = statistics.fmean(found), max(found)
-    kind, gap, bound = (
-        ("worst", worst, FLOAT32_WORST_GAP) if float32 else ("mean", mean, ROUNDED_MEAN_GAP)
-    )
-    return Finding(
-        gap <= bound,
-        f"{kind} gap {gap:.1e} over {len(found)} tokens (limit {bound:g})",
-        {"tokens": len(found), "mean_gap": mean, "worst_gap": worst, "limit": bound},
-    )
-
-
-def kv_transfer(seen: Probed, scored: Scored) -> Finding:
-    """Prefill makes only the first token. Decode makes the rest, from the KV that it was sent."""
-    engines, sequences = seen.engines, [probe.logprobs for probe in seen.probes]
-    modes = {name: engine.mode for name, engine in engines.items()}
-    if set(modes.values()) != {"prefill", "decode"}:
-        return Finding(False, f"the engines are not split into prefill and decode: {modes}")
-    if min(map(len, sequences)) < 2:
-        return Finding(False, "a reply has under two tokens, so decode computed nothing")
-    found = agreement(gaps(sequences, scored.reference), in_float32(engines))
-    verb = "match" if found.ok else "differ from"
-    summary = f"logprobs through router, prefill and decode {verb} the reference: {found.summary}"
-    return Finding(found.ok, summary, {**found.details, "engines": modes})
+def _joint_faults(
+    tallies: Mapping[str, Tally], alike: Sequence[Sequence[float]], count: int
+) -> Iterator[Fault]:
+    for name, tally in tallies.items():
+        if abs(tally.excess) > tally.limit:
+            way = "less" if tally.excess > 0 else "more"
+            yield Fault(
+                "distribution",
+                f"{tally.tokens} sampled {name} tokens are {way} "
+                f"likely than the model's own would be: their ranks are off by {tally.excess:.1f} "
+                f"in all (limit {tally.limit:.1f})",
+            )
+    for surprises in (same for same in alike if len(same) > 1):
+        # The chance that any this many of all the completions repeat one of them.
+        nats = sum(surprises[1:]) - math.log(math.comb(count, len(surprises)))
+        if nats > -math.log(FALSE_ALARM):
+            yield Fault("distribution", f"{len(surprises)} samples for one prompt are the same")

@@ -1,63 +1,70 @@
-"""The reference as a part of a flow: a process that gives the right logprobs for any tokens."""
+"""The reference as a part of a flow."""
 
 import contextlib
-import dataclasses
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from splitrig.flows._checks.model import Model, OfEngine, Served
+from splitrig.flows._checks.oracle import Review, review
+from splitrig.flows._checks.replies import Exchange
+from splitrig.flows._checks.sampling import log_softmax
 from splitrig.flows._core.job import Part
 from splitrig.flows._core.run import Run
 from splitrig.pdserver import Generation
 from splitrig.pdserver.seams import ProcessPlan, engine_of
 
-_SECONDS = 1800
 # For a torch process beside the engines. On busy cores, threads that spin run 7x slower.
 TORCH_ENV = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class Reference(Part):
-    """Transformers in float32. It starts early, to import beside the engines."""
+    """Transformers in float32. It imports beside the engines, and loads the model when asked."""
+
+    model: Model
 
     def plan(self, run: Run) -> list[ProcessPlan]:
-        if engine_of(run.spec).logprobs:
+        if engine_of(run.spec).logits:
             return []
-        argv = [run.placement.python, str(Path(__file__).with_name("forward.py"))]
-        for name, path in self._files().items():
-            argv += [f"--{name}", str(path)]
-        return [ProcessPlan("reference", tuple(argv), run.placement.env() | TORCH_ENV)]
+        argv = (run.placement.python, str(Path(__file__).with_name("forward.py")))
+        flags = ("--model", str(run.model), "--socket", str(_address(run)))
+        return [ProcessPlan("reference", (*argv, *flags), run.placement.env() | TORCH_ENV)]
 
     @contextlib.contextmanager
     def started(self, run: Run) -> Iterator[None]:
-        self._run = run
-        self._waiting = [run.start(plan) for plan in self.plan(run)]
+        for plan in self.plan(run):
+            run.start(plan, may_finish=False)
+        own = engine_of(run.spec).logits
+        self.model = (
+            OfEngine(run.model, own) if own else Served(run.model, _address(run), run.watch)
+        )
         yield
 
-    def logprobs(self, answers: Sequence[Generation]) -> list[list[float]]:
-        """The right logprob of each output token, by the model that the run began with."""
-        return self.logprobs_by({"base": self._run.model}, answers)["base"]
+    def review(
+        self,
+        answers: Sequence[Exchange | Generation],
+        dtype: str = "float32",
+        checkpoint: Path | None = None,
+    ) -> Review:
+        """Judge all that these replies say. ``dtype`` is what the engines compute in.
+
+        A ``Generation`` is judged by ``checkpoint``, or else by the model that the run began with.
+        """
+        return review(self.model, answers, dtype, checkpoint)
 
     def logprobs_by(
         self, checkpoints: Mapping[str, Path], answers: Sequence[Generation]
     ) -> dict[str, list[list[float]]]:
-        """The same, by each of several checkpoints. Each call but the first starts a process."""
-        run, files = self._run, self._files()
-        run.step("asking the reference model")
-        if own := engine_of(run.spec).logprobs:
-            return {
-                label: [own(path, a.input_ids, a.output_ids, a.temperature) for a in answers]
-                for label, path in checkpoints.items()
-            }
-        paths = {label: str(path) for label, path in checkpoints.items()}
-        sequences = [dataclasses.asdict(answer) for answer in answers]
-        files["jobs"].write_text(json.dumps({"checkpoints": paths, "sequences": sequences}))
-        files["go"].touch()
-        process = self._waiting.pop() if self._waiting else run.start(*self.plan(run))
-        if run.watch.wait(process.exited, _SECONDS, "the reference model"):
-            raise run.watch.death(after_error=True) or AssertionError
-        found: dict[str, list[list[float]]] = json.loads(files["out"].read_text())
-        return found
+        """The right logprob of each output token, by each of several checkpoints."""
 
-    def _files(self) -> dict[str, Path]:
-        suffixes = {"jobs": "jobs.json", "out": "out.json", "go": "go"}
-        return {name: self.job.work / f"reference.{suffix}" for name, suffix in suffixes.items()}
+        def score(checkpoint: Path, answer: Generation) -> list[float]:
+            if not (tokens := answer.output_ids):
+                return []
+            rows = self.model.logits([*answer.input_ids, *tokens[:-1]], len(tokens), checkpoint)
+            scaled = log_softmax(rows / (answer.temperature or 1))
+            return [float(row[token]) for row, token in zip(scaled, tokens, strict=True)]
+
+        return {label: [score(path, a) for a in answers] for label, path in checkpoints.items()}
+
+
+def _address(run: Run) -> Path:
+    return run.placement.lease.scratch() / "reference"

@@ -8,14 +8,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from splitrig.flows._checks.oracle import (
+from splitrig.flows._checks.oracle import Review, replies_right
+from splitrig.flows._checks.probes import (
     PROBES,
     EngineFacts,
     agreement,
     describe_engines,
+    dtype_of,
     gaps,
-    in_float32,
 )
 from splitrig.flows._checks.reference import Reference
 from splitrig.flows._core.evidence import Finding
@@ -39,6 +41,7 @@ class Request:
     output_ids: tuple[int, ...] | None = None
     logprobs: tuple[float, ...] = ()
     weight_version: str | None = None
+    text: str = ""
 
     @property
     def end(self) -> float:
@@ -67,24 +70,13 @@ class Sent:
         return [request for request in self.requests if request.output_ids is not None]
 
 
-@dataclass(frozen=True)
-class _Score:
-    prompt: int
-    output_ids: tuple[int, ...]
-    logprobs: list[float]
-
-
-@dataclass(frozen=True)
-class Scores:
-    reference: list[_Score]  # one for each distinct answer
-
-
 class Traffic:
     """Lanes that each send a request when their last has ended, or has reached its deadline."""
 
     def __init__(self, run: Run, fleet: Fleet, deadline: float) -> None:
         self._run, self._fleet, self._deadline = run, fleet, deadline
         self._pace = engine_of(fleet.spec).request_seconds / 30  # refusals come back at once
+        self._engines = describe_engines(run, fleet)
         self._baseline = [self._ask(text) for text, _ in PROBES]
         self._began = time.monotonic()
         self._phase = "before"
@@ -121,11 +113,11 @@ class Traffic:
         return [self._ask(answer.input_ids) for answer in self._baseline]
 
     def score(self) -> None:
-        """Record the reference's ``Scores``. Call it once the fleet has gone, to save memory."""
-        distinct = list({(r.prompt, ids): 0 for r in self._requests if (ids := r.output_ids)})
-        answers = [dataclasses.replace(self._baseline[n], output_ids=ids) for n, ids in distinct]
-        scores = zip(distinct, self._run.use(Reference).logprobs(answers), strict=True)
-        self._run.see(Scores([_Score(n, ids, logprobs) for (n, ids), logprobs in scores]))
+        """Record a ``Review`` of the answers. Call it once the fleet has gone, to save memory."""
+        self._run.step("asking the reference model")
+        answered = self.sent().answered
+        answers = [dataclasses.replace(self._baseline[r.prompt], **_said(r)) for r in answered]
+        self._run.see(self._run.use(Reference).review(answers, dtype_of(self._engines)))
 
     def _of_phase(self, requests: Sequence[Request]) -> int:
         return sum(request.phase == self._phase for request in requests)
@@ -151,17 +143,19 @@ class Traffic:
             answer = router.generate(prompt, max_new_tokens=TOKENS, timeout=self._deadline)
         except RequestError as error:
             return dataclasses.replace(request, error=str(error), status=error.status)
-        kept = {key: getattr(answer, key) for key in ("output_ids", "logprobs", "weight_version")}
-        return dataclasses.replace(request, **kept)
+        return dataclasses.replace(request, **_said(answer))
+
+
+def _said(answer: Request | Generation) -> dict[str, Any]:
+    return {k: getattr(answer, k) for k in ("output_ids", "logprobs", "weight_version", "text")}
 
 
 @contextlib.contextmanager
 def steady_traffic(run: Run, fleet: Fleet, deadline: float = 120.0) -> Iterator[Traffic]:
     """Keep requests coming until the block ends. Records a ``Baseline``, and what was ``Sent``."""
     run.step("taking a baseline")
-    engines = describe_engines(run, fleet)
     traffic = Traffic(run, fleet, deadline)
-    run.see(Baseline(engines, traffic._baseline, deadline))
+    run.see(Baseline(traffic._engines, traffic._baseline, deadline))
     lanes = [in_background(traffic._lane) for _ in range(_LANES)]
     try:
         traffic.await_ended(_LANES)
@@ -174,36 +168,25 @@ def steady_traffic(run: Run, fleet: Fleet, deadline: float = 120.0) -> Iterator[
         run.see(traffic.sent())
 
 
-def answers_right(before: Baseline, sent: Sent, scores: Scores) -> Finding:
+def answers_right(sent: Sent, review: Review) -> Finding:
     """Each answer alone must agree with the reference: one wrong among many right is a failure."""
     if not (answers := sent.answered):
         return Finding(False, "no request was answered")
-    known = {(score.prompt, score.output_ids): score.logprobs for score in scores.reference}
-    float32 = in_float32(before.engines)
-    every_gap, wrong = [], []
     for answer in answers:
-        if len(ids := answer.output_ids or ()) != TOKENS:
-            wrong.append((answer, f"{len(ids)} tokens, not {TOKENS}"))
-            continue
-        found = gaps([answer.logprobs], [known[answer.prompt, ids]])
-        every_gap += found
-        if not (finding := agreement(found, float32)).ok:
-            wrong.append((answer, finding.summary))
-    if wrong:
-        first, why = wrong[0]
-        summary = (
-            f"{len(wrong)} of {len(answers)} answers are wrong; "
-            f"the first, sent in '{first.phase}': {why}"
-        )
-        return Finding(False, summary, {"answers": len(answers), "wrong": len(wrong)})
-    overall = agreement(every_gap, float32)
-    summary = f"{len(answers)} answers match the reference: {overall.summary}"
-    return Finding(True, summary, {"answers": len(answers), **overall.details})
+        if (count := len(answer.output_ids or ())) != TOKENS:
+            return Finding(False, f"an answer in '{answer.phase}' has {count} tokens, not {TOKENS}")
+    found = replies_right(review)
+    summary = f"{len(answers)} answers match the reference: " if found.ok else ""
+    first = next((fault.answer for fault in review.faults), None)
+    phase = "" if first is None else f"; it was sent in '{answers[first].phase}'"
+    return Finding(
+        found.ok, summary + found.summary + phase, {"answers": len(answers), **found.details}
+    )
 
 
 def same_answers(before: Baseline, after: Sequence[Generation]) -> Finding:
     """Compare logprobs as far as the tokens agree. Only rounding may part them, at a near tie."""
-    found, float32 = [], in_float32(before.engines)
+    found, float32 = [], dtype_of(before.engines) == "float32"
     for old, new in zip(before.baseline, after, strict=True):
         same = [a == b for a, b in zip(old.output_ids, new.output_ids, strict=True)]
         if float32 and not all(same):

@@ -15,9 +15,12 @@ from splitrig.flows._builtin import (
     gpu_hygiene,
     refusal_probe,
 )
+from splitrig.flows._checks.faults import FLOAT32_WORST_GAP
+from splitrig.flows._checks.oracle import Review
+from splitrig.flows._checks.probes import ROUNDED_MEAN_GAP, agreement, gaps
 from splitrig.flows._core import shared_checks
 from splitrig.flows._core.discovery import built_in_flows
-from splitrig.flows._core.evidence import judge, key_of, wanted_by
+from splitrig.flows._core.evidence import Finding, judge, key_of, wanted_by
 from splitrig.flows._record.events import Event, Expect, Judged, Seen, Start, of_kind
 
 _NESTED: dict[type, str] = {
@@ -62,10 +65,47 @@ def _values(kind: type, old: dict[str, Any]) -> Iterator[dict[str, Any]]:
     elif kind is _weight_checks.Checkpoints:
         if found := old.get("checkpoints"):
             yield {"hosts": {"": found["local"]} if "local" in found else None, **found}
+    elif kind is Review:
+        if "reference" in old:
+            yield _review(_scored(old), _in_float32(old))
+    elif kind is _weight_checks.Served:
+        if right := old.get("reference_after"):
+            served = [probe["logprobs"] for probe in old["probes_after"]]
+            yield {"review": _review([(served, right["last"])], float32=False), **old}
     elif kind is shared_checks.Link and (link := old.get("link")):
         yield {"sender": link["from"], "receiver": link["to"], **link}
     else:
         yield {"limit": old.get("deadline"), "kv_bytes": 1, **old}
+
+
+def _in_float32(old: dict[str, Any]) -> bool:
+    return all(engine["dtype"] in ("float32", "float") for engine in old["engines"].values())
+
+
+def _scored(old: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """What was judged together, beside the reference's: all probes, or each answer of traffic."""
+    if "probes" in old:
+        return [([probe["logprobs"] for probe in old["probes"]], old["reference"])]
+    right = {(s["prompt"], *s["output_ids"]): s["logprobs"] for s in old["reference"]}
+    answers = (request for request in old["requests"] if request.get("output_ids") is not None)
+    return [([a["logprobs"]], [right.get((a["prompt"], *a["output_ids"]), [])]) for a in answers]
+
+
+def _review(groups: Sequence[tuple[Any, Any]], float32: bool) -> dict[str, Any]:
+    """By the limits of that time, and from logprobs alone."""
+    faults, found = [], []
+    for number, group in enumerate(groups):
+        try:
+            own = gaps(*([[*map(float, row)] for row in rows] for rows in group))
+            finding = agreement(own, float32)
+        except ValueError as error:
+            own, finding = [], Finding(False, str(error))
+        found.append(own)
+        faults += (
+            [] if finding.ok else [{"kind": "logprob", "text": finding.summary, "answer": number}]
+        )
+    limits = {"worst": FLOAT32_WORST_GAP} if float32 else {"worst": "inf", "mean": ROUNDED_MEAN_GAP}
+    return {"faults": faults, "limits": limits, "gaps": found}
 
 
 def _with_nans(value: Any, among_logprobs: bool = False) -> Any:

@@ -35,6 +35,7 @@ class Run:
         self.work = job.work  # for large files; removed when the run passes
         self._record, self._rig, self._model = record, rig, model
         self._room = _EVIDENCE_BYTES
+        self._plans: list[FleetPlan] = []
 
     @property
     def model(self) -> Path:
@@ -53,6 +54,13 @@ class Run:
         if self.job._flow.fleet is None:
             raise self._undeclared("has no fleet", "fleet={}")
         return self._rig.plan(self.spec, on=self.placement)
+
+    def plan_for(self, spec: FleetSpec) -> FleetPlan:
+        """Another fleet, to run in place of the flow's own. ``UnfitError`` if it cannot here."""
+        for engine in (engine for plan in (self.plan, *self._plans) for engine in plan.engines):
+            self.placement.give_back(engine)
+        self._plans.append(self._rig.plan(spec, on=self.placement))
+        return self._plans[-1]
 
     @contextlib.contextmanager
     def fleet(self, plan: FleetPlan | None = None) -> Iterator[Fleet]:

@@ -56,12 +56,13 @@ class Engine(ABC):
     simulated = False  # marks what is recorded; nothing is decided by it
     request_seconds = 15  # in which a short request ends, even on a busy host
     policy = "torch"  # what the built-in trainer can train against it
+    whole_api = True  # it has every route and sampling option, so its conformance can be tested
     elastic_devices: tuple[str, ...] = ("cuda",)  # where it has elastic expert parallelism
 
     # An engine that serves no Hub model brings its own: it writes the checkpoint, gives the right
-    # logprobs for (checkpoint, input ids, output ids, temperature), and sets problems to solve.
+    # logits after the last so many of some tokens, which are bytes, and sets problems to solve.
     write_model: Callable[[Path], object] | None = None
-    logprobs: Callable[[Path, Sequence[int], Sequence[int], float], list[float]] | None = None
+    logits: Callable[[Path, Sequence[int], int], list[list[float]]] | None = None
     problems: Callable[[int], list[tuple[str, str]]] | None = None
 
     @abstractmethod
@@ -92,6 +93,10 @@ class Engine(ABC):
     def _plan_router(
         self, spec: FleetSpec, host: Host, port: int, engines: Sequence[ProcessPlan]
     ) -> ProcessPlan: ...
+
+    @abstractmethod
+    def unsplit(self, plan: ProcessPlan) -> ProcessPlan:
+        """An engine's plan, changed to serve whole requests alone."""
 
     @abstractmethod
     def _adapt(self, plan: ProcessPlan, host: Host) -> ProcessPlan:

@@ -125,6 +125,7 @@ class Rig:
             environ=self._environ,
             listener=self._listener,
             guardian=self._guardian,
+            survey=self._survey,
             templates=self._templates if share else None,
         )
         with placement_of(spec).reserved(order) as placement:

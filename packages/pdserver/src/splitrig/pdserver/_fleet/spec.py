@@ -54,6 +54,7 @@ class FleetSpec:
     start_timeout: float = 900.0
     ray_address: str | None = None  # the engines run on this cluster; the router stays here
     spread: bool = False  # prefill and decode on different nodes of it
+    overlap: bool | None = None  # SGLang's overlap scheduler; by default on for a GPU only
 
     def __post_init__(self) -> None:
         for entry in fields(self):

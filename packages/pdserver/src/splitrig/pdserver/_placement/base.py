@@ -44,6 +44,7 @@ class Order:
     environ: Mapping[str, str]
     listener: Listener
     guardian: Guardian
+    survey: Callable[[FleetSpec], Host] | None = None  # for a later fleet with another spec
     logs: Path | None = None
     plugins: Sequence[Plugin] = ()
     shared: Path | None = None

@@ -29,14 +29,26 @@ class Local(Placement):
         self._preloading = threading.Lock()
         self._taken: dict[str, Sequence[Device]] = {}  # by engine
         if found := order.host:
-            plugins = (*FLEET_PLUGINS, *order.plugins)
-            self.host = dataclasses.replace(
-                found,
-                scratch=str(self.lease.scratch()),
-                overlay=str(self._templates.overlay(plugins)) if found.install.foreign else None,
-                plugins=plugins,
-                inherited=order.environ,
-            )
+            self.host = self._settled(found)
+
+    def _settled(self, found: Host) -> Host:
+        plugins = (*FLEET_PLUGINS, *self._order.plugins)
+        return dataclasses.replace(
+            found,
+            scratch=str(self.lease.scratch()),
+            overlay=str(self._templates.overlay(plugins)) if found.install.foreign else None,
+            plugins=plugins,
+            inherited=self._order.environ,
+        )
+
+    def _host_for(self, spec: FleetSpec) -> Host:
+        """A later fleet may have another SGLang or transfer backend than the first."""
+        order = self._order
+        if order.survey is None or (found := order.survey(spec)) is order.host:
+            return self.host
+        for problem in found.problems:
+            raise UnfitError(problem)
+        return self._settled(found)
 
     @classmethod
     @contextlib.contextmanager
@@ -56,6 +68,7 @@ class Local(Placement):
         return engine_of(spec)._survey(spec, environ, None)
 
     def plan_engine(self, spec: FleetSpec, name: str, role: Role) -> ProcessPlan:
+        host = self._host_for(spec)
         count, taken = engine_gpus(spec, role), [g for own in self._taken.values() for g in own]
         free = [gpu for r in ENGINE_ROLES for gpu in self.gpus.get(r, ()) if gpu not in taken]
         if count > len(free):
@@ -64,7 +77,7 @@ class Local(Placement):
                 "raise spare_gpus"
             )
         port, self._taken[name] = self.take_ports(ENGINE_PORTS), free[:count]
-        return engine_of(spec)._plan_engine(spec, self.host, name, role, port, free[:count])
+        return engine_of(spec)._plan_engine(spec, host, name, role, port, free[:count])
 
     def plan_router(self, spec: FleetSpec, engines: Sequence[ProcessPlan]) -> ProcessPlan:
         return engine_of(spec)._plan_router(spec, self.host, self.take_ports(ROUTER_PORTS), engines)

@@ -66,6 +66,7 @@ def plots(events: Sequence[Event]) -> list[Plot]:
         _plot("Loss", "", "step", "marked", {"": losses}),
         _deltas(events),
         _requests(events),
+        _gaps(events),
     ]
     return [plot for plot in found if plot]
 
@@ -108,6 +109,21 @@ def _requests(events: Sequence[Event]) -> Plot | None:
     return _plot("Request time", "s, by when it was sent", "", "dots", series, events[-1].t)
 
 
+def _gaps(events: Sequence[Event]) -> Plot | None:
+    """Of the answers that are furthest from the reference. A gap that is no number is left out."""
+    found = last_seen(events).get("gaps", ())
+    named = (
+        found if isinstance(found, dict) else {f"answer {n}": own for n, own in enumerate(found)}
+    )
+    series: dict[str, list[Point]] = {
+        name: [(at, gap) for at, gap in enumerate(own) if not isinstance(gap, str)]
+        for name, own in named.items()
+    }
+    worst = sorted(series, key=lambda name: -max((gap for _, gap in series[name]), default=0))
+    shown = {name: series[name] for name in worst[:_COLOURS]}
+    return _plot("Logprob gap", "nats from the reference", "output token", "marked", shown)
+
+
 def _peaks(points: list[Point]) -> list[Point]:
     """At most ``_MOST_POINTS``: the highest of each stretch."""
     stride = math.ceil(len(points) / _MOST_POINTS)
@@ -136,7 +152,10 @@ def _plot(
     if seconds:
         x_ticks = time_ticks(seconds, 6)
     else:
-        x_ticks = [(100 * (x - left) / width, f"{x:g}") for x in xs[:: math.ceil(len(xs) / 8)]]
+        marks = sorted(set(xs))
+        x_ticks = [
+            (100 * (x - left) / width, f"{x:g}") for x in marks[:: math.ceil(len(marks) / 8)]
+        ]
 
     def place(x: float, y: float) -> tuple[float, float, str]:
         return 100 * (x - left) / width, 100 * (last - y / step) / (last - first), f"{y:.3g}"

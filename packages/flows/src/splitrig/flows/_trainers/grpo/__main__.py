@@ -4,12 +4,12 @@ import argparse
 import math
 import signal
 import sys
+import time
 from pathlib import Path
 
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._assets.models import prepare_model
 from splitrig.flows._assets.prompts import read_prompts
-from splitrig.flows._checks.forward import wait_for
 from splitrig.flows._trainers.grpo.fleet import Fleet
 from splitrig.flows._trainers.grpo.loop import Loop
 from splitrig.flows._trainers.grpo.policy import Policy, SimPolicy
@@ -64,7 +64,8 @@ def train(args: argparse.Namespace) -> None:
         _policy(args, base), base, fleet, args.export_dir, args.events, args.max_new_tokens
     )
     batches = trainer.plan(prompts, args.rollouts, args.seed)
-    wait_for(args.go)
+    while args.go and not args.go.exists():  # its owner creates the file, or ends the process
+        time.sleep(0.05)
     trainer.run(batches)
 
 

@@ -84,6 +84,9 @@ class Sglang(Engine):
     ) -> ProcessPlan:
         return self._adapt(argv.plan_router(spec, host, port, engines), host)
 
+    def unsplit(self, plan: ProcessPlan) -> ProcessPlan:
+        return argv.unsplit(plan)
+
     def _adapt(self, plan: ProcessPlan, host: Host) -> ProcessPlan:
         return plan
 

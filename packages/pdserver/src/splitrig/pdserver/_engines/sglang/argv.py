@@ -27,7 +27,6 @@ FATAL = (
 _CPU_ARGS = (
     *("--device", "cpu", "--dtype", "float32", "--max-total-tokens", "8192"),
     *("--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
-    "--disable-overlap-schedule",
     "--sleep-on-idle",  # or an idle scheduler spins a core
 )
 _CPU_DECODE_ARGS = ("--disaggregation-decode-retraction-backup", "cpu_tensor")  # needs no CUDA
@@ -64,7 +63,7 @@ def engine_env(spec: FleetSpec, host: Host, gpus: Sequence[Device]) -> dict[str,
         env[FORK_VARIABLE] = "1"
     if is_loopback(host.address):
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
-        if host.backend == "nixl" and host.fabric is None:
+        if host.fabric is None:  # whatever the backend, so that both fork from one import
             defaults["UCX_NET_DEVICES"] = "lo"
     env.update({name: value for name, value in defaults.items() if name not in host.inherited})
     return env
@@ -112,6 +111,8 @@ def plan_engine(
         args += [*_CPU_ARGS, *(_CPU_DECODE_ARGS if role == "decode" else ())]
     else:
         args += _CUDA_ARGS
+    if not (spec.device != "cpu" if spec.overlap is None else spec.overlap):
+        args.append("--disable-overlap-schedule")
     if host.fork:  # it sleeps, then fakes a transfer; the fleet passes a real token instead
         args.append("--skip-server-warmup")
     server = plan_server(spec, host, host.address, port, gpus, args, "--disaggregation-ib-device")
@@ -123,6 +124,15 @@ def plan_engine(
         role=role,
         bootstrap_port=port + _BOOTSTRAP if role == "prefill" else None,
     )
+
+
+def unsplit(plan: ProcessPlan) -> ProcessPlan:
+    argv, dropping = [], False
+    for word in plan.argv:
+        if word.startswith("--"):
+            dropping = word.startswith(("--disaggregation-", "--load-balance-method"))
+        argv += [] if dropping else [word]
+    return replace(plan, name="unsplit", role="unsplit", argv=tuple(argv), bootstrap_port=None)
 
 
 def plan_router(

@@ -10,6 +10,7 @@ import functools
 import importlib
 import multiprocessing
 import os
+import pkgutil
 import sys
 import time
 from pathlib import Path
@@ -63,26 +64,35 @@ def _send_indices_as_arrays(_result: None, sender: Any, *_args: Any, **_kwargs: 
     sender.supports_host_tensor_indices = False
 
 
-def _register_kv_as_host_memory(manager: Any) -> None:
-    # SGLang tells NIXL that every KV buffer is video memory.
-    manager.agent.nixl_mems["VRAM"] = manager.agent.nixl_mems["DRAM"]
-
-
-def _let_nixl_sleep(*_args: Any, **_kwargs: Any) -> None:
-    """Its Python API fixes the progress thread's timeout at 0, which spins a core an engine."""
-    bindings = importlib.import_module("nixl._api").nixlBind
-    create = bindings.nixlAgent
+def _fit_nixl_to_a_cpu(*_args: Any, **_kwargs: Any) -> None:
+    api = importlib.import_module("nixl._api")
+    create, initialise = api.nixlBind.nixlAgent, api.nixl_agent.__init__
 
     def create_sleepy(name: str, config: Any) -> Any:
+        # The Python API fixes the progress thread's timeout at 0, which spins a core an engine.
         config.pthrDelay = _NIXL_MICROSECONDS
         return create(name, config)
 
-    bindings.nixlAgent = create_sleepy
+    def initialise_for_host_memory(agent: Any, *args: Any, **options: Any) -> None:
+        # SGLang tells NIXL that every KV buffer is video memory.
+        initialise(agent, *args, **options)
+        agent.nixl_mems["VRAM"] = agent.nixl_mems["DRAM"]
+
+    api.nixlBind.nixlAgent, api.nixl_agent.__init__ = create_sleepy, initialise_for_host_memory
 
 
 def _rest(*_args: Any, **_kwargs: Any) -> None:
     # A scheduler that awaits a transfer spins, on a core that the other engine needs to make it.
     time.sleep(_REST_SECONDS)
+
+
+def _send_early_without_event(send: Any, scheduler: Any, *args: Any, **options: Any) -> Any:
+    # Under overlap it records a CUDA event. On a CPU, the pass that it would await has ended.
+    overlap, scheduler.enable_overlap = scheduler.enable_overlap, False
+    try:
+        return send(scheduler, *args, **options)
+    finally:
+        scheduler.enable_overlap = overlap
 
 
 def _load_once(load: Any, name: str, *args: Any, **options: Any) -> Any:
@@ -116,11 +126,16 @@ def register() -> None:
     hooks: dict[str, tuple[Any, Any]] = {}
     if _on_cpu():
         mooncake, nixl = "disaggregation.mooncake.conn", "disaggregation.nixl.conn.NixlKVManager"
+        scheduler = "managers.scheduler.Scheduler"
         hooks = {
             f"{mooncake}.MooncakeKVSender.__init__": (_send_indices_as_arrays, HookType.AFTER),
-            f"{nixl}.__init__": (_let_nixl_sleep, HookType.BEFORE),
-            f"{nixl}.register_buffer_to_engine": (_register_kv_as_host_memory, HookType.BEFORE),
-            "managers.scheduler.Scheduler.on_idle": (_rest, HookType.AFTER),
+            f"{nixl}.__init__": (_fit_nixl_to_a_cpu, HookType.BEFORE),
+            f"{scheduler}.on_idle": (_rest, HookType.AFTER),
+            f"{scheduler}._record_scheduler_state_for_paused_engine": (_rest, HookType.AFTER),
+            f"{scheduler}.maybe_send_cached_prefix_chunk": (
+                _send_early_without_event,
+                HookType.AROUND,
+            ),
         }
     if os.environ.get(FORK_VARIABLE):
         hooks["entrypoints.engine._set_envs_and_config"] = (_fork_workers, HookType.AFTER)
@@ -131,4 +146,6 @@ def register() -> None:
             HookType.REPLACE,
         )
     for target, (hook, when) in hooks.items():
-        HookRegistry.register(f"sglang.srt.{target}", hook, when)
+        owner, _, name = f"sglang.srt.{target}".rpartition(".")
+        if hasattr(pkgutil.resolve_name(owner), name):  # a release that lacks it needs no cure
+            HookRegistry.register(f"{owner}.{name}", hook, when)

@@ -69,7 +69,9 @@ def choose_launch(spec: FleetSpec, install: Install) -> tuple[bool, str]:
         return False, "stock, as asked"
     if spec.device != "cpu":
         return False, "stock: importing SGLang starts the CUDA driver, which a fork cannot use"
-    shown = install.release.forks and install.version == install.release.version
-    if spec.launch == "auto" and (not shown or install.source or install.commit):
+    # A checkout of such a release forks too: the import refuses to if it has started a thread.
+    own = install.version == install.release.version or install.source or install.commit
+    shown = install.release.forks and own
+    if spec.launch == "auto" and not shown:
         return False, "stock: fast launch has not been shown to give the same tokens on this SGLang"
     return True, "fast: engines fork from one process that has imported SGLang"

@@ -20,10 +20,11 @@ from splitrig.pdserver._fleet.spec import FleetSpec
 class Sim(Sglang):
     simulated = True
     request_seconds = 3
+    whole_api = False
     policy = "sim"
     elastic_devices = ("cuda", "cpu")
     write_model = staticmethod(model.write_model)
-    logprobs = staticmethod(model.logprobs)
+    logits = staticmethod(model.logits)
     problems = staticmethod(model.problems)
 
     def lacks(self, spec: FleetSpec, gpus: Sequence[Device], memory: float) -> list[str]:

@@ -88,6 +88,16 @@ def logprobs(
     return result
 
 
+def logits(model_path: Path, ids: Sequence[int], count: int) -> list[list[float]]:
+    """For the byte after each of the last ``count`` of ``ids``; the others are the prompt."""
+    weights, prompt = fingerprint(tensor_checksums(model_path)), len(ids) - count + 1
+    states = [kv_cache(weights, ids[:prompt])]
+    for token in ids[prompt:]:
+        states.append(advance(states[-1], weights, token))
+    rows = (dict(zip(_ALPHABET, distribution(state, 1), strict=True)) for state in states)
+    return [[row.get(token, -math.inf) for token in range(256)] for row in rows]
+
+
 def encode(text: str) -> list[int]:
     return list(text.encode(errors="replace"))
 

@@ -1,0 +1,225 @@
+"""An SGLang plugin: what a scheduler holds and has met, on a route of its own.
+
+It also takes the luck out of timing. A request's id may ask that it be aborted when it is found in
+some queue, or that the scheduler go slowly while it is there. Real clients can cause both.
+
+This file runs in the engines' interpreter, which may lack splitrig. It does nothing unless its
+variable is set.
+"""
+
+import contextlib
+import functools
+import operator
+import os
+import pkgutil
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+VARIABLE = "SPLITRIG_CENSUS"
+ROUTE = "/splitrig_census"
+
+_MESSAGES = "sglang.srt.managers.io_struct"
+_SLOW_SECONDS = 0.04  # a step
+_SLOW_STEPS = 3  # for a request that waits; one at work is slow until a pause
+_AT_WORK = ("prefill.chunked", "decode.running")
+_TOKENS_BEFORE_ABORT = 3
+_QUEUES = {  # each by the names that it has had in SGLang's releases
+    "prefill": {
+        "grammar": "grammar_manager.grammar_queue",
+        "bootstrap": "disagg_prefill_bootstrap_queue.queue",
+        "waiting": "waiting_queue",
+        "chunked": "chunked_req",
+        "sending": "disagg_prefill_inflight_queue disagg_prefill_transfer_queue",
+    },
+    "decode": {
+        "grammar": "grammar_manager.grammar_queue",
+        "prealloc": "disagg_decode_prealloc_queue.queue",
+        "transfer": "disagg_decode_transfer_queue.queue",
+        "waiting": "waiting_queue",
+        "running": "running_batch.reqs",
+        "retracted": "disagg_decode_prealloc_queue.retracted_queue",
+        "held": "disagg_decode_prealloc_queue.held_rebootstrap_reqs",
+    },
+}
+QUEUES = tuple(f"{role}.{name}" for role, own in _QUEUES.items() for name in own if name != "held")
+
+_met: Counter[str] = Counter()
+_aborted: dict[str, int] = {}  # with the tokens that each had
+_resumed: set[str] = set()  # after a pause; these are no longer slow
+_slowed: Counter[tuple[str, str]] = Counter()
+_decoded: set[str] = set()
+_errors: set[str] = set()
+
+
+def request_id(name: str, abort_in: str | None, slow_in: list[str]) -> str:
+    """None is the prefix of another, as SGLang aborts by prefix."""
+    orders = [*([f"abort={abort_in}"] if abort_in else []), *(f"slow={queue}" for queue in slow_in)]
+    return "".join(f"{part};" for part in (name, *orders))
+
+
+def _role(scheduler: Any) -> str:
+    return "prefill" if scheduler.disaggregation_mode.value == "prefill" else "decode"
+
+
+def _held(scheduler: Any) -> Iterator[tuple[str, Any]]:
+    """Each request, with its queue. An unsplit engine lacks some queues."""
+    role = _role(scheduler)
+    for name, paths in _QUEUES[role].items():
+        found: Any = []
+        for path in paths.split():
+            with contextlib.suppress(AttributeError):
+                found = operator.attrgetter(path)(scheduler) or []
+        for entry in found if hasattr(found, "__iter__") else [found]:
+            yield f"{role}.{name}", getattr(entry, "req", entry)
+
+
+def _abort_those_in(scheduler: Any, only: str | None) -> None:
+    for queue, request in list(_held(scheduler)):
+        due = queue != "decode.running" or len(request.output_ids) >= _TOKENS_BEFORE_ABORT
+        asked = f";abort={queue};" in request.rid and request.rid not in _aborted
+        if asked and due and only in (None, queue) and not request.finished():
+            _aborted[request.rid] = len(request.output_ids)
+            _met[f"abort in {queue}"] += 1
+            scheduler.abort_request(sys.modules[_MESSAGES].AbortReq(rid=request.rid))
+
+
+def _after_intake(_result: Any, scheduler: Any, *_args: Any, **_options: Any) -> None:
+    # Not guarded: whatever an abort raises is SGLang's, and must end the engine as it would.
+    _abort_those_in(scheduler, None)
+    slow = {(queue, r.rid) for queue, r in _held(scheduler) if f";slow={queue};" in r.rid}
+    _slowed.update(entry for entry in slow if entry[0] not in _AT_WORK)
+    if any(rid not in _resumed and _slowed[queue, rid] <= _SLOW_STEPS for queue, rid in slow):
+        time.sleep(_SLOW_SECONDS)
+
+
+def _before_sends_are_polled(scheduler: Any, *_args: Any, **_options: Any) -> None:
+    # Over loopback, a transfer may be done before the next intake.
+    _abort_those_in(scheduler, "prefill.sending")
+
+
+def _guarded(hook: Callable[..., None]) -> Callable[..., None]:
+    """A fork may have renamed what is read here. That must cost a trigger, and not the engine."""
+
+    @functools.wraps(hook)
+    def call(*args: Any, **options: Any) -> None:
+        try:
+            hook(*args, **options)
+        except Exception as error:
+            _errors.add(f"{hook.__name__.strip('_')}: {error!r}")
+
+    return call
+
+
+@_guarded
+def _count_batch(scheduler: Any, batch: Any, *_args: Any, **_options: Any) -> None:
+    role, requests = _role(scheduler), batch.reqs
+    if not requests:
+        return
+    options = {(r.sampling_params.temperature, r.return_logprob) for r in requests}
+    facts = {
+        f"{role} step": True,
+        f"{role} batch": len(requests) > 1,
+        f"mixed {role} batch": len(options) > 1,
+    }
+    if role == "prefill":
+        scored = [r for r in requests if 0 <= r.logprob_start_len < len(r.origin_input_ids) - 1]
+        facts["chunked prompt"] = scheduler.chunked_req is not None
+        facts["prompt logprobs in one batch"] = len(scored) > 1
+        facts["prefix hit on prefill"] = any(r.cached_tokens for r in requests)
+        facts["prefix hit on decode"] = any(r.disagg_decode_prefix_len for r in requests)
+    else:
+        new = {r.rid for r in requests} - _decoded
+        _decoded.update(new)
+        facts["first tokens in one batch"] = len(new) > 1
+    _met.update(fact for fact, holds in facts.items() if holds)
+
+
+@_guarded
+def _count_gaps(*args: Any, **options: Any) -> None:
+    """Either backend takes the pages to read, and then those to write, as arrays."""
+    source, target, *_ = (arg for arg in (*args, *options.values()) if hasattr(arg, "ndim"))
+    for a, b, c, d in zip(source, source[1:], target, target[1:], strict=False):
+        if (b - a == 1) != (d - c == 1):
+            _met[f"gap in {'decode' if b - a == 1 else 'prefill'}'s pages alone"] += 1
+
+
+@_guarded
+def _note_resumed(scheduler: Any, *_args: Any, **_options: Any) -> None:
+    _resumed.update(request.rid for _, request in _held(scheduler))
+
+
+@_guarded
+def _erase_kv(flushed: bool, scheduler: Any, *_args: Any, **_options: Any) -> None:
+    """Or what a prompt left in the pool could stand in for its transfer when it is sent again."""
+    pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
+    for buffer in (*pool.k_buffer, *pool.v_buffer) if flushed else ():
+        buffer.zero_()
+
+
+@_guarded
+def _take(scheduler: Any, census: dict[str, Any]) -> None:
+    census["held"] = [(queue, r.rid, len(r.output_ids)) for queue, r in _held(scheduler)]
+    census["longest_prompt"] = scheduler.max_req_input_len
+    census["idle"] = scheduler.is_fully_idle()
+    split = scheduler.disaggregation_mode.value != "null"
+    slots = scheduler.req_to_metadata_buffer_idx_allocator if split else None
+    census["lost_slots"] = slots.size - slots.available_size() if slots else 0
+
+
+def _answer(usual: Callable[..., Any], scheduler: Any, message: Any) -> Any:
+    if message.rid != ROUTE:
+        return usual(scheduler, message)
+    census: dict[str, Any] = {"met": dict(_met), "aborted": dict(_aborted)}
+    _take(scheduler, census)
+    census["errors"] = sorted(_errors)
+    return sys.modules[_MESSAGES].GetInternalStateReqOutput(internal_state=census)
+
+
+def _add_route(*_args: Any, **_options: Any) -> None:
+    """It asks the schedulers as ``/server_info`` does, so it follows any pause, at less cost."""
+    server = sys.modules["sglang.srt.entrypoints.http_server"]
+
+    async def ask() -> Any:
+        manager = server._global_state.tokenizer_manager
+        manager.auto_create_handle_loop()
+        message = sys.modules[_MESSAGES].GetInternalStateReq(rid=ROUTE)
+        return [r.internal_state for r in await manager.get_internal_state_communicator(message)]
+
+    server.app.add_api_route(ROUTE, ask)
+
+
+def register() -> None:
+    """The ``sglang.srt.plugins`` entry point."""
+    if not os.environ.get(VARIABLE):
+        return
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    scheduler = "managers.scheduler.Scheduler"
+    hooks: dict[str, tuple[Callable[..., Any], Any]] = {
+        f"{scheduler}.ingest_requests": (_after_intake, HookType.AFTER),
+        f"{scheduler}.process_disagg_prefill_inflight_queue": (
+            _before_sends_are_polled,
+            HookType.BEFORE,
+        ),
+        f"{scheduler}.run_batch": (_count_batch, HookType.BEFORE),
+        f"{scheduler}.continue_generation": (_note_resumed, HookType.BEFORE),
+        f"{scheduler}.flush_cache": (_erase_kv, HookType.AFTER),
+        f"{scheduler}.process_disagg_prefill_transfer_queue": (
+            _before_sends_are_polled,
+            HookType.BEFORE,
+        ),
+        f"{scheduler}.get_internal_state": (_answer, HookType.AROUND),
+        "entrypoints.http_server.launch_server": (_add_route, HookType.BEFORE),
+        "disaggregation.mooncake.conn.MooncakeKVManager.send_kvcache": (
+            _count_gaps,
+            HookType.BEFORE,
+        ),
+        "disaggregation.nixl.conn.NixlKVManager.send_kvcache": (_count_gaps, HookType.BEFORE),
+    }
+    for target, (hook, when) in hooks.items():
+        owner, _, name = f"sglang.srt.{target}".rpartition(".")
+        if hasattr(pkgutil.resolve_name(owner), name):
+            HookRegistry.register(f"{owner}.{name}", hook, when)

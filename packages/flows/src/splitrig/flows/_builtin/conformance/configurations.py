@@ -1,0 +1,124 @@
+"""The fleets that scenarios run on. Their limits are so low that boundaries are met at once."""
+
+import dataclasses
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from splitrig.flows._builtin.conformance import census
+from splitrig.pdserver import FleetSpec
+
+RUNNING = 6  # requests at once
+ADMIN_KEY = secrets.token_hex(16)  # without one, SGLang 1.0 refuses pauses and updates
+ROUTER_ARGS = ("--disable-retries", "--disable-circuit-breaker")  # either would hide errors
+
+_KV = ("lengths", "prefixes")
+_TRANSFER = (*_KV, "batches", "fragments", "aborts")
+
+
+@dataclass(frozen=True)
+class Configuration:
+    name: str
+    scenarios: Sequence[str] | None = None  # None: all of them
+    but: Sequence[str] = ()
+    prefill_cache: bool = True
+    decode_cache: bool = False
+    page: int = 16
+    chunk: int = 64
+    prefill_pool: int = 2048  # tokens
+    decode_pool: int = 640
+    fields: Mapping[str, Any] = field(default_factory=dict)  # of its FleetSpec
+    other_backend: bool = False  # than the run's own
+    experts: bool = False  # it serves the tiny mixture of experts
+    thorough: bool = False
+    cannot: str = ""  # why no CPU fleet can run it
+
+    def runs(self, scenario: str) -> bool:
+        return scenario not in self.but and (self.scenarios is None or scenario in self.scenarios)
+
+    def spec(self, base: FleetSpec, model: Path) -> FleetSpec:
+        """The user's own arguments come last, and so win."""
+        both = [
+            *("--page-size", str(self.page), "--chunked-prefill-size", str(self.chunk)),
+            *("--max-running-requests", str(RUNNING), "--constrained-json-disable-any-whitespace"),
+        ]
+        prefill = [*both, "--max-total-tokens", str(self.prefill_pool)]
+        prefill += [] if self.prefill_cache else ["--disable-radix-cache"]
+        decode = [
+            *both,
+            "--max-total-tokens",
+            str(self.decode_pool),
+            "--num-reserved-decode-tokens",
+            "4",
+        ]
+        decode += ["--disaggregation-decode-enable-radix-cache"] if self.decode_cache else []
+        fields = {**self.fields, "model": model}
+        for key, own in (("prefill_args", prefill), ("decode_args", decode)):
+            fields[key] = [*own, *fields.get(key, ()), *getattr(base, key)]
+        return dataclasses.replace(base, **fields)
+
+
+def engine_env() -> dict[str, str]:
+    """The same for every configuration, so that all fork from one import of SGLang."""
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    return {
+        census.VARIABLE: "1",
+        "SGLANG_ADMIN_API_KEY": ADMIN_KEY,
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * 8),  # or no second rank starts
+        "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
+        # Seconds, which must stay below those after which a still fleet counts as hung.
+        "SGLANG_REQUEST_STATE_WAIT_TIMEOUT": "1",
+        "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": "4",
+        "TORCH_COMPILE_DISABLE": "1",  # each engine would take longer to compile than to serve
+    }
+
+
+CONFIGURATIONS = {
+    one.name: one
+    for one in (
+        Configuration("both_caches", decode_cache=True),
+        Configuration("overlap", but=("hang_ups", "too_long"), fields={"overlap": True}),
+        Configuration("other_backend", _TRANSFER, other_backend=True),
+        Configuration(
+            "decode_cache",
+            (*_KV, "too_long", "known_faults"),
+            prefill_cache=False,
+            decode_cache=True,
+            page=4,
+            prefill_pool=448,
+        ),
+        Configuration("tp_1_to_2", ["lengths"], fields={"decode_tp": 2}),
+        Configuration("tp_2_to_1", ["lengths"], fields={"prefill_tp": 2}),
+        *(
+            dataclasses.replace(one, thorough=True)
+            for one in (
+                Configuration("other_backend_caches", decode_cache=True, other_backend=True),
+                Configuration(
+                    "other_backend_1_to_2", _KV, fields={"decode_tp": 2}, other_backend=True
+                ),
+                Configuration(
+                    "other_backend_2_to_1", _KV, fields={"prefill_tp": 2}, other_backend=True
+                ),
+                Configuration("tp_1_to_2_caches", _KV, decode_cache=True, fields={"decode_tp": 2}),
+                Configuration("tp_2_to_2", _TRANSFER, fields={"prefill_tp": 2, "decode_tp": 2}),
+                Configuration("no_cache", _TRANSFER, prefill_cache=False),
+                Configuration("page_1", (*_TRANSFER, "retraction"), page=1),
+                Configuration("two_and_two", _KV, fields={"prefill": 2, "decode": 2}),
+                Configuration("experts", ("lengths", "batches"), experts=True),
+                Configuration("pipeline", _KV, fields={"prefill_args": ["--pp-size", "2"]}),
+                Configuration(
+                    "data_parallel", cannot="a CPU fleet with data parallelism dies as it starts"
+                ),
+                Configuration(
+                    "speculative", cannot="SGLang's speculative decoding needs GPU kernels"
+                ),
+                Configuration(
+                    "mini_router", (*_KV, "batches", "streaming"), fields={"router": "mini"}
+                ),
+            )
+        ),
+    )
+}

@@ -1,0 +1,96 @@
+"""Calls to all the engines of a fleet at once: their census, their pauses and their weights."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from splitrig.flows._builtin.conformance import census
+from splitrig.flows._builtin.conformance.configurations import ADMIN_KEY
+from splitrig.pdserver import Member
+
+_ANSWER_SECONDS = 120
+_HEADERS = {"Authorization": f"Bearer {ADMIN_KEY}"}
+
+
+class Broken(Exception):
+    """The fleet cannot go on with this round, nor be trusted with the next."""
+
+    def __init__(self, kind: str, text: str) -> None:
+        super().__init__(text)
+        self.kind = kind
+
+
+@dataclass
+class Census:
+    """Of all engines together."""
+
+    met: Counter[str] = field(default_factory=Counter)
+    aborted: dict[str, int] = field(default_factory=dict)  # by request id, the tokens that it had
+    held: dict[tuple[str, str], int] = field(default_factory=dict)  # the same, by queue and id
+    busy: list[str] = field(default_factory=list)
+    lost_slots: dict[str, int] = field(default_factory=dict)
+    longest_prompt: dict[str, int] = field(default_factory=dict)  # by role
+    errors: set[str] = field(default_factory=set)
+
+    @property
+    def steps(self) -> int:
+        return self.met["prefill step"] + self.met["decode step"]
+
+    def __str__(self) -> str:
+        queues = Counter(queue for queue, _ in self.held)
+        return (
+            ", ".join(f"{n} in {queue}" for queue, n in queues.items()) or "no request in a queue"
+        )
+
+
+class Engines:
+    def __init__(self, members: Sequence[Member], http: aiohttp.ClientSession) -> None:
+        self._members, self._http = members, http
+
+    async def tell(self, path: str, but: str = "", **body: object) -> None:
+        """All of them, ``but`` those of one role."""
+        await asyncio.gather(*(self._call(m, path, body) for m in self._members if m.role != but))
+
+    async def try_flush(self) -> None:
+        """Each may refuse."""
+        calls = (self._call(member, "/flush_cache", {}, fine=400) for member in self._members)
+        await asyncio.gather(*calls)
+
+    async def census(self) -> Census:
+        whole = Census()
+        replies = await asyncio.gather(*(self._call(m, census.ROUTE) for m in self._members))
+        for member, reply in zip(self._members, replies, strict=True):
+            for own in reply:
+                if "lost_slots" not in own:
+                    why = "; ".join(own.get("errors", ())) or f"see {member.log}"
+                    raise Broken(
+                        "no_census",
+                        f"splitrig's plugin cannot read the scheduler of {member.name}: {why}",
+                    )
+                whole.met.update(own["met"])
+                whole.aborted |= own["aborted"]
+                whole.held |= {(queue, rid): tokens for queue, rid, tokens in own["held"]}
+                whole.busy += [] if own["idle"] else [member.name]
+                whole.lost_slots |= {member.name: own["lost_slots"]} if own["lost_slots"] else {}
+                whole.longest_prompt[member.role] = own["longest_prompt"]
+                whole.errors.update(own["errors"])
+        return whole
+
+    async def _call(self, member: Member, path: str, body: object = None, fine: int = 200) -> Any:
+        method, call = "GET" if body is None else "POST", f"{path} of {member.name}"
+        try:
+            async with (
+                asyncio.timeout(_ANSWER_SECONDS),
+                self._http.request(method, member.url + path, json=body, headers=_HEADERS) as reply,
+            ):
+                if reply.status not in (200, fine):
+                    raise Broken("refused", f"{call} gave {reply.status} {await reply.text():.300}")
+                return await (reply.json() if body is None else reply.read())
+        except TimeoutError:
+            raise Broken("stuck", f"{call} got no answer in {_ANSWER_SECONDS} s") from None
+        except aiohttp.ClientError as error:
+            raise Broken("refused", f"{call} failed: {error!r}") from None

@@ -1,0 +1,177 @@
+"""``pd_conformance``: its flags, and the order of its work."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from splitrig.envhelpers import InputError
+from splitrig.flows import Part, Run, flow
+from splitrig.flows._builtin.conformance import census
+from splitrig.flows._builtin.conformance.configurations import (
+    CONFIGURATIONS,
+    ROUTER_ARGS,
+    Configuration,
+    engine_env,
+)
+from splitrig.flows._builtin.conformance.replay import Replay, read_replay
+from splitrig.flows._builtin.conformance.results import Results, configurations, scenario_check
+from splitrig.flows._builtin.conformance.scenarios import FUZZ, KNOWN_FAULTS, SCENARIOS
+from splitrig.flows._builtin.conformance.steps import Round, sends_in
+from splitrig.flows._builtin.conformance.tiny import write_tiny
+from splitrig.flows.checks import Exchange, Reference
+from splitrig.pdserver.seams import Plugin, engine_of, find_install
+
+_CHECKS = (*SCENARIOS, KNOWN_FAULTS, FUZZ)
+
+
+@dataclass
+class Conformance(Part):
+    only: Annotated[list[str] | None, "Run these scenarios alone; repeatable."] = None
+    configuration: Annotated[list[str] | None, "Run on these configurations alone; repeatable."] = (
+        None
+    )
+    thorough: Annotated[
+        bool, Option("--thorough", help="Every configuration, and what is known to hang or kill.")
+    ] = False
+    strict: Annotated[bool, Option("--strict", help="Let known faults fail the run.")] = False
+    against: Annotated[Path | None, "An SGLang checkout. Faults that it has too do not fail."] = (
+        None
+    )
+    seed: Annotated[int, "Decides the requests."] = 0
+    fuzz: Annotated[
+        float, Option(min=0, help="Seconds of random rounds, in place of the scenarios.")
+    ] = 0.0
+    shrink: Annotated[float, Option(min=0, help="Seconds to spend on making failures smaller.")] = (
+        60.0
+    )
+    replay: Annotated[Path | None, "Play one file from a run's replays folder."] = None
+
+    needs = frozenset({"admin", "weights", "engine"})
+    devices = ("cpu",)
+
+    def fleet(self) -> dict[str, Any]:
+        env = engine_env()
+        return {
+            "model": self.job.work / "model",
+            "prefill_env": env,
+            "decode_env": env,
+            "router_args": ROUTER_ARGS,
+        }
+
+    def lacks(self) -> list[str]:
+        return (
+            [] if engine_of(self.job.spec).whole_api else ["needs real SGLang: leave out --engine"]
+        )
+
+    def validate(self) -> None:
+        spec = self.job.spec
+        if (spec.prefill, spec.decode, spec.prefill_tp, spec.decode_tp) != (1, 1, 1, 1):
+            raise InputError(
+                "pd_conformance shapes its own fleets; choose among them with --configuration"
+            )
+        if self.replay and (self.only or self.configuration or self.fuzz):
+            raise InputError(
+                "a replay names its own scenario and configuration; give --replay alone"
+            )
+        if self.against:
+            find_install(spec.engine_python, self.against, self.job.environ)
+        if not self.stages():
+            raise InputError("none of these configurations runs any of these scenarios")
+
+    def plugins(self) -> list[Plugin]:
+        return [
+            Plugin("splitrig_census", Path(census.__file__), {"sglang.srt.plugins": "register"})
+        ]
+
+    @contextlib.contextmanager
+    def started(self, run: Run) -> Iterator[None]:
+        if "model" not in self.job.named:
+            write_tiny(run.model)
+        yield
+
+    @cached_property
+    def saved(self) -> Replay | None:
+        replay = read_replay(self.replay) if self.replay else None
+        if replay:
+            _among([replay.scenario], _CHECKS, "scenario")
+        return replay
+
+    def checks(self) -> list[str]:
+        if self.saved:
+            return [self.saved.scenario]
+        named = _among(self.only, _CHECKS[:-1], "scenario")
+        return [*named, FUZZ] if self.fuzz else named or list(_CHECKS[:-1])
+
+    def checks_in(self, configuration: Configuration) -> list[str]:
+        return [n for n in self.checks() if configuration.runs(n) or n == FUZZ or self.saved]
+
+    def stages(self) -> list[Configuration]:
+        named = (
+            [self.saved.configuration]
+            if self.saved
+            else _among(self.configuration, CONFIGURATIONS, "configuration")
+        )
+        usual = [one for one in CONFIGURATIONS.values() if self.thorough or not one.thorough]
+        return list(filter(self.checks_in, [CONFIGURATIONS[name] for name in named] or usual))
+
+
+def _among(given: Sequence[str] | None, choices: Collection[str], what: str) -> list[str]:
+    names = [name.strip() for value in given or () for name in value.split(",")]
+    for name in (name for name in names if name not in choices):
+        raise InputError(f"there is no {what} {name!r}; choose from {', '.join(choices)}")
+    return [name for name in choices if name in names]
+
+
+@flow(fleet={}, uses=[Conformance, Reference])
+def pd_conformance(run: Run) -> None:
+    """Split serving is right at its edges: pages, caches, stops, pressure, aborts and updates.
+
+    Scenarios run on several small fleets, and every reply is judged by Transformers. The model is
+    a tiny one that the flow makes, unless --model names another.
+    """
+    # Here, or every other flow would wait for aiohttp to be imported.
+    from splitrig.flows._builtin.conformance import explain
+    from splitrig.flows._builtin.conformance.suite import Suite
+
+    asked = run.use(Conformance)
+    results, stages = Results(asked.checks(), asked.strict), asked.stages()
+    suite = Suite(run, results, asked.seed, deadly=bool(asked.thorough or asked.saved))
+    if asked.saved:
+        _refuse_unjudged(run, asked.saved)
+    try:
+        with contextlib.closing(suite.in_each(stages)) as staged:
+            for stage in staged:
+                for name in asked.checks_in(stage.configuration):
+                    if asked.saved:
+                        suite.play(stage, name, Round(asked.saved.steps))
+                    elif name == KNOWN_FAULTS:
+                        suite.play_known(stage)
+                    elif name == FUZZ:
+                        suite.play_fuzz(stage, asked.fuzz / len(stages))
+                    else:
+                        suite.play_scenario(stage, name)
+        results.complete = True
+        if asked.against:
+            explain.compare(suite, asked.against)
+        if suite.wrong:
+            explain.explain(suite, 0 if asked.saved else asked.shrink)
+    finally:
+        run.see(results)
+
+
+def _refuse_unjudged(run: Run, replay: Replay) -> None:
+    for send in sends_in(replay.steps):
+        try:
+            run.use(Reference).review([Exchange(send.path, send.body, [], aborted=True)])
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"a request of the replay cannot be judged: {error!r}") from None
+
+
+for _name in _CHECKS:
+    pd_conformance.check(scenario_check(_name), _name)
+pd_conformance.check(configurations)

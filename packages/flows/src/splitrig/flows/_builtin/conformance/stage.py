@@ -1,0 +1,111 @@
+"""Keeps a fleet of one configuration up, and brings up a new one when a round has broken it."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from splitrig.envhelpers import UnfitError
+from splitrig.flows import Run
+from splitrig.flows._builtin.conformance.configurations import Configuration
+from splitrig.flows._builtin.conformance.player import ROUND_SECONDS, Played, play
+from splitrig.flows._builtin.conformance.steps import Pause, Step, Update
+from splitrig.flows._builtin.conformance.tiny import write_tiny
+from splitrig.flows.checks import Fault, Reference, describe_engines, dtype_of
+from splitrig.pdserver import Fleet, FleetError, MemberDied
+from splitrig.pdserver.seams import engine_of
+
+_EXCEPTION = re.compile(r"(?m)^\w[\w.]*(?:Error|Exception)\b.*")
+_LOG_BYTES = 2**16
+
+
+class Stage:
+    """Raises ``UnfitError`` if this host cannot run the configuration."""
+
+    def __init__(
+        self,
+        run: Run,
+        configuration: Configuration,
+        *,
+        tree: Path | None = None,
+        unsplit: bool = False,
+    ) -> None:
+        self.configuration, self._run = configuration, run
+        self._model = run.work / "experts" if configuration.experts else run.model
+        if configuration.cannot:
+            raise UnfitError(configuration.cannot)
+        if configuration.experts and "model" in run.job.named:
+            raise UnfitError("it serves a model of its own, and --model names another")
+        if not self._model.exists():
+            write_tiny(self._model, experts=True)
+        spec = configuration.spec(run.spec, self._model)
+        self.backend = run.placement.host.backend.removesuffix("_tcp")
+        if configuration.other_backend:
+            if spec.transfer != "auto":
+                raise UnfitError(f"{spec.transfer} was asked for")
+            spec = dataclasses.replace(
+                spec, transfer="mooncake" if self.backend == "nixl" else "nixl"
+            )
+            self.backend = spec.transfer
+        plan = run.plan_for(dataclasses.replace(spec, sglang_src=tree or spec.sglang_src))
+        alone = [engine_of(spec).unsplit(plan.engines[-1])]
+        self._plan = dataclasses.replace(plan, engines=alone, router=None) if unsplit else plan
+        self.engines = (
+            f"{spec.prefill} prefill of TP {spec.prefill_tp} to {spec.decode} decode of TP "
+            f"{spec.decode_tp}, by {self.backend}"
+        )
+        self.dtype = "float32"
+        self._exits = contextlib.ExitStack()
+        self._fleet: Fleet | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    def fleet(self) -> Fleet:
+        if self._fleet is None:
+            self._fleet = self._exits.enter_context(self._run.fleet(self._plan))
+            self.dtype = dtype_of(describe_engines(self._run, self._fleet))
+        return self._fleet
+
+    def play(self, steps: Sequence[Step]) -> Played:
+        fleet, played = self.fleet(), Played()
+        url = fleet.url if self._plan.router else fleet.engines[0].url
+        if any(isinstance(step, Update | Pause) for step in steps):
+            self._write_variants()
+        job = functools.partial(play, steps, url, fleet.engines, self._checkpoint, played)
+        try:
+            self._run.watch.call(job, ROUND_SECONDS, "the round to end")
+            if played.broken and (death := self._run.watch.death(after_error=True)):
+                raise death
+        except MemberDied as death:
+            if all(death.name != member.name for member in fleet.members):
+                raise
+            # What the other requests got is the death's doing.
+            played = Played(faults=[Fault("died", cause_of(death))], broken=True)
+        except FleetError as error:
+            played = Played(faults=[Fault("endless", str(error))], broken=True)
+        if played.broken:
+            self._fleet = None
+            with contextlib.suppress(MemberDied):
+                self._exits.close()
+        return played
+
+    def _checkpoint(self, body: bool, head: bool) -> Path:
+        return self._run.work / f"variant-{body:d}{head:d}" if body or head else self._model
+
+    def _write_variants(self) -> None:
+        for body, head in ((True, False), (False, True), (True, True)):
+            if not (folder := self._checkpoint(body, head)).exists():
+                self._run.use(Reference).model.write_variant(folder, body=body, head=head)
+
+
+def cause_of(death: MemberDied) -> str:
+    """With the last exception in its log."""
+    text = death.log.read_bytes()[-_LOG_BYTES:].decode(errors="replace") if death.log else ""
+    return ": ".join([death.cause, *(line[:300] for line in _EXCEPTION.findall(text)[-1:])])

@@ -1,0 +1,100 @@
+"""What a scenario is made of. Steps are plain data, so they can be saved, shrunk and replayed."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+GENERATE, COMPLETIONS, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
+
+Mode = Literal["abort", "retract", "in_place"]
+
+
+class _Step(
+    msgspec.Struct,
+    frozen=True,
+    omit_defaults=True,
+    forbid_unknown_fields=True,
+    tag_field="step",
+    tag=str.lower,
+):
+    pass
+
+
+class Send(_Step, frozen=True):
+    """Post a request to the router, and go on without its reply. Queues have the census's names."""
+
+    body: dict[str, Any]
+    path: Literal["/generate", "/v1/completions", "/v1/chat/completions"] = "/generate"
+    abort_in: str | None = None  # if it is ever found there
+    hang_up_in: str | None = None
+    slow_in: list[str] = []
+    too_long_for: Literal["prefill", "decode"] | None = None  # so it is due to be refused
+
+
+class Wait(_Step, frozen=True):
+    """For every reply so far; or only until all that is under way is ``running`` on decode."""
+
+    running: bool = False
+
+
+class Update(_Step, frozen=True):
+    """Wait for every reply, and change the weights."""
+
+
+class Pause(_Step, frozen=True):
+    """Once all that is under way runs on decode: pause the engines, maybe update, and go on.
+
+    If ``early``, it is enough that both sides have each request. KV may then be on its way, which
+    a retracting pause leaves as it is, so that mode cannot update.
+    """
+
+    mode: Mode
+    update: bool = True
+    early: bool = False
+    meanwhile: list[Send] = []
+
+
+Step = Send | Wait | Update | Pause
+
+
+@dataclass(frozen=True)
+class Round:
+    """It begins on idle engines with empty caches and the first weights, and must end so."""
+
+    steps: list[Step]
+    triggers: Collection[str] = ()  # what must happen in it, or it has proved nothing
+
+
+def sends_in(steps: list[Step]) -> list[Send]:
+    nested = (
+        [s] if isinstance(s, Send) else s.meanwhile if isinstance(s, Pause) else [] for s in steps
+    )
+    return [send for own in nested for send in own]
+
+
+def options_of(send: Send) -> dict[str, Any]:
+    return {**send.body, **(send.body.get("sampling_params") or {})}
+
+
+def tags_of(send: Send) -> set[str]:
+    """What is particular about a request. Faults are told apart by these."""
+    options = options_of(send)
+    prompt = options.get("input_ids") or options.get("text") or options.get("prompt") or ""
+    facts = {
+        send.path: True,
+        "text": "text" in options,
+        "list": not isinstance(prompt, str) and not isinstance(prompt[0], int),
+        "stream": options.get("stream"),
+        "echo": options.get("echo"),
+        "n": options.get("n", 1) > 1,
+        "no output": options.get("max_new_tokens") == 0,
+        "over 128 alternatives": options.get("top_logprobs_num", 0) > 128,
+        "grammar": options.get("regex") or options.get("json_schema"),
+        "penalty": any(name.endswith("_penalty") for name in options),
+        f"abort in {send.abort_in}": send.abort_in,
+        "hang-up": send.hang_up_in,
+        f"too long for {send.too_long_for}": send.too_long_for,
+    }
+    return {tag for tag, holds in facts.items() if holds}

@@ -1,0 +1,145 @@
+"""Runs the rounds on each configuration, and keeps those that went wrong."""
+
+import itertools
+import time
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+
+from splitrig.envhelpers import UnfitError
+from splitrig.flows import Run
+from splitrig.flows._builtin.conformance.configurations import Configuration
+from splitrig.flows._builtin.conformance.draw import Draw
+from splitrig.flows._builtin.conformance.fuzz import draw_round
+from splitrig.flows._builtin.conformance.known import account_for, deadly_for, known_in
+from splitrig.flows._builtin.conformance.replay import Replay, write_replay
+from splitrig.flows._builtin.conformance.results import Failure, Outcome, Results
+from splitrig.flows._builtin.conformance.scenarios import FUZZ, KNOWN_FAULTS, SCENARIOS
+from splitrig.flows._builtin.conformance.stage import Stage, cause_of
+from splitrig.flows._builtin.conformance.steps import Round, Send, Step, sends_in
+from splitrig.flows._builtin.conformance.trial import Problem, Trial, try_round
+from splitrig.flows.checks import Reference
+from splitrig.pdserver import FleetError, MemberDied
+
+
+@dataclass
+class Wrong:
+    """A round with problems that no known fault accounts for."""
+
+    outcome: Outcome
+    configuration: Configuration
+    steps: list[Step]
+    problems: list[Problem]
+
+    def keep(self, problems: list[Problem]) -> None:
+        self.problems, kinds = problems, [problem.kind for problem in problems]
+        firsts = [problems[kinds.index(kind)] for kind in dict.fromkeys(kinds)]
+        self.outcome.failures = [
+            Failure(p.kind, p.text, p.request, kinds.count(p.kind)) for p in firsts
+        ]
+
+
+class Suite:
+    def __init__(self, run: Run, results: Results, seed: int, deadly: bool) -> None:
+        """``deadly``: whether to send what is known to hang or to kill an engine."""
+        self.run, self.results, self.wrong = run, results, list[Wrong]()
+        self._reference, self._seed, self._deadly = run.use(Reference), seed, deadly
+        self._blind: set[str] = set()
+        self._known = known_in(run.placement.host.install.release.version)
+        results.listed = {known.name: "not run" for known in self._known}
+
+    def in_each(self, configurations: Sequence[Configuration]) -> Generator[Stage, None, None]:
+        """Those whose fleet starts. If the first does not, that ends the run."""
+        for configuration in configurations:
+            name = configuration.name
+            try:
+                stage = Stage(self.run, configuration)
+            except UnfitError as error:
+                self.results.not_run[name] = str(error)
+                continue
+            self.run.step(f"starting {name}")
+            with stage:
+                try:
+                    stage.fleet()
+                except FleetError as error:
+                    if not self.results.started:
+                        raise
+                    self.results.not_started[name] = (
+                        cause_of(error) if isinstance(error, MemberDied) else str(error)
+                    )
+                    continue
+                self.results.started[name] = stage.engines
+                yield stage
+
+    def play_scenario(self, stage: Stage, name: str) -> None:
+        if not self.run.job.flags["against"] and any(
+            w.outcome.scenario == name and w.problems[0].kind in ("hang", "died")
+            for w in self.wrong
+        ):
+            return  # each further time would cost a fleet, and tell little
+        self.run.step(f"{name} in {stage.configuration.name}")
+        for one in SCENARIOS[name](self._draw(stage, name), stage.configuration):
+            self.play(stage, name, one)
+
+    def play_known(self, stage: Stage) -> None:
+        for known in (k for k in self._known if k.configuration == stage.configuration.name):
+            steps = known.smallest(self._draw(stage, known.name))
+            replay = Replay(scenario=KNOWN_FAULTS, configuration=known.configuration, steps=steps)
+            write_replay(self.run.dir / "replays" / f"{known.name}.json", replay, {})
+            outcome = self.play(stage, KNOWN_FAULTS, Round(steps))
+            if self.results.listed[known.name] == "not run" and not (
+                outcome.left_out or outcome.failures
+            ):
+                self.results.listed[known.name] = "fixed"
+
+    def play_fuzz(self, stage: Stage, seconds: float) -> None:
+        self.run.step(f"fuzzing {stage.configuration.name}")
+        deadline = time.monotonic() + seconds
+        for number in itertools.count():
+            drawn = draw_round(self._draw(stage, f"{FUZZ} {number}"), stage.configuration)
+            steps = [s for s in drawn if not (isinstance(s, Send) and deadly_for(s, self._known))]
+            self.play(stage, FUZZ, Round(steps))
+            if time.monotonic() > deadline:
+                return
+
+    def play(self, stage: Stage, scenario: str, one: Round) -> Outcome:
+        outcome, sends = (
+            Outcome(scenario, stage.configuration.name, stage.engines),
+            sends_in(one.steps),
+        )
+        self.results.outcomes.append(outcome)
+        for name in filter(
+            None, (deadly_for(send, self._known) for send in sends if not self._deadly)
+        ):
+            outcome.left_out = name
+            return outcome
+        trial = self.attempt(stage, one.steps)
+        gaps = [gap for own in trial.gaps for gap in own]
+        outcome.requests, outcome.tokens, outcome.worst_gap = (
+            len(sends),
+            len(gaps),
+            max(gaps, default=0),
+        )
+        outcome.met = {trigger: trial.met[trigger] for trigger in one.triggers if not trial.broken}
+        outcome.blind = sorted(trial.blind)
+        for error in trial.blind - self._blind:
+            self.run.warn(f"splitrig's plugin failed in an engine, at {error}")
+        self._blind |= trial.blind
+        names = (account_for(p.kind, p.tags, self._known) for p in trial.problems)
+        outcome.known = sorted(set(filter(None, names)))
+        self.results.listed |= dict.fromkeys(outcome.known, "known")
+        if new := self.new_in(trial):
+            self.wrong.append(Wrong(outcome, stage.configuration, one.steps, new))
+            self.wrong[-1].keep(new)
+        # The report plots the furthest answer of each scenario.
+        shown = [self.results.gaps.get(scenario, []), *([p.gaps for p in new] or trial.gaps)]
+        self.results.gaps[scenario] = max(shown, key=lambda own: max(own, default=0))
+        return outcome
+
+    def attempt(self, stage: Stage, steps: list[Step]) -> Trial:
+        return try_round(stage, self._reference, steps)
+
+    def new_in(self, trial: Trial) -> list[Problem]:
+        return [p for p in trial.problems if not account_for(p.kind, p.tags, self._known)]
+
+    def _draw(self, stage: Stage, what: str) -> Draw:
+        return Draw(self._reference.model, f"{self._seed} {stage.configuration.name} {what}")

@@ -1,0 +1,120 @@
+"""Judges all of a completion but its numbers: where it ends, its text, its counts and its parts."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import regex
+
+from splitrig.flows._checks.faults import Fault
+from splitrig.flows._checks.model import Model
+from splitrig.flows._checks.replies import Asked, Said, Version
+
+_JSON_TYPES = {"string": str, "integer": int, "boolean": bool, "array": list, "object": dict}
+
+
+def form_faults(
+    model: Model, asked: Asked, said: Said, versions: Sequence[Version], aborted: bool
+) -> Iterator[Fault]:
+    if said.finish not in ("stop", "length"):
+        if not aborted:
+            yield Fault(
+                "unfinished", f"it ended with {said.finish} after {len(said.ids or ())} tokens"
+            )
+        return
+    labels = [version.label for version in versions]
+    if said.version is not None and None not in labels and said.version not in labels:
+        yield Fault(
+            "version",
+            f"expected weight version {' or '.join(map(str, labels))}, got {said.version}",
+        )
+    if said.ids is not None:
+        yield from _count_faults(asked, said, len(said.ids))
+    if said.ids is not None and None not in said.ids:
+        yield from _end_faults(model, asked, said, [token or 0 for token in said.ids])
+    whole = said.finish == "stop" and not asked.stop
+    if grammar := _broken_grammar(asked, said.text, whole):
+        yield Fault("grammar", f"{said.text!r:.200} does not match {grammar}")
+
+
+def _count_faults(asked: Asked, said: Said, count: int) -> Iterator[Fault]:
+    if said.usage not in (None, right := (len(asked.prompt), count)):
+        yield Fault("usage", f"expected {right} tokens of prompt and output, got {said.usage}")
+    if not 0 <= said.cached <= len(asked.prompt):
+        yield Fault(
+            "usage", f"{said.cached} tokens were cached, of a prompt of {len(asked.prompt)}"
+        )
+    if asked.logprobs and (named := [token for _, token in said.logprobs]) != said.ids:
+        yield Fault("logprobs_misplaced", f"the logprobs are for {named}, the output is {said.ids}")
+    if asked.top_logprobs and len(said.tops) != count and count:
+        yield Fault(
+            "top_logprobs_missing", f"{len(said.tops)} rows of alternatives for {count} tokens"
+        )
+    if asked.named_logprobs:
+        lacking = [at for at in range(count) if at >= len(said.named) or not said.named[at]]
+        kind = "first_named_logprobs_missing" if lacking == [0] else "named_logprobs_missing"
+        yield from (
+            [Fault(kind, "token_ids_logprob gave nothing", token=lacking[0])] if lacking else []
+        )
+    if asked.prompt_from is not None and not said.prompt_logprobs:
+        yield Fault("prompt_logprobs_missing", "the prompt's logprobs are missing")
+    elif (
+        asked.prompt_from is not None
+        and asked.top_logprobs
+        and len(said.prompt_tops) != len(said.prompt_logprobs)
+    ):
+        yield Fault("prompt_tops_missing", "the prompt's top logprobs are missing")
+
+
+def _end_faults(model: Model, asked: Asked, said: Said, ids: Sequence[int]) -> Iterator[Fault]:
+    ends = () if asked.ignore_eos else {*asked.stop_token_ids, *model.vocabulary.ends}
+
+    def stop_in(tokens: Sequence[int]) -> str | None:
+        text = model.decode(tokens) if asked.stop else ""
+        return next((stop for stop in asked.stop if stop in text), None)
+
+    last, stop = len(ids) - 1, stop_in(ids)
+    by_token = bool(ids) and ids[-1] in ends and stop is None
+    if len(ids) > asked.max_new_tokens:
+        yield Fault("stop", f"expected at most {asked.max_new_tokens} tokens, got {len(ids)}")
+    elif early := [at for at in range(last) if ids[at] in ends]:
+        yield Fault("stop", f"it goes on after the stop token {ids[early[0]]}", token=early[0])
+    elif passed := stop_in(ids[:-1]):
+        yield Fault("stop", f"it goes on after the stop {passed!r}")
+    elif not (by_token or stop) and len(ids) < asked.max_new_tokens:
+        yield Fault(
+            "stop", f"it ends with no cause, after {len(ids)} of {asked.max_new_tokens} tokens"
+        )
+    elif said.finish != (right := "stop" if by_token or stop else "length"):
+        yield Fault("finish_reason", f"expected it to end by {right}, got {said.finish}")
+    else:
+        text = model.decode(ids[:-1] if by_token else ids)
+        text = text.partition(stop)[0] if stop else text
+        if said.text != text and "\ufffd" not in text:  # a broken character may be held back
+            yield Fault("text", f"expected the text {text!r:.200}, got {said.text!r:.200}")
+
+
+def _broken_grammar(asked: Asked, text: str, whole: bool) -> str | None:
+    """An answer that was cut short must be the beginning of a match. JSON is judged only whole."""
+    if asked.regex:
+        return None if regex.fullmatch(asked.regex, text, partial=not whole) else asked.regex
+    if not (whole and asked.json_schema):
+        return None
+    try:
+        fits = _fits(json.loads(text), json.loads(asked.json_schema))
+    except ValueError:
+        fits = False
+    return None if fits else asked.json_schema
+
+
+def _fits(value: Any, schema: dict[str, Any]) -> bool:
+    """By a schema's ``type``, ``enum``, ``required``, ``properties`` and ``items`` alone."""
+    if not isinstance(value, _JSON_TYPES.get(str(schema.get("type")), object)):
+        return False
+    if isinstance(value, dict):
+        parts = schema.get("properties", {})
+        whole = value.keys() >= set(schema.get("required", ()))
+        return whole and all(_fits(item, parts.get(key, {})) for key, item in value.items())
+    if isinstance(value, list):
+        return all(_fits(item, schema.get("items", {})) for item in value)
+    return value in schema.get("enum", [value])

@@ -1,0 +1,117 @@
+"""A few prompts through a fleet, and what its engines say of themselves."""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from splitrig.flows._checks.faults import FLOAT32_WORST_GAP
+from splitrig.flows._checks.oracle import Review, replies_right
+from splitrig.flows._core.evidence import Finding
+from splitrig.flows._core.run import Run
+from splitrig.pdserver import Fleet, Generation, Member
+
+ROUNDED_MEAN_GAP = 0.1  # between two answers of engines, with no reference: slime's own bound
+
+PROBES = (
+    ("The three longest rivers of the world, and the seas that they reach, are", 0.0),
+    ("Mira packs 14 boxes with 6 pears each and sells 23 of the pears. She has", 0.0),
+    ("def mean(values):\n    # Return the arithmetic mean of a list of numbers.\n", 0.8),
+)
+# Its answer is to repeat its beginning, which takes KV and positions that are right throughout.
+_LEDGER = "".join(f"Crate {n * 37 % 101} holds {n * 59 % 83} pears. " for n in range(1, 29))
+LONG_PROBE = f"{_LEDGER}\nOnce more: {_LEDGER[:8]}"
+_PROBE_TOKENS, _LONG_TOKENS = 12, 32
+_ASK_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class EngineFacts:
+    """What an engine says of itself."""
+
+    url: str
+    mode: str | None
+    dtype: str | None
+    model_path: str | None
+    weight_version: str | None
+
+
+@dataclass(frozen=True)
+class Probed:
+    engines: dict[str, EngineFacts]
+    probes: list[Generation]
+
+
+def probe(
+    run: Run, fleet: Fleet, like: Sequence[Generation] = (), *, long: bool = False
+) -> list[Generation]:
+    """Generate through the router. With ``like``, from its token ids, which a cache may hold.
+
+    In a larger fleet the router might pass an engine over, so each is also asked directly.
+    ``long`` adds a prompt of over 300 tokens.
+    """
+    routes = [*[None] * len(PROBES), *(fleet.pairs() if len(fleet.engines) > 2 else ())]
+
+    def ask(index: int) -> Generation:
+        text, temperature = PROBES[index % len(PROBES)]
+        prompt = like[index].input_ids if like else text
+        return fleet.generate(
+            prompt, max_new_tokens=_PROBE_TOKENS, temperature=temperature, via=routes[index]
+        )
+
+    calls = [partial(ask, index) for index in range(len(routes))]
+    calls += [partial(fleet.generate, LONG_PROBE, max_new_tokens=_LONG_TOKENS)] if long else []
+    return run.watch.gather(calls, _ASK_SECONDS, "probes")
+
+
+def describe_engines(run: Run, fleet: Fleet) -> dict[str, EngineFacts]:
+    def describe(engine: Member) -> tuple[str, EngineFacts]:
+        server, model = engine.client.get("/server_info"), engine.client.get("/model_info")
+        said = (server.get("disaggregation_mode"), server.get("dtype"), model.get("model_path"))
+        return engine.name, EngineFacts(engine.url, *said, model.get("weight_version"))
+
+    calls = [partial(describe, engine) for engine in fleet.engines]
+    return dict(run.watch.gather(calls, _ASK_SECONDS, "the engines to describe themselves"))
+
+
+def gaps(found: Iterable[Sequence[float]], right: Iterable[Sequence[float]]) -> list[float]:
+    """How far each logprob of each answer is from the right one; infinite if one is no number."""
+    return [
+        abs(ours - theirs) if math.isfinite(ours - theirs) else math.inf
+        for answer, expected in zip(found, right, strict=True)
+        for ours, theirs in zip(answer, expected, strict=True)
+    ]
+
+
+def dtype_of(engines: Mapping[str, EngineFacts]) -> str:
+    """The coarsest type that any of them computes in. One that is not named may be bfloat16."""
+    named = {engine.dtype for engine in engines.values()} - {"float32", "float"}
+    return "bfloat16" if named - {"float16", "half"} else "float16" if named else "float32"
+
+
+def agreement(found: Sequence[float], float32: bool) -> Finding:
+    """Whether these gaps are what right engines give, in float32 or in a rounder type."""
+    mean, worst = statistics.fmean(found), max(found)
+    kind, gap, bound = (
+        ("worst", worst, FLOAT32_WORST_GAP) if float32 else ("mean", mean, ROUNDED_MEAN_GAP)
+    )
+    return Finding(
+        gap <= bound,
+        f"{kind} gap {gap:.1e} over {len(found)} tokens (limit {bound:g})",
+        {"tokens": len(found), "mean_gap": mean, "worst_gap": worst, "limit": bound},
+    )
+
+
+def kv_transfer(seen: Probed, review: Review) -> Finding:
+    """Prefill makes only the first token. Decode makes the rest, from the KV that it was sent."""
+    engines, sequences = seen.engines, [probe.logprobs for probe in seen.probes]
+    modes = {name: engine.mode for name, engine in engines.items()}
+    if set(modes.values()) != {"prefill", "decode"}:
+        return Finding(False, f"the engines are not split into prefill and decode: {modes}")
+    if min(map(len, sequences)) < 2:
+        return Finding(False, "a reply has under two tokens, so decode computed nothing")
+    found = replies_right(review)
+    verb = "match" if found.ok else "differ from"
+    summary = f"replies through router, prefill and decode {verb} the reference: {found.summary}"
+    return Finding(found.ok, summary, {**found.details, "engines": modes})

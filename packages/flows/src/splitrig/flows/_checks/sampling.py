@@ -1,0 +1,73 @@
+"""How a token is chosen from logits, and a test of whether many were chosen that way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from splitrig.flows._checks.model import Array
+from splitrig.flows._checks.replies import Asked
+
+FALSE_ALARM = 1e-8  # the chance that one test fails a right sampler
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(-1, keepdims=True)
+    logprobs: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return logprobs
+
+
+def logprobs_for(asked: Asked, logits: Array, earlier: Sequence[int], scaled_first: bool) -> Array:
+    """As SGLang reports them: after penalties, bias and temperature, and before any cut-off."""
+    row = logits.astype(float)
+    if earlier and asked.penalised:
+        tokens, counts = np.unique(earlier, return_counts=True)
+        less = asked.frequency_penalty * counts + asked.presence_penalty
+        own, factor = row[tokens] - less * (not scaled_first), asked.repetition_penalty
+        row[tokens] = np.where(own < 0, own * factor, own / factor) - less * scaled_first
+    for token, bias in asked.logit_bias.items():
+        row[token] += bias
+    return log_softmax(row / (asked.temperature or 1))
+
+
+def cut_off_by(asked: Asked, logprobs: Array, token: int, slack: float) -> str | None:
+    """The option that forbids this token, even were its logprob higher by ``slack``."""
+    own = logprobs[token] + slack
+    above = logprobs[logprobs > own]
+    if 0 < asked.top_k <= len(above):
+        return f"top_k {asked.top_k}: it ranks {len(above) + 1}"
+    if (mass := np.exp(above).sum()) * math.exp(-slack) > asked.top_p:
+        return f"top_p {asked.top_p:g}: likelier tokens add up to {mass:.3f}"
+    if (share := math.exp(own - logprobs.max())) < asked.min_p:
+        return f"min_p {asked.min_p:g}: it is {share:.2g} times as likely as the likeliest"
+    return None
+
+
+@dataclass
+class Tally:
+    """Sums how far down its distribution each sampled token lies, from 0 to 1.
+
+    Under a right sampler that is a half on average, whatever came before. So the sum is a
+    martingale with bounded steps, and Freedman's inequality bounds it at any sample size.
+    """
+
+    tokens: int = 0
+    excess: float = 0.0
+    variance: float = 0.0
+
+    def add(self, asked: Asked, logprobs: Array, token: int) -> None:
+        order = np.argsort(-logprobs, kind="stable")
+        chances = np.exp(logprobs[order])
+        kept = (np.cumsum(chances) - chances <= asked.top_p) & (chances >= chances[0] * asked.min_p)
+        kept[asked.top_k if asked.top_k > 0 else len(kept) :] = False
+        chances = chances * kept / chances[kept].sum()
+        depths = np.cumsum(chances) - chances / 2 - 0.5
+        self.tokens += 1
+        self.excess += float(depths[order == token][0])
+        self.variance += float(chances @ depths**2)
+
+    @property
+    def limit(self) -> float:
+        odds = math.log(2 / FALSE_ALARM)
+        return odds / 6 + math.sqrt((odds / 6) ** 2 + 2 * odds * self.variance)

@@ -1,0 +1,240 @@
+"""Judges the tokens of one completion, and their logprobs, by the reference's logits."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from splitrig.flows._checks.faults import Fault, Limits
+from splitrig.flows._checks.model import Array, Model
+from splitrig.flows._checks.replies import Alternatives, Asked, Said, Version
+from splitrig.flows._checks.sampling import Tally, cut_off_by, log_softmax, logprobs_for
+
+_MASKED = -1e4  # a grammar's forbidden tokens are far below this, or null
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What the engine is taken to go by. A wrong reading that fits names its fault exactly."""
+
+    version: int = 0
+    counted_from: int = 0  # the first output token that penalties count
+    # If they are a step late, they leave out the last token, and count this one in its place: the
+    # first that they count (0), or the one before it (-1).
+    late: int | None = None
+    scaled_first: bool = False  # SGLang applies its penalties in no fixed order
+    restarts: int = 0  # how often that has moved
+    biased: bool = True
+    heated: bool = True
+
+
+# The fault that a change of each field stands for. Of several, the first counts.
+_CAUSES = {
+    "late": "penalty_late",
+    "counted_from": "penalty_forgotten",
+    "biased": "logit_bias_ignored",
+    "heated": "temperature_ignored",
+}
+
+
+def known_ids(said: Said) -> list[int]:
+    """As far as they can be told."""
+    ids = [*(said.ids or ()), None]
+    return [token for token in ids[: ids.index(None)] if token is not None]
+
+
+class Tokens:
+    def __init__(
+        self, model: Model, asked: Asked, said: Said, versions: Sequence[Version], limits: Limits
+    ) -> None:
+        self._model, self._asked, self._said, self._versions = model, asked, said, versions
+        self.ids = known_ids(said)
+        self._scale = min(1.0, asked.temperature or 1)  # a low temperature magnifies any gap
+        self._limits, self._slack = limits, limits.worst / self._scale
+        self._logits = functools.cache(self._ask_model)
+        self.gaps: list[float] = []  # at a temperature of 1
+        self.surprise = 0.0  # of its sampled tokens together, in nats
+
+    def output_faults(self, first: Tally, later: Tally) -> Iterator[Fault]:
+        """Those that a wrong reading explains, and the first that none does."""
+        asked, reading, wrong = self._asked, _Reading(), False
+        for at, token in enumerate(self.ids):
+            while (after := self._versions[reading.version + 1 :]) and after[0].begins[1] <= at:
+                reading = dataclasses.replace(reading, version=reading.version + 1)
+            row = self._row(reading, at)
+            if not wrong and (fault := self._fault(row, at)):
+                if best := self._best_reading(reading, at):
+                    reading, cause = best
+                    row = self._row(reading, at)
+                    yield from [dataclasses.replace(fault, kind=cause)] if cause else []
+                else:
+                    wrong = True
+                    yield self._with_cause(fault, reading, at)
+            if asked.constrained:
+                continue
+            if asked.logprobs and at < len(self._said.logprobs):
+                self.gaps.append(_gap(self._said.logprobs[at][0], row[token]) * self._scale)
+            if asked.temperature and not wrong and (asked.logprobs or len(self._versions) == 1):
+                (later if at else first).add(asked, row, token)
+                self.surprise -= row[token]
+
+    def prompt_faults(self) -> Iterator[Fault]:
+        if self._asked.prompt_from is None or not self._said.prompt_logprobs:
+            return
+        tries = [list(self._prompt_faults(version)) for version in self._versions]
+        yield from min(tries, key=len)
+
+    def _prompt_faults(self, version: Version) -> Iterator[Fault]:
+        asked, said, start = self._asked, self._said, self._asked.prompt_from or 0
+        ids, named = asked.prompt[start:], [token for _, token in said.prompt_logprobs]
+        if len(named) != len(ids):
+            yield Fault("prompt_logprobs", f"{len(named)} logprobs for a prompt of {len(ids)}")
+            return
+        last = len(self._model.vocabulary.pieces) - 1
+        for at in (at for at, token in enumerate(named) if token not in (ids[at], None)):
+            kind = "prompt_last_id" if (ids[at], named[at]) == (last, 0) else "prompt_logprobs"
+            yield Fault(
+                kind, f"the prompt has {ids[at]}, reported as {named[at]}", token=start + at
+            )
+        if len(ids) < 2:
+            return
+        rows = log_softmax(self._model.logits(asked.prompt[:-1], len(ids) - 1, version.checkpoint))
+        for at, row in enumerate(rows, 1):
+            got, right = said.prompt_logprobs[at][0], row[ids[at]]
+            wrong = _differs(got, right, self._limits.worst, f"{self._name(ids[at])} in the prompt")
+            if not wrong and at < len(said.prompt_tops):
+                wrong = self._wrong_tops(said.prompt_tops[at], row, self._limits.worst)
+            if wrong:
+                yield Fault("prompt_logprobs", wrong, token=start + at)
+                return
+
+    def _ask_model(self, version: int) -> Array:
+        ids = [*self._asked.prompt, *self.ids[:-1]]
+        return self._model.logits(ids, len(self.ids), self._versions[version].checkpoint)
+
+    def _row(self, reading: _Reading, at: int) -> Array:
+        earlier = self.ids[reading.counted_from : at]
+        if earlier and reading.late is not None:
+            place = len(self._asked.prompt) + reading.counted_from + reading.late
+            earlier[-1] = [*self._asked.prompt, *self.ids][place]
+        asked = self._asked if reading.biased else dataclasses.replace(self._asked, logit_bias={})
+        asked = asked if reading.heated else dataclasses.replace(asked, temperature=1.0)
+        return logprobs_for(asked, self._logits(reading.version)[at], earlier, reading.scaled_first)
+
+    def _other_readings(self, now: _Reading, at: int) -> Iterator[tuple[_Reading, str | None]]:
+        """Each with the fault that it would be."""
+        asked, later = self._asked, range(now.version + 1, len(self._versions))
+        penalised = asked.penalised and asked.logprobs
+        may_forget = self._said.retractions and now.restarts <= self._said.retractions
+        choices: dict[str, Iterable[Any]] = {  # the last are varied first
+            "late": (0, -1, None) if penalised else (),
+            "counted_from": range(at, -1, -1) if penalised and may_forget else (),
+            "biased": [False] if asked.logit_bias and at == 0 else (),
+            "heated": (True, False) if asked.top_k == 1 else (),
+            "scaled_first": (True, False) if penalised else (),
+            "version": [n for n in later if self._versions[n].begins[0] <= at],
+        }
+        columns = (dict.fromkeys([getattr(now, name), *own]) for name, own in choices.items())
+        for values in itertools.product(*columns):
+            fields = dict(zip(choices, values, strict=True))
+            restarts = now.restarts + (fields["counted_from"] != now.counted_from)
+            other = _Reading(**fields, restarts=restarts)
+            changed = (name for name in _CAUSES if getattr(other, name) != getattr(now, name))
+            yield other, _CAUSES.get(next(changed, ""))
+
+    def _best_reading(self, now: _Reading, at: int) -> tuple[_Reading, str | None] | None:
+        """Several may fit one token by chance. This is the first of those that fit for longest."""
+        best, reach = None, at
+        for other, cause in self._other_readings(now, at):
+            rest = range(at, len(self.ids))
+            end = next((n for n in rest if self._fault(self._row(other, n), n)), len(self.ids))
+            if end > reach:
+                best, reach = (other, cause), end
+            if reach == len(self.ids):
+                break
+        return best
+
+    def _with_cause(self, fault: Fault, now: _Reading, at: int) -> Fault:
+        for number, version in enumerate(self._versions) if self._asked.logprobs else ():
+            if not self._fault(self._row(dataclasses.replace(now, version=number), at), at):
+                due = self._versions[now.version].label
+                text = f"it follows weights {version.label}, while {due} were served: {fault.text}"
+                return Fault("stale_weights", text, token=at)
+        return fault
+
+    def _fault(self, row: Array, at: int) -> Fault | None:
+        for kind, text in self._masked(row, at) if self._asked.constrained else self._free(row, at):
+            if text:
+                return Fault(kind, text, token=at)
+        return None
+
+    def _free(self, row: Array, at: int) -> Iterator[tuple[str, str | None]]:
+        asked, said, token, slack = self._asked, self._said, self.ids[at], self._slack
+        if asked.logprobs and at < len(said.logprobs):
+            yield "logprob", _differs(said.logprobs[at][0], row[token], slack, self._name(token))
+        if not asked.temperature and row[token] < row.max() - 2 * slack:
+            best, below = self._name(int(row.argmax())), row.max() - row[token]
+            yield (
+                "greedy",
+                f"expected {best}, got {self._name(token)}, {below:.3g} nats less likely",
+            )
+        if asked.temperature and (option := cut_off_by(asked, row, token, 2 * slack)):
+            yield "cut_off", f"{self._name(token)} is not allowed by {option}"
+        if at < len(said.tops):
+            yield "top_logprobs", self._wrong_tops(said.tops[at], row, slack)
+        if at < len(said.named) and (named := said.named[at]):
+            if [other for _, other in named] != list(asked.named_logprobs):
+                yield "named_logprobs", f"asked for {asked.named_logprobs}, got {named}"
+            for (got, _), other in zip(named, asked.named_logprobs, strict=False):
+                yield "named_logprobs", _differs(got, row[other], slack, self._name(other))
+
+    def _masked(self, row: Array, at: int) -> Iterator[tuple[str, str | None]]:
+        """Whatever a grammar forbids, the logprobs of the rest all rise by the same amount."""
+        said, token = self._said, self.ids[at]
+        if at >= len(said.logprobs):
+            return
+        own = said.logprobs[at][0]
+        if own is None or not row[token] - self._slack <= own <= self._slack:
+            yield "logprob", f"{self._name(token)} has logprob {own}, not {row[token]:.4f} or more"
+            return
+        for got, other in (said.tops[at] if at < len(said.tops) else None) or ():
+            if other is not None and got is not None and got > _MASKED:
+                right = row[other] + own - row[token]
+                yield "logprob", _differs(got, right, 2 * self._slack, self._name(other))
+                if not self._asked.temperature and got > own + 2 * self._slack:
+                    yield "greedy", f"expected {self._name(other)}, got {self._name(token)}"
+
+    def _wrong_tops(self, said: Alternatives, row: Array, slack: float) -> str | None:
+        if said is None or not (count := self._asked.top_logprobs):
+            return None
+        tokens = [token for _, token in said if token is not None]
+        if len(said) != count or len(set(tokens)) < len(tokens):
+            return f"expected {count} alternatives, got {list(said)}"
+        for rank, ((got, token), best) in enumerate(zip(said, -np.sort(-row), strict=False), 1):
+            wrong = _differs(got, best, slack, f"alternative {rank}")
+            if not wrong and token is not None:
+                wrong = _differs(got, row[token], slack, f"alternative {self._name(token)}")
+            if wrong:
+                return wrong
+        return None
+
+    def _name(self, token: int) -> str:
+        pieces = self._model.vocabulary.pieces
+        return f"{token} {pieces[token]!r}" if 0 <= token < len(pieces) else str(token)
+
+
+def _gap(got: float | None, right: float) -> float:
+    return abs(got - float(right)) if got is not None and math.isfinite(got) else math.inf
+
+
+def _differs(got: float | None, right: float, slack: float, what: str) -> str | None:
+    if _gap(got, right) <= slack:
+        return None
+    return (
+        f"the logprob of {what}: expected {right:.4f}, got {got if got is None else f'{got:.4f}'}"
+    )

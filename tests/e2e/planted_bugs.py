@@ -1,0 +1,184 @@
+"""Bugs for ``pd_conformance`` to catch: wrappers around real SGLang, planted by a plugin."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+VARIABLE = "PLANTED_BUG"
+SCHEDULER = "managers.scheduler.Scheduler"
+BATCH = "disaggregation.decode_schedule_batch_mixin.ScheduleBatchDisaggregationDecodeMixin"
+
+
+@dataclass(frozen=True)
+class Bug:
+    scenario: str  # whose check must fail
+    target: str
+    wrap: object
+    configuration: str
+    flags: tuple
+
+
+BUGS = {}
+
+
+def bug(scenario, target, configuration="both_caches", flags=()):
+    def add(wrap):
+        BUGS[wrap.__name__] = Bug(scenario, target, wrap, configuration, flags)
+
+    return add
+
+
+def plant(folder, *names):
+    """The environment of a run whose engines have these bugs."""
+    from splitrig.pdserver._engines.sglang.overlay import write_overlay
+    from splitrig.pdserver.seams import Plugin
+
+    write_overlay(
+        folder, [Plugin("planted_bug", Path(__file__), {"sglang.srt.plugins": "register"})]
+    )
+    return {"PYTHONPATH": str(folder), VARIABLE: ",".join(names)}
+
+
+def register():
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    for planted in map(BUGS.get, os.environ[VARIABLE].split(",")):
+        HookRegistry.register(f"sglang.srt.{planted.target}", planted.wrap, HookType.AROUND)
+
+
+@bug("lengths", "disaggregation.mooncake.conn.MooncakeKVSender.send")
+def lone_page_of_a_later_chunk_is_another(send, sender, pages, *args, **options):
+    return send(
+        sender, pages - 1 if sender.curr_idx and len(pages) == 1 else pages, *args, **options
+    )
+
+
+@bug("lengths", "disaggregation.common.staging_buffer.compute_head_slice_params", "tp_2_to_1")
+def both_ranks_write_the_first_heads(slices, *args, **options):
+    source, count, _, again = slices(*args, **options)
+    return source, count, 0, again
+
+
+@bug("batches", f"{BATCH}.process_prebuilt")
+def neighbours_trade_first_tokens(process, batch, *args, **options):
+    one, other = batch.reqs[0].output_ids, batch.reqs[-1].output_ids
+    one[-1], other[-1] = other[-1], one[-1]
+    return process(batch, *args, **options)
+
+
+@bug("fragments", "disaggregation.common.utils.group_concurrent_contiguous", "overlap")
+def gap_in_the_target_ignored(group, source, target):
+    runs, rest = group(source, source)[0], iter(target.tolist())
+    return runs, [[next(rest) for _ in run] for run in runs]
+
+
+@bug("prefixes", f"{BATCH}.prepare_for_prebuilt")
+def cached_tokens_counted_on_both_sides(prepare, batch):
+    prepare(batch)
+    for request in batch.reqs:
+        request.cached_tokens *= 2
+
+
+@bug("stops", "managers.schedule_batch.Req._check_str_based_finish")
+def stop_string_missed_in_the_first_token(check, request, *args, **options):
+    return len(request.output_ids) > 1 and check(request, *args, **options)
+
+
+@bug("options", "sampling.sampling_params.SamplingParams.normalize")
+def min_p_ignored(normalize, params, *args, **options):
+    params.min_p = 0.0
+    return normalize(params, *args, **options)
+
+
+@bug("options", f"{SCHEDULER}.handle_generate_request")
+def named_logprobs_of_other_tokens(handle, scheduler, request, **options):
+    """The same requests show a known fault too, which must not hide this."""
+    if request.token_ids_logprob:
+        request.token_ids_logprob = request.token_ids_logprob[::-1]
+    return handle(scheduler, request, **options)
+
+
+@bug("sampling", "layers.sampler.sampling_from_probs_torch")
+def sampled_colder_than_reported(sample, chances, *args, **options):
+    sharper = chances**1.4
+    return sample(sharper / sharper.sum(-1, keepdim=True), *args, **options)
+
+
+@bug("grammars", f"{BATCH}.process_prebuilt")
+def grammar_begins_again_on_decode(process, batch, *args, **options):
+    grammars = [request.grammar for request in batch.reqs]
+    for request in batch.reqs:
+        request.grammar = None
+    process(batch, *args, **options)
+    for request, grammar in zip(batch.reqs, grammars, strict=True):
+        request.grammar = grammar
+
+
+@bug("streaming", "managers.detokenizer_manager.DetokenizerManager._decode_batch_token_id_output")
+def stream_loses_letters(decode, manager, batch):
+    ends = zip(decode(manager, batch), batch.finished_reasons, strict=True)
+    return [text if end else text[:1] for text, end in ends]
+
+
+@bug(
+    "choices", "managers.io_struct.GenerateReqInput._handle_parallel_sampling", flags=["--thorough"]
+)
+def one_choice_for_several(handle, request):
+    if isinstance(request.sampling_params, dict):
+        request.sampling_params["n"] = 1
+    return handle(request)
+
+
+@bug("openai", "entrypoints.openai.usage_processor.UsageProcessor.calculate_response_usage")
+def first_token_counted_twice(count, *args, **options):
+    usage = count(*args, **options)
+    usage.completion_tokens += 1
+    return usage
+
+
+@bug("retraction", "mem_cache.memory_pool.MHATokenToKVPool.load_cpu_copy")
+def resumed_without_its_last_keys(load, pool, copy, slots, *args, **options):
+    load(pool, copy, slots, *args, **options)
+    pool.k_buffer[0][slots[-2:]] = 0
+
+
+@bug("aborts", f"{SCHEDULER}.release_aborted_prefill_waiting_req")
+def abort_keeps_its_slot_on_prefill(release, scheduler, request):
+    request.metadata_buffer_index = -1
+    return release(scheduler, request)
+
+
+@bug("aborts", f"{SCHEDULER}.abort_request")
+def abort_passes_retracted_requests_by(abort, scheduler, message):
+    if not (queue := getattr(scheduler, "disagg_decode_prealloc_queue", None)):
+        return abort(scheduler, message)
+    kept, queue.retracted_queue = queue.retracted_queue, []
+    abort(scheduler, message)
+    queue.retracted_queue = kept
+    return None
+
+
+@bug("hang_ups", f"{SCHEDULER}.abort_request")
+def hang_up_leaks_a_page(abort, scheduler, message):
+    scheduler.token_to_kv_pool_allocator.alloc(scheduler.page_size)
+    return abort(scheduler, message)
+
+
+@bug("too_long", f"{SCHEDULER}.handle_generate_request", "decode_cache")
+def long_prompt_cut_on_one_side(handle, scheduler, request, **options):
+    request.input_ids = request.input_ids[: scheduler.max_req_input_len - 32]
+    return handle(scheduler, request, **options)
+
+
+@bug(
+    "updates",
+    "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager.flush_cache_after_weight_update",
+)
+def update_keeps_the_cache(_flush, _manager, _request, success, message):
+    return success, message
+
+
+@bug("pauses", f"{SCHEDULER}.pause_generation")
+def retracting_pause_keeps_old_kv(pause, scheduler, message):
+    message.mode = "in_place"
+    return pause(scheduler, message)

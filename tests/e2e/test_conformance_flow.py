@@ -1,0 +1,68 @@
+"""``pd_conformance`` on real SGLang: what it tells of a failure, and what it lets pass."""
+
+import importlib.util
+import shlex
+import shutil
+from pathlib import Path
+
+import planted
+import pytest
+from driving import finished
+from planted_bugs import plant
+
+pytestmark = pytest.mark.e2e
+
+FLOW = ("run", "pd_conformance", "--configuration=both_caches")
+
+
+def red(run):
+    assert run.result["error"] is None, run.stderr
+    return {c["name"]: c["evidence"] for c in run.result["checks"] if c["ok"] is False}
+
+
+def test_failures_are_shrunk_compared_with_one_engine_and_replayed(tmp_path):
+    env = plant(
+        tmp_path / "plugin",
+        "lone_page_of_a_later_chunk_is_another",
+        "min_p_ignored",
+        "hang_up_leaks_a_page",
+    )
+    run = finished(
+        tmp_path, *FLOW, "--only=lengths,options,hang_ups,updates", "--shrink=30", env=env
+    )
+    found = {name: evidence["failures"][0] for name, evidence in red(run).items()}
+    assert found["lengths"]["smallest"].startswith("1 of")
+    assert found["lengths"]["unsplit"] == "one engine does not have this fault"
+    assert found["hang_ups"]["kind"] == "died"
+    assert any(event["text"] == "updates in both_caches" for event in run.events("step"))
+    assert "Logprob gap" in (run.dir / "report.html").read_text()
+    replay = shlex.split(found["lengths"]["replay"])[1:]
+    assert list(red(finished(tmp_path / "again", *replay, env=env))) == ["lengths"]
+    assert finished(tmp_path / "mended", *replay).process.returncode == 0
+
+
+def test_against_a_baseline_only_what_is_new_fails(tmp_path):
+    installed = Path(importlib.util.find_spec("sglang").origin).parent
+    fork = shutil.copytree(installed, tmp_path / "fork" / "sglang", copy_function=shutil.copy2)
+    sender = fork / "srt" / "disaggregation" / "prefill.py"
+    sender.write_text(sender.read_text() + planted.WRONG_PAGE)
+    env = plant(tmp_path / "plugin", "first_token_counted_twice")  # both trees have this one
+    flags = ["--only=lengths,openai", "--shrink=0", "--sglang-src", fork, "--against", installed]
+    run = finished(tmp_path, *FLOW, *flags, env=env)
+    kinds = {failure["kind"] for evidence in red(run).values() for failure in evidence["failures"]}
+    assert "logprob" in kinds
+    assert "usage" not in kinds
+    assert any("usage" in outcome["in_baseline"] for outcome in run.seen("outcomes"))
+
+
+def test_every_known_fault_is_still_there_and_fails_a_strict_run(tmp_path):
+    flags = [
+        "--configuration=overlap,decode_cache",
+        "--only=known_faults",
+        "--thorough",
+        "--strict",
+    ]
+    run = finished(tmp_path, *FLOW, *flags)
+    assert list(red(run)) == ["known_faults"]
+    assert "failures" not in red(run)["known_faults"]
+    assert set(run.seen("listed").values()) == {"known"}
