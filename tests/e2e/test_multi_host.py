@@ -83,8 +83,9 @@ class TestOnOneCluster:
             assert set(run.seen("hosts")) == {"node0", "node1"}
         way = 0 if roles["decode"] == "node1" else 1
         moved = cluster.nodes[1].link_bytes()[way] - before[way]
-        tokens = run.seen("tokens") + sum(len(probe["input_ids"]) for probe in run.seen("probes"))
-        assert moved >= tokens * run.seen("token_bytes") > 5e6
+        (link,) = (e["value"] for e in run.events("seen") if e["key"].endswith(".Link"))
+        tokens = link["tokens"] + sum(len(probe["input_ids"]) for probe in run.seen("probes"))
+        assert moved >= tokens * link["token_bytes"] > 5e6
         wait_until_clean(cluster, run, 0)
 
     def test_another_job_keeps_its_gpu_and_its_life(self, cluster, tmp_path):
