@@ -30,8 +30,8 @@ class Toy(Model):
     def encode(self, prompt):
         return [*map(PIECES.index, prompt if isinstance(prompt, str) else prompt[0]["content"])]
 
-    def decode(self, ids):
-        return "".join(PIECES[token] for token in ids if token != END)
+    def decode(self, ids, *, special=False):
+        return "".join(PIECES[token] for token in ids if special or token != END)
 
     def noise(self, dtype, sequences):
         return np.array([0.01] * 9 + [0.11])
@@ -135,6 +135,24 @@ def plain(*args, **options):
 
 def test_a_greedy_token_must_be_the_likeliest_though_its_logprob_is_right():
     assert kinds(plain(pick=lambda row: 5)) == ["greedy"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "stop", "finish", "expected"),
+    [
+        ([1, END], "</s>", "stop", []),
+        ([1, END], "/", "stop", []),
+        ([1, END], "z", "stop", ["stop"]),
+        ([1, END, 2], "</s>", "length", ["stop"]),
+        ([1, END, 2], "ab", "length", []),
+    ],
+)
+def test_a_stop_string_is_sought_in_special_tokens_too(tokens, stop, finish, expected):
+    picks = iter(tokens)
+    body, reply = plain(new=len(tokens), heat=1, pick=lambda row: next(picks))
+    body["sampling_params"] |= {"stop": stop, "max_new_tokens": 3}
+    reply["meta_info"]["finish_reason"] = {"type": finish}
+    assert kinds((body, reply)) == expected
 
 
 @pytest.mark.parametrize("option", [{"top_k": 2}, {"top_p": 0.3}, {"min_p": 0.5}])

@@ -70,7 +70,8 @@ def _end_faults(model: Model, asked: Asked, said: Said, ids: Sequence[int]) -> I
     ends = () if asked.ignore_eos else {*asked.stop_token_ids, *model.vocabulary.ends}
 
     def stop_in(tokens: Sequence[int]) -> str | None:
-        text = model.decode(tokens) if asked.stop else ""
+        """A stop may name a special token, though the reply's text leaves those out."""
+        text = model.decode(tokens, special=True) if asked.stop else ""
         return next((stop for stop in asked.stop if stop in text), None)
 
     last, stop = len(ids) - 1, stop_in(ids)

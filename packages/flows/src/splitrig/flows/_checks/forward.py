@@ -80,8 +80,8 @@ class Server:
         options = {"add_generation_prompt": True, "return_dict": True}
         return list(self._tokenizer.apply_chat_template(prompt, **options)["input_ids"])
 
-    def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+    def decode(self, ids: list[int], special: bool) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=not special))
 
     def write_variant(self, folder: str, body: bool, head: bool) -> None:
         """Other weights. Those of the head leave the KV of any prompt as it was."""

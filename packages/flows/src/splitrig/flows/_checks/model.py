@@ -61,8 +61,8 @@ class Model(ABC):
     def encode(self, prompt: Prompt) -> list[int]: ...
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """Without special tokens, unless ``special``."""
 
     def noise(self, dtype: str, sequences: Sequence[Scored]) -> Array:
         """How far computing in ``dtype`` moves this model's own logprobs."""
@@ -94,8 +94,8 @@ class Served(Model):
     def encode(self, prompt: Prompt) -> list[int]:
         return list(json.loads(self._ask("encode", prompt)))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(json.loads(self._ask("decode", ids)))
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        return str(json.loads(self._ask("decode", ids, special)))
 
     def noise(self, dtype: str, sequences: Sequence[Scored]) -> Array:
         return np.frombuffer(self._ask("noise", dtype, sequences), np.float32)
@@ -137,5 +137,5 @@ class OfEngine(Model):
     def encode(self, prompt: Prompt) -> list[int]:
         return list(str(prompt).encode())
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return bytes(ids).decode(errors="replace")
