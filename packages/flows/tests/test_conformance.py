@@ -66,7 +66,7 @@ def test_configurations_name_real_scenarios():
 @pytest.mark.parametrize("known", KNOWN, ids=lambda known: known.name)
 def test_a_known_fault_accounts_for_its_own_request_and_kind_alone(known):
     tags = {"retracted", "status 400", "status 422", "status 500", known.configuration}.union(
-        *map(tags_of, sends_in(known.smallest(Draw(Toy(), ""))))
+        ["retracted while prefill has it"], *map(tags_of, sends_in(known.smallest(Draw(Toy(), ""))))
     )
     assert account_for(known.kind, tags, KNOWN) == known.name
     assert account_for("logprob", tags, KNOWN) is None
@@ -122,6 +122,8 @@ def test_a_scenario_passes_only_when_it_met_its_triggers_and_nothing_new_went_wr
         part in new.summary
         for part in ("it goes on", "overlap (two engines)", "/generate", "splitrig run")
     )
+    other = Failure("hang", "no reply came", "", 1)
+    assert "other kinds: hang" in judged({"failures": [failure]}, {"failures": [other]}).summary
     assert not judged({"left_out": "deadly"}).ran
 
 

@@ -20,10 +20,12 @@ from typing import Any
 
 VARIABLE = "SPLITRIG_CENSUS"
 ROUTE = "/splitrig_census"
+SENDING = "prefill.sending"
 
 _MESSAGES = "sglang.srt.managers.io_struct"
 _SLOW_SECONDS = 0.04  # a step
 _SLOW_STEPS = 3  # for a request that waits; one at work is slow until a pause
+_LATE_POLLS = 25  # of a slow send, by which prefill learns that decode has the KV
 _AT_WORK = ("prefill.chunked", "decode.running")
 _TOKENS_BEFORE_ABORT = 3
 _QUEUES = {  # each by the names that it has had in SGLang's releases
@@ -50,6 +52,7 @@ _met: Counter[str] = Counter()
 _aborted: dict[str, int] = {}  # with the tokens that each had
 _resumed: set[str] = set()  # after a pause; these are no longer slow
 _slowed: Counter[tuple[str, str]] = Counter()
+_unpolled: Counter[str] = Counter()
 _decoded: set[str] = set()
 _errors: set[str] = set()
 
@@ -95,9 +98,15 @@ def _after_intake(_result: Any, scheduler: Any, *_args: Any, **_options: Any) ->
         time.sleep(_SLOW_SECONDS)
 
 
-def _before_sends_are_polled(scheduler: Any, *_args: Any, **_options: Any) -> None:
+def _poll_sends(usual: Callable[..., Any], scheduler: Any, *args: Any, **options: Any) -> Any:
     # Over loopback, a transfer may be done before the next intake.
-    _abort_those_in(scheduler, "prefill.sending")
+    _abort_those_in(scheduler, SENDING)
+    slow = [r.rid for at, r in _held(scheduler) if at == SENDING and f";slow={at};" in r.rid]
+    _unpolled.update(slow)
+    if all(_unpolled[rid] > _LATE_POLLS for rid in slow):
+        return usual(scheduler, *args, **options)
+    time.sleep(_SLOW_SECONDS)
+    return []
 
 
 def _guarded(hook: Callable[..., None]) -> Callable[..., None]:
@@ -200,17 +209,11 @@ def register() -> None:
     scheduler = "managers.scheduler.Scheduler"
     hooks: dict[str, tuple[Callable[..., Any], Any]] = {
         f"{scheduler}.ingest_requests": (_after_intake, HookType.AFTER),
-        f"{scheduler}.process_disagg_prefill_inflight_queue": (
-            _before_sends_are_polled,
-            HookType.BEFORE,
-        ),
+        f"{scheduler}.process_disagg_prefill_inflight_queue": (_poll_sends, HookType.AROUND),
         f"{scheduler}.run_batch": (_count_batch, HookType.BEFORE),
         f"{scheduler}.continue_generation": (_note_resumed, HookType.BEFORE),
         f"{scheduler}.flush_cache": (_erase_kv, HookType.AFTER),
-        f"{scheduler}.process_disagg_prefill_transfer_queue": (
-            _before_sends_are_polled,
-            HookType.BEFORE,
-        ),
+        f"{scheduler}.process_disagg_prefill_transfer_queue": (_poll_sends, HookType.AROUND),
         f"{scheduler}.get_internal_state": (_answer, HookType.AROUND),
         "entrypoints.http_server.launch_server": (_add_route, HookType.BEFORE),
         "disaggregation.mooncake.conn.MooncakeKVManager.send_kvcache": (

@@ -22,6 +22,7 @@ class Flight:
     aborted: bool = False  # it was told to abort, or its client hung up
     due_to_end_at: int | None = None  # the tokens that it had when it was aborted
     tokens: int = 0  # the most that it was seen to have in an engine
+    tags: set[str] = field(default_factory=set)  # what befell it, to tell faults apart by
 
     async def fly(self, http: aiohttp.ClientSession, url: str) -> None:
         body = {**self.send.body, "rid": self.rid} if self.rid else self.send.body

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
+from splitrig.flows._builtin.conformance.census import SENDING
 from splitrig.flows._builtin.conformance.draw import DECODING, Draw
 from splitrig.flows._builtin.conformance.steps import Pause, Send, Step, tags_of
 
@@ -37,6 +38,11 @@ def _several(draw: Draw) -> list[Step]:
 
 def _many(draw: Draw) -> list[Step]:
     return [draw.send(2, 1, top=129)]
+
+
+def _retracted_early(draw: Draw, stream: bool | None = None) -> list[Step]:
+    send = draw.send(2, 30, slow_in=[SENDING, *DECODING], stream=stream)
+    return [send, Pause("retract", update=False)]
 
 
 KNOWN = (
@@ -130,6 +136,18 @@ KNOWN = (
             Pause("retract", update=False),
         ],
         ["0.5.23"],
+    ),
+    Known(
+        "early_retraction_fails",
+        "error",
+        ["retracted while prefill has it", "status 500"],
+        _retracted_early,
+    ),
+    Known(
+        "early_retraction_ends_stream",
+        "unfinished",
+        ["retracted while prefill has it", "stream"],
+        lambda d: _retracted_early(d, stream=True),
     ),
     Known(
         "last_token_reported_as_0",

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import aiohttp
 
-from splitrig.flows._builtin.conformance.census import request_id
+from splitrig.flows._builtin.conformance.census import SENDING, request_id
 from splitrig.flows._builtin.conformance.engines import Broken, Census, Engines
 from splitrig.flows._builtin.conformance.flight import Flight
 from splitrig.flows._builtin.conformance.steps import GENERATE, Pause, Send, Step, Update, tags_of
@@ -164,7 +164,7 @@ class _Player:
             flight.tokens = max(flight.tokens, tokens.get(str(flight.rid), 0))
             if flight.rid in census.aborted:
                 flight.aborted, role = True, str(flight.send.abort_in).partition(".")[0]
-                if flight.send.abort_in != "prefill.sending":  # from there, its KV may have gone
+                if flight.send.abort_in != SENDING:  # from there, its KV may have gone
                     flight.due_to_end_at = census.aborted[flight.rid]
                 if ("decode" if role == "prefill" else "prefill", flight.rid) in holding:
                     await self._engines.tell("/abort_request", but=role, rid=flight.rid)
@@ -231,7 +231,8 @@ class _Player:
     async def _until_running(self) -> None:
         def all_running(census: Census) -> bool:
             wanted = {("decode.running", flight.rid) for flight in self._open()}
-            return census.held.keys() == wanted and all(n > 1 for n in census.held.values())
+            late = {(SENDING, f.rid) for f in self._open() if SENDING in f.send.slow_in}
+            return census.held.keys() - late == wanted and all(census.held[w] > 1 for w in wanted)
 
         await self._until(all_running, "hang", "the requests did not all reach decode's batch")
 
@@ -255,6 +256,9 @@ class _Player:
             flight.aborted = True
         await self._engines.tell("/pause_generation", mode=step.mode)
         paused = await (self._until_idle() if step.mode == "abort" else self._engines.census())
+        for flight in caught:
+            if {(SENDING, flight.rid), ("decode.held", flight.rid)} <= paused.held.keys():
+                flight.tags.add("retracted while prefill has it")
         if in_place:
             await self._engines.try_flush()  # one that is granted must harm no request
         if step.update:

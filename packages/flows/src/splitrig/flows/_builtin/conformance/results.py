@@ -115,6 +115,7 @@ def _failed(failed: list[Outcome]) -> Finding:
         "unsplit": first.unsplit,
         "smallest": first.smallest,
         "replay": first.replay,
+        "other kinds": ", ".join(sorted({f.kind for _, f in pairs} - {first.kind})),
     }
     summary = first.text + "".join(f"\n{'':8}{k}: {v}" for k, v in lines.items() if v)
     each = [{"configuration": o.configuration, **dataclasses.asdict(f)} for o, f in pairs]

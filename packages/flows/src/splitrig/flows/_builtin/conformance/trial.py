@@ -63,7 +63,8 @@ def try_round(stage: Stage, reference: Reference, steps: list[Step]) -> Trial:
     for number, fault in found:
         sends = sends_in(steps) if number is None else [flights[number].send]
         tags = of_fleet.union(*map(tags_of, sends), ["retracted"] if fault.retracted else [])
-        tags |= set() if number is None else {f"status {flights[number].status}"}
+        if number is not None:
+            tags |= {f"status {flights[number].status}", *flights[number].tags}
         request = _describe(sends[0]) if len(sends) == 1 else ""
         problems.append(
             Problem(
