@@ -65,6 +65,12 @@ def test_the_users_own_variables_are_extended_or_left_alone():
     assert (env["PYTHONPATH"], env["SGLANG_PLUGINS"]) == ("/overlay:/mine", "x,ours")
 
 
+def test_an_engine_keeps_a_connection_for_longer_than_the_router_reuses_it():
+    name = "SGLANG_TIMEOUT_KEEP_ALIVE"
+    assert int(engine().env[name]) > 50
+    assert name not in engine(inherited={name: "5"}).env
+
+
 def test_a_gpu_engine_gets_its_own_cards_and_their_nearest_nics(tmp_path):
     inventory = read_inventory(hgx(tmp_path).root, {})
     fabric = choose_fabric(inventory, {})

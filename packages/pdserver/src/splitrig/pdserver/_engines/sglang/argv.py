@@ -52,6 +52,8 @@ def engine_env(spec: FleetSpec, host: Host, gpus: Sequence[Device]) -> dict[str,
     env["PATH"] = os.pathsep.join(tools)
     env["PYTHONSAFEPATH"] = "1"  # or an SGLang in the working directory would run instead
     defaults = {"MC_TCP_ENABLE_CONNECTION_POOL": "true"}
+    # The router reuses a connection for 50 s. An engine that closes it sooner may lose a request.
+    defaults["SGLANG_TIMEOUT_KEEP_ALIVE"] = "75"
     if path := [item for item in (host.install.source, host.overlay) if item]:
         env["PYTHONPATH"] = _python_path(host, *path)
     if allowed := host.inherited.get("SGLANG_PLUGINS"):
