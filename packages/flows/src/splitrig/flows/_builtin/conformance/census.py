@@ -109,6 +109,11 @@ def _poll_sends(usual: Callable[..., Any], scheduler: Any, *args: Any, **options
     return []
 
 
+def _before_kv_is_asked_for_again(_manager: Any, _receiver: Any, _url: str, body: Any) -> None:
+    if ";slow=decode.transfer;" in body["rid"]:  # so that prefill is done with a slow send first
+        time.sleep(2 * _LATE_POLLS * _SLOW_SECONDS)
+
+
 def _guarded(hook: Callable[..., None]) -> Callable[..., None]:
     """A fork may have renamed what is read here. That must cost a trigger, and not the engine."""
 
@@ -207,7 +212,7 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     scheduler = "managers.scheduler.Scheduler"
-    hooks: dict[str, tuple[Callable[..., Any], Any]] = {
+    hooks: dict[str, tuple[object, Any]] = {
         f"{scheduler}.ingest_requests": (_after_intake, HookType.AFTER),
         f"{scheduler}.process_disagg_prefill_inflight_queue": (_poll_sends, HookType.AROUND),
         f"{scheduler}.run_batch": (_count_batch, HookType.BEFORE),
@@ -215,6 +220,10 @@ def register() -> None:
         f"{scheduler}.flush_cache": (_erase_kv, HookType.AFTER),
         f"{scheduler}.process_disagg_prefill_transfer_queue": (_poll_sends, HookType.AROUND),
         f"{scheduler}.get_internal_state": (_answer, HookType.AROUND),
+        "disaggregation.common.conn.CommonKVManager._run_prefill_recompute": (
+            _guarded(_before_kv_is_asked_for_again),
+            HookType.BEFORE,
+        ),
         "entrypoints.http_server.launch_server": (_add_route, HookType.BEFORE),
         "disaggregation.mooncake.conn.MooncakeKVManager.send_kvcache": (
             _count_gaps,

@@ -40,8 +40,8 @@ def _many(draw: Draw) -> list[Step]:
     return [draw.send(2, 1, top=129)]
 
 
-def _retracted_early(draw: Draw, stream: bool | None = None) -> list[Step]:
-    send = draw.send(2, 30, slow_in=[SENDING, *DECODING], stream=stream)
+def _retracted_early(draw: Draw, *slow_in: str, stream: bool | None = None) -> list[Step]:
+    send = draw.send(2, 30, slow_in=[SENDING, *slow_in, *DECODING], stream=stream)
     return [send, Pause("retract", update=False)]
 
 
@@ -148,6 +148,12 @@ KNOWN = (
         "unfinished",
         ["retracted while prefill has it", "stream"],
         lambda d: _retracted_early(d, stream=True),
+    ),
+    Known(
+        "early_retraction_hangs",
+        "hang",
+        ["retracted while prefill has it"],
+        lambda d: _retracted_early(d, "decode.transfer"),
     ),
     Known(
         "last_token_reported_as_0",

@@ -230,7 +230,7 @@ class _Player:
 
     async def _until_running(self) -> None:
         def all_running(census: Census) -> bool:
-            wanted = {("decode.running", flight.rid) for flight in self._open()}
+            wanted = {("decode.running", str(flight.rid)) for flight in self._open()}
             late = {(SENDING, f.rid) for f in self._open() if SENDING in f.send.slow_in}
             return census.held.keys() - late == wanted and all(census.held[w] > 1 for w in wanted)
 

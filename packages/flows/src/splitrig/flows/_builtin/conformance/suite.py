@@ -85,10 +85,13 @@ class Suite:
             steps = known.smallest(self._draw(stage, known.name))
             replay = Replay(scenario=KNOWN_FAULTS, configuration=known.configuration, steps=steps)
             write_replay(self.run.dir / "replays" / f"{known.name}.json", replay, {})
+            if known.deadly and not self._deadly:
+                self.results.outcomes.append(
+                    Outcome(KNOWN_FAULTS, known.configuration, stage.engines, left_out=known.name)
+                )
+                continue
             outcome = self.play(stage, KNOWN_FAULTS, Round(steps))
-            if self.results.listed[known.name] == "not run" and not (
-                outcome.left_out or outcome.failures
-            ):
+            if self.results.listed[known.name] == "not run" and not outcome.failures:
                 self.results.listed[known.name] = "fixed"
 
     def play_fuzz(self, stage: Stage, seconds: float) -> None:
