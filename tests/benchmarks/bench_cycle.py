@@ -13,6 +13,8 @@ import statistics
 import subprocess
 import sys
 
+from splitrig.flows._assets.models import prepare_model
+
 CYCLES = """
 import json, sys, time
 began, seconds, tokens = time.monotonic(), {}, []
@@ -34,10 +36,11 @@ def main():
     parser.add_argument("--engine", default="sglang")
     options = parser.parse_args()
     sides = {"ours": sys.executable} | ({"other": options.against} if options.against else {})
+    model = prepare_model(options.model)  # given a name, each engine would ask the Hub as it starts
     times, answers = {}, set()
     for number in range(options.rounds + 1):
         for side in sorted(sides, reverse=bool(number % 2)):
-            argv = [sides[side], "-P", "-c", CYCLES, options.model, options.engine]
+            argv = [sides[side], "-P", "-c", CYCLES, model, options.engine]
             seconds, tokens = json.loads(subprocess.check_output(argv).splitlines()[-1])
             print(f"round {number}, {side}: {seconds}", file=sys.stderr)
             answers.add(tuple(tokens))
