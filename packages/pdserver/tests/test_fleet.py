@@ -15,7 +15,7 @@ from fleet_support import fleet_environ
 from guardian_support import eventually
 
 from splitrig.envhelpers import InputError, UnfitError, holders
-from splitrig.pdserver import FleetError, FleetSpec, MemberDied, RequestError, Rig
+from splitrig.pdserver import Client, FleetError, FleetSpec, MemberDied, RequestError, Rig
 from splitrig.pdserver._engines.sglang import survey as _survey
 from splitrig.pdserver._engines.sim import model
 from splitrig.pdserver._fleet import fleet as _fleet
@@ -254,3 +254,28 @@ def test_a_model_is_a_directory_or_a_hub_name(tmp_path, monkeypatch):
 def test_a_rig_must_be_open():
     with pytest.raises(InputError, match="with Rig"), Rig().fleet(sim()):
         pass
+
+
+def test_a_router_that_lists_an_engine_by_its_ranks(rig, monkeypatch):
+    """As slime's does under attention DP. The second rank's id is one that no router has."""
+    request, deleted = Client.request, []
+
+    def by_rank(client, method, path, *args, **options):
+        if method == "DELETE":
+            deleted.append(path)
+            if path.endswith("-1st"):
+                return None
+        reply = request(client, method, path, *args, **options)
+        if (method, path) == ("GET", "/workers"):
+            reply["workers"] = [
+                worker | {"url": f"{worker['url']}@{rank}", "id": worker["id"] + suffix}
+                for worker in reply["workers"]
+                for rank, suffix in enumerate(("", "-1st"))
+            ]
+        return reply
+
+    monkeypatch.setattr(Client, "request", by_rank)
+    with rig.fleet(sim(decode=2, start_timeout=60)) as fleet:
+        fleet.drain("decode-1")
+        assert fleet.listed() == {"prefill-0": True, "decode-0": True}
+        assert len(deleted) == 2

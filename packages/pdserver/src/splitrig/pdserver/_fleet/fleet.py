@@ -72,7 +72,8 @@ class Fleet:
         self._need_rust_router("list them")
         ask = partial(listed_workers, self["router"])
         workers = self._watch.call(ask, REQUEST_SECONDS, "the router's workers")
-        return {m.name: workers[m.url]["is_healthy"] for m in self.engines if m.url in workers}
+        listed = (engine for engine in self.engines if engine.url in workers)
+        return {m.name: all(rank["is_healthy"] for rank in workers[m.url]) for m in listed}
 
     def pairs(self) -> list[tuple[str, str]]:
         """Few values for ``via`` that take in every engine between them."""
@@ -294,7 +295,7 @@ class Fleet:
             return
 
         def withdraw() -> None:
-            if worker := listed_workers(router).get(engine.url):
+            for worker in listed_workers(router).get(engine.url, ()):
                 router.client.request("DELETE", f"/workers/{worker['id']}")
 
         what = f"the router to drop {engine.name}"

@@ -95,7 +95,9 @@ def _requests(load: Mapping[str, Any]) -> int:
     )
 
 
-def listed_workers(router: Member) -> dict[str, dict[str, Any]]:
-    """The Rust router's workers, by URL."""
-    listed = router.client.get("/workers", timeout=PROBE_SECONDS)["workers"]
-    return {worker["url"]: worker for worker in listed}
+def listed_workers(router: Member) -> dict[str, list[dict[str, Any]]]:
+    """The Rust router's workers, by URL. Under attention DP it may list each rank, as URL@rank."""
+    found: dict[str, list[dict[str, Any]]] = {}
+    for worker in router.client.get("/workers", timeout=PROBE_SECONDS)["workers"]:
+        found.setdefault(worker["url"].partition("@")[0], []).append(worker)
+    return found
