@@ -1,7 +1,7 @@
 import pytest
 
 # A pass of one of these sessions means that all of its tests ran.
-NEVER_SKIPPED = {"e2e", "install", "multi_host", "planted"}
+NEVER_SKIPPED = {"e2e", "install", "multi_host", "planted", "slime"}
 
 
 @pytest.fixture(autouse=True, scope="session")

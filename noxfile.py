@@ -121,6 +121,13 @@ def planted(session: nox.Session) -> None:
 
 
 @nox.session(python=PYTHON)
+def slime(session: nox.Session) -> None:
+    """Real slime and Megatron-LM on a CPU, with planted faults. CONTRIBUTING.md says whose."""
+    venvs.checkout(session, ["engine", "slime-cpu"], ["test"])
+    run(session, "pytest", "-v", "-m", "slime", "--timeout=1500", *session.posargs)
+
+
+@nox.session(python=PYTHON)
 def multi_host(session: nox.Session) -> None:
     """Real SGLang across two Ray nodes, each in a network namespace."""
     venvs.checkout(session, ["engine", "ray"], ["test"])

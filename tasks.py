@@ -55,6 +55,8 @@ def prepare_models(
     slime_dir: str = "",
     slime_python: str = "",
     megatron_dir: str = "",
+    models_dir: str = "",
+    datasets_dir: str = "",
 ) -> None:
     """Fetch and verify what a flow needs, so that it runs without the network."""
     splitrig(
@@ -66,6 +68,8 @@ def prepare_models(
         slime_dir=slime_dir,
         slime_python=slime_python,
         megatron_dir=megatron_dir,
+        models_dir=models_dir,
+        datasets_dir=datasets_dir,
     )
 
 

@@ -24,7 +24,7 @@ def index(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def resolve() -> None:
-    extras = [f"--extra={name}" for name in ("cuda", "engine", "ray")]
+    extras = [f"--extra={name}" for name in ("cuda", "engine", "ray", "slime-cpu")]
     groups = [f"--group={name}" for name in ("bench", "browser", "build", "lint", "test", "types")]
     sources = {
         PINS: ["pyproject.toml", *extras, *groups],

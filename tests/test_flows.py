@@ -7,12 +7,14 @@ from driving import ENGINES, Running, dead_proxy, finished
 from junitparser import JUnitXml
 
 SIM = ("--profile=cpu", "--engine=sim")
-SIX = [
+CHECKS = [
     "kv_transfer",
     "deltas_published",
     "engines_at_version",
     "checkpoint_exact",
     "serves_new_weights",
+    "trainer_agrees",
+    "steps_bounded",
     "nothing_left",
 ]
 
@@ -28,25 +30,33 @@ def test_external_pd_passes_and_keeps_only_its_evidence(tmp_path):
     run = finished(tmp_path, "run", "external_pd", *SIM, "--json", env=env)
     assert run.process.returncode == 0, run.stderr
     assert json.loads(run.stdout) == run.result
-    assert run.checks == dict.fromkeys(SIX, True)
+    assert run.checks == dict.fromkeys(CHECKS, True)
     assert run.result["simulated"] is True
     assert run.result["timings"]["rollout 3/3"] > 0
     assert (run.dir / "logs" / "trainer.log").stat().st_size
     assert not (run.dir / "work").exists()
     assert red_cases(run) == []
-    assert all(name in summary.read_text() for name in SIX)
+    assert "Trainer&#39;s gap" in (run.dir / "report.html").read_text()
+    assert all(name in summary.read_text() for name in CHECKS)
 
 
-@pytest.mark.parametrize(("role", "dtype"), [("prefill", "float32"), ("decode", "bfloat16")])
-def test_a_stale_engine_fails_serves_new_weights_alone(tmp_path, role, dtype):
-    args = (f"--{role}-arg=--sim-fault stale-weights", f"--{role}-arg=--dtype={dtype}")
-    run = finished(tmp_path, "run", "external_pd", *SIM, *args)
+@pytest.mark.parametrize(
+    ("role", "dtype", "more"),
+    [("prefill", "float32", []), ("decode", "bfloat16", ["--keep-weights", "--steps=2"])],
+)
+def test_a_stale_engine_fails_the_checks_of_what_it_computes(tmp_path, role, dtype, more):
+    args = (f"--{role}-arg=--sim-fault stale-weights", f"--{role}-arg=--dtype={dtype}", *more)
+    run, red = finished(tmp_path, "run", "external_pd", *SIM, *args), CHECKS[4:6]
     assert run.process.returncode == 1
-    assert run.checks == {**dict.fromkeys(SIX, True), "serves_new_weights": False}
+    assert run.checks == {name: name not in red for name in CHECKS}
     assert "FAIL  serves_new_weights" in run.stdout
+    assert "at step 2 the trainer's logprobs" in run.stdout
     assert "simulated engines" in run.stdout.splitlines()[-1]
-    assert (run.dir / "work" / "deltas" / "weight_v000003").is_dir()
-    assert red_cases(run) == ["serves_new_weights"]
+    assert red_cases(run) == red
+    work = run.dir / "work"
+    kept = {shard.relative_to(work).parts[0] for shard in work.rglob("*.safetensors")}
+    assert kept == {"model", "deltas", *(("exports", "local", "replay") if more else ())}
+    assert len(list((work / "deltas").glob("weight_v*"))) == (2 if more else 3)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

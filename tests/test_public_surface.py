@@ -33,7 +33,7 @@ MODULES = (
 BUILT = {
     *("Client", "DeviceMemoryMonitor", "ElasticEp", "Finding", "FleetSpec", "Guardian"),
     *("Handoff", "MemoryMonitor", "Plugin", "Probed", "ProcessPlan", "Rig"),
-    *("Exchange", "Version"),
+    *("Adam", "Exchange", "Rewards", "Sample", "Training", "Version"),
 }
 
 

@@ -8,7 +8,7 @@ VARIABLE = "PLANTED_STALE_ROLE"
 
 
 def stale_weights(folder, role):
-    """An environment in which ``role`` reports each new version and keeps its old weights."""
+    """An environment in which these roles report each new version and keep their old weights."""
     from splitrig.pdserver._engines.sglang.overlay import write_overlay
     from splitrig.pdserver.seams import Plugin
 
@@ -23,7 +23,7 @@ def register():
     if "--disaggregation-mode" in sys.argv:  # spawned workers inherit the answer
         role = sys.argv[sys.argv.index("--disaggregation-mode") + 1]
         os.environ["PLANTED_OWN_ROLE"] = role
-    if os.environ.get("PLANTED_OWN_ROLE") == os.environ[VARIABLE]:
+    if os.environ.get("PLANTED_OWN_ROLE") in os.environ[VARIABLE].split():
         HookRegistry.register(
             "sglang.srt.model_executor.model_runner_components.weight_updater"
             ".WeightUpdater.update_weights_from_disk",

@@ -94,7 +94,7 @@ def test_a_standin_for_slime_on_a_private_head(tmp_path, other_ray):
     before, key = other_ray.jobs(), "sesame-4242"
     with dead_proxy() as proxies:
         run = on_slime(tmp_path, {**other_ray.env, **proxies, "WANDB_API_KEY": key})
-    assert run.result["verdict"] == "pass", run.stderr
+    assert "it cannot train" in run.result["error"]["message"], run.stderr
     (job,) = slime_standin.notes(tmp_path, "train")
     assert sorted(worker.pop("CUDA_VISIBLE_DEVICES") for worker in job["workers"]) == list("0123")
     expected = {"HOME": os.environ["HOME"], "MASTER_ADDR": "127.0.0.1", "WANDB_API_KEY": key}
@@ -102,6 +102,8 @@ def test_a_standin_for_slime_on_a_private_head(tmp_path, other_ray):
     files = [path for path in run.dir.resolve().rglob("*") if path.is_file()]
     assert "raylet.out" in {path.name for path in files}
     assert [path for path in files if key.encode() in path.read_bytes()] == []
+    of_ray = [*(run.dir / "logs" / "ray").glob("*.*"), run.dir / "logs" / "trainer.log"]
+    assert [path for path in of_ray if b"\x1b[" in path.read_bytes()] == []
     assert key not in run.stdout + run.stderr
     assert other_ray.jobs() == before
 

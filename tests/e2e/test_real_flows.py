@@ -37,7 +37,17 @@ def test_external_pd_over_nixl_on_gsm8k_by_stock_launch(tmp_path):
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_an_engine_that_keeps_its_old_weights(tmp_path, role):
     run = run_flow(tmp_path, "external_pd", env=planted.stale_weights(tmp_path / "plugin", role))
-    assert failed(run) == ["serves_new_weights"]
+    assert failed(run) == ["serves_new_weights", "trainer_agrees"]
+
+
+def test_the_engines_learn_what_the_builtin_trainer_does(tmp_path):
+    run = run_flow(tmp_path, "external_pd", "--learn")
+    assert (failed(run), run.checks["learns"]) == ([], True)
+
+
+def test_engines_that_keep_their_old_weights_learn_nothing(tmp_path):
+    stale = planted.stale_weights(tmp_path / "plugin", "prefill decode")
+    assert "learns" in failed(run_flow(tmp_path, "external_pd", "--learn", env=stale))
 
 
 def test_fast_and_stock_launch_give_the_same_tokens(tmp_path):

@@ -1,7 +1,8 @@
-"""A small stand-in for an installation of slime. It shows how we drive slime, and nothing of slime.
+"""A stand-in for slime's checkouts, for what a real one on a CPU cannot show: leased GPUs, a broken
+conversion, the job's environment. Its job only notes what it was given, and fails an assertion.
 
 ``write`` lays out the checkouts; their scripts call back into this module. STANDIN_FAULT in the
-environment names a way to go wrong.
+environment names a way for the conversion to go wrong.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+from splitrig.flows import Profile
 from splitrig.flows._trainers.slime import arguments
 from splitrig.pdserver._engines.sim.model import write_model
 
@@ -54,7 +56,8 @@ _FILES = {
 _OTHER_FLAGS = (
     "--actor-num-gpus-per-node --disable-wandb-random-suffix --hf-checkpoint --num-rollout "
     "--prompt-data --ref-load --rollout-external-engine-addrs --seed --update-weight-disk-dir "
-    "--update-weight-local-checkpoint-dir --use-wandb --wandb-dir --wandb-group --wandb-project"
+    "--update-weight-local-checkpoint-dir --use-wandb --wandb-dir --wandb-group --wandb-project "
+    "--save-debug-rollout-data --save-debug-train-data"
 )
 
 
@@ -110,8 +113,9 @@ def parse():
     """Two parsers, each of which skips what it does not know."""
     first, second = (argparse.ArgumentParser(allow_abbrev=False) for _ in range(2))
     first.add_argument("--sglang-router-port", type=int)
-    trainer = SimpleNamespace(job=SimpleNamespace(environ={}), train_arg=None)
-    for flag in (*arguments.training_flags(trainer, {}), *_OTHER_FLAGS.split()):
+    job = SimpleNamespace(environ={}, profile=Profile(name="", train_gpus=4))
+    trainer = SimpleNamespace(job=job, train_arg=None, learn=False)
+    for flag in (*arguments.training_flags(trainer, Path(), {}), *_OTHER_FLAGS.split()):
         second.add_argument(flag, nargs="*")
     first.parse_known_args()
     args = second.parse_known_args()[0]
@@ -158,30 +162,15 @@ def _worker_environments():
 
 
 def train(args):
-    from splitrig import weightsync
-    from splitrig.flows._trainers.grpo.fleet import Fleet
-    from splitrig.flows._trainers.grpo.policy import SimPolicy
-
-    base, deltas = Path(*args.hf_checkpoint), Path(*args.update_weight_disk_dir)
-    local = Path(*args.update_weight_local_checkpoint_dir)
     assert Path(*args.ref_load, "release").is_dir()
     shown = ("CUDA_VISIBLE_DEVICES", "HOME", "MASTER_ADDR", "WANDB_API_KEY", "http_proxy")
     workers = [{name: env.get(name) for name in shown} for env in _worker_environments()]
-    _note("train", args=vars(args), workers=workers, data=Path(*args.prompt_data).read_text())
-    shutil.rmtree(deltas, ignore_errors=True)
-    deltas.mkdir()
-    engines, policy, old = Fleet("", args.urls, deltas, local, 60), SimPolicy(base, 0), base
-    for version in range(1, int(*args.num_rollout) + 1):
-        new = Path(os.environ["TMPDIR"], f"v{version}")
-        policy.step([])
-        policy.export(new)
-        weightsync.write_delta(old, new, deltas, version)
-        if version < 3 or not _fault("skips-the-last-update"):
-            engines.update(version)
-        old = new
-    if _fault("damages-a-delta"):
-        shard = next(deltas.glob("weight_v000002/*.safetensors"))
-        shard.write_bytes(shard.read_bytes()[:-6] + b"damage")
+    modes = [
+        file.stat().st_mode for file in Path(*args.update_weight_local_checkpoint_dir).glob("*")
+    ]
+    data = Path(*args.prompt_data).read_text()
+    _note("train", args=vars(args), workers=workers, data=data, modes=modes)
+    assert not workers, "it cannot train"
 
 
 class JobStatus(str):

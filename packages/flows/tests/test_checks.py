@@ -7,6 +7,7 @@ import pytest
 
 from splitrig.flows._builtin import _weight_checks as weights
 from splitrig.flows._builtin.external_pd import external_pd
+from splitrig.flows._checks.training import Agreement, Moved, Rewards
 from splitrig.flows._core.evidence import judge, key_of
 from splitrig.flows._core.shared_checks import Left, Rdma, nothing_left, rdma_used
 from splitrig.flows._record.events import End, Event, Seen, Start
@@ -52,6 +53,11 @@ SOUND = {
         "expected": {"a": "11", "b": "22"},
         "expected_from": "the export",
     },
+    "trainer_gaps": [{"tokens": 9, "mean": 1e-6, "worst": 1e-5}],
+    "trainer_limits": {},
+    "moves": [{"tensors": 2, "furthest": {"a": 1e-6}, "reach": 1e-6}],
+    "rewards_before": [0.0] * 64,
+    "rewards_after": [1.0] * 64,
     "rdma_before": {"mlx5_0:1": 10, "mlx5_1:1": None},
     "rdma_after": {"mlx5_0:1": 99, "mlx5_1:1": None},
     "kv_bytes": 80,
@@ -63,6 +69,7 @@ SOUND = {
     },
 }
 KINDS = (Probed, Review, weights.Trained, weights.Published, weights.Served, Rdma, Left)
+KINDS += (Agreement, Moved, Rewards)
 GONE = object()
 ROUNDED = [
     ("engines/decode-0/dtype", "bfloat16"),

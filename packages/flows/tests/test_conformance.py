@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from test_oracle import Toy
 
 from splitrig.envhelpers import InputError
+from splitrig.flows._assets.tiny import write_tiny
 from splitrig.flows._builtin.conformance.configurations import CONFIGURATIONS
 from splitrig.flows._builtin.conformance.draw import Draw
 from splitrig.flows._builtin.conformance.fuzz import draw_round
@@ -24,7 +25,6 @@ from splitrig.flows._builtin.conformance.results import (
 from splitrig.flows._builtin.conformance.scenarios import SCENARIOS
 from splitrig.flows._builtin.conformance.shrink import shrink
 from splitrig.flows._builtin.conformance.steps import Pause, Send, Wait, sends_in, tags_of
-from splitrig.flows._builtin.conformance.tiny import write_tiny
 
 FLEET = CONFIGURATIONS["both_caches"]
 

@@ -69,6 +69,8 @@ def test_passed_on_arguments_stay_text():
 
 def test_the_matrix_has_every_flow_and_profile_and_always_names_the_profile():
     jobs = matrix([], [], 0, None)["include"]
+    assert "slime-cpu" not in {job["profile"] for job in jobs}, "it needs the user's checkouts"
+    jobs += matrix([], ["slime-cpu"], 0, None)["include"]
     assert {(job["session"], job["profile"]) for job in jobs} == flows_and_profiles()
     assert len({job["name"] for job in jobs}) == len(jobs)
     for job in json.loads(json.dumps(jobs)):

@@ -81,10 +81,44 @@ def test_the_dry_run_holds_every_argument_of_slimes_test(plan, tmp_path):
         "--update-weight-local-checkpoint-dir"
     )
     del flags["--ref-load"], flags["--sglang-router-port"]
+    del flags["--save-debug-rollout-data"], flags["--save-debug-train-data"]
+    assert flags.pop("--router-prometheus-host") == ["127.0.0.1"]
     assert flags == train_flags(UPSTREAM.split())
     gpus = {name: process["env"]["CUDA_VISIBLE_DEVICES"] for name, process in processes.items()}
     assert (gpus["ray"], gpus["prefill-0"], gpus["decode-0"]) == ("0,1,2,3", "4", "5")
     assert not (tmp_path / "hf").exists()
+
+
+def test_slime_cpu_differs_from_slime_in_data_alone(plan):
+    large, small = plan(learn=True), plan(profile="slime-cpu", learn=True)
+    assert large.keys() == small.keys()
+    of_large, of_small = flags_of(large["trainer"]), flags_of(small["trainer"])
+    for flag in ("--ref-load", "--sglang-router-port", "--rollout-external-engine-addrs"):
+        del of_large[flag], of_small[flag]
+    differing = {
+        flag: values
+        for flag, values in of_small.items()
+        if values != of_large.get(flag) and "/runs/" not in "".join(values)
+    }
+    assert differing == {
+        "--actor-num-gpus-per-node": ["2"],
+        "--max-tokens-per-gpu": ["512"],
+        "--no-gradient-accumulation-fusion": [],
+        "--no-rope-fusion": [],
+    }
+    assert (of_small["--num-layers"], of_small["--vocab-size"]) == (["4"], ["512"])
+    assert of_small["--tensor-model-parallel-size"] == [after(small["ray"], "--num-gpus")] == ["2"]
+    assert small["ray"]["env"]["CUDA_VISIBLE_DEVICES"] == "1000,1001"
+    adapted = ["/slime/cpu:" in job_env(each["trainer"])["PYTHONPATH"] for each in (large, small)]
+    assert adapted == [False, True]
+
+
+def test_the_shape_of_another_qwen3_is_read_from_its_settings(plan, tmp_path):
+    config = {"model_type": "qwen3", "hidden_size": 4096, "rope_parameters": {"rope_theta": 5e6}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = flags_of(plan(model=str(tmp_path), steps=5)["trainer"])
+    assert (flags["--hidden-size"], flags["--rotary-base"]) == (["4096"], ["5000000"])
+    assert (flags["--untie-embeddings-and-output-weights"], flags["--num-rollout"]) == ([], ["5"])
 
 
 def test_wandb_is_turned_on_by_its_key_which_stays_out_of_the_plan(plan):
@@ -135,6 +169,9 @@ def test_arguments_are_added_and_overridden(plan):
         ({"train_arg": ["--wandb-key=sesame"]}, "set WANDB_API_KEY"),
         ({"train_arg": ["--update-weight-disk-dir /home"]}, "slime empties it"),
         ({"train_arg": ["lr=1"]}, "must begin with a flag"),
+        ({"train_arg": ["--num-rollout 5"]}, "give --steps"),
+        ({"learn": True, "model": "Qwen/Qwen3-8B"}, "leave --model out"),
+        ({"profile": "cpu", "learn": True, "engine": "sim"}, "simulator cannot learn"),
         ({"launcher": "direct"}, "only on Ray"),
         ({"slime_dir": Path(__file__).parent}, "no checkout of slime"),
         ({"slime_python": Path(__file__)}, "not a program"),

@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import shutil
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -12,70 +15,42 @@ import pyarrow.parquet
 import pytest
 import slime_standin
 from driving import Running, alive, eventually, finished
+from flow_support import splitrig
 from guardian_support import own_environ
 from hub_stub import stub_hub
 
 from splitrig.envhelpers import UnfitError
+from splitrig.flows._assets.tiny import write_qwen3
 from splitrig.flows._core.discovery import find_flow
-from splitrig.flows._core.runner import jobs_for
+from splitrig.flows._core.runner import jobs_for, prepare
 from splitrig.flows._trainers.slime import assets, flag_check
 
 
-def train(folder, *args, **variables):
+def train(folder, *args):
     options, env = slime_standin.write(folder)
-    env |= slime_standin.without_ray(folder) | variables
+    (folder / "model" / "model.safetensors").chmod(0o444)  # as the Hub's cache has it
+    env |= slime_standin.without_ray(folder) | {"PYTHONDONTWRITEBYTECODE": ""}
     return finished(folder, "run", "external_pd", "--engine=sim", *options, *args, env=env)
 
 
-def failed(run):
-    return [name for name, ok in run.checks.items() if not ok]
-
-
-def evidence(run):
-    return {check["name"]: check["evidence"]["summary"] for check in run.result["checks"]}
-
-
-def test_slime_is_judged_from_outside(tmp_path):
+def test_the_job_gets_its_text_as_text_and_its_assertion_is_the_verdict(tmp_path):
     run = train(tmp_path, "--train-arg=--seed=$(false); 'x'")
-    assert (run.process.returncode, failed(run)) == (0, []), run.stderr
-    said = evidence(run)
-    assert "shows no rollout's version" in said["engines_at_version"]
-    assert "base plus the published deltas" in said["checkpoint_exact"]
-    assert "/weights_checker" in said["serves_new_weights"]
+    assert (run.process.returncode, run.result["error"]["status"]) == (1, 1)
+    cause = (
+        r"slime's assertion failed at slime_standin.py:\d+: `assert not workers.*` it cannot train"
+    )
+    assert re.fullmatch(cause, run.result["error"]["message"])
+    assert "starting slime" in run.result["timings"]
+    assert "rollout 1/3" not in run.result["timings"]
     (job,) = slime_standin.notes(tmp_path, "train")
     assert job["args"]["roles"] == ["prefill", "decode"]
     assert job["args"]["seed"] == ["$(false); 'x'"]
     row = json.loads(job["data"])
     assert row["label"] == "4"
     assert row["messages"][0]["content"].startswith("What is 2 + 2?")
-
-
-@pytest.mark.parametrize(
-    ("fault", "args", "red"),
-    [
-        pytest.param(
-            "",
-            ["--decode-arg=--sim-fault stale-weights"],
-            ["serves_new_weights"],
-            marks=pytest.mark.e2e,
-        ),
-        (
-            "skips-the-last-update",
-            [],
-            ["engines_at_version", "checkpoint_exact", "serves_new_weights"],
-        ),
-    ],
-)
-def test_faults_that_slimes_exit_status_hides(tmp_path, fault, args, red):
-    run = train(tmp_path, *args, STANDIN_FAULT=fault)
-    assert (run.process.returncode, run.result["error"], failed(run)) == (1, None, red)
-
-
-@pytest.mark.e2e
-def test_a_delta_that_does_not_replay(tmp_path):
-    run = train(tmp_path, STANDIN_FAULT="damages-a-delta")
-    assert run.process.returncode == 1
-    assert "do not replay" in evidence(run)["checkpoint_exact"]
+    assert job["modes"], "a read-only model is copied before slime starts"
+    assert all(mode & stat.S_IWUSR for mode in job["modes"])
+    assert not list((tmp_path / "slime" / "slime").rglob("__pycache__"))
 
 
 def test_a_flag_that_slime_would_ignore_stops_the_run_before_the_job(tmp_path):
@@ -108,6 +83,9 @@ def slime(tmp_path, monkeypatch):
     _, env = slime_standin.write(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", env["HF_ASSETS_CACHE"])
 
+    mounts = (tmp_path / "mounts" / "models", tmp_path / "mounts" / "datasets")
+    monkeypatch.setattr("splitrig.flows._trainers.slime.trainer._MOUNTS", mounts)
+
     def make(variables=None, **changes):
         options = {
             "profile": "slime",
@@ -134,7 +112,7 @@ def test_the_conversion_runs_under_a_lease_once_for_each_model(slime, tmp_path):
         slime().prepare(print)
     (only,) = slime_standin.notes(tmp_path, "convert")
     assert (only["gpus"], only["leased"]) == ("0,1,2,3", 4)
-    assert conversions(tmp_path) == [assets.converted_path(slime(), tmp_path / "model")]
+    assert conversions(tmp_path) == [slime()._assets.converted(tmp_path / "model")]
     os.utime(tmp_path / "model" / "model.safetensors", ns=(0, 0))
     slime(train_arg=["--ref-load=/mine"]).prepare(print)
     assert len(conversions(tmp_path)) == 1
@@ -178,3 +156,57 @@ def test_the_dataset_is_fetched_once_and_again_when_damaged(slime, tmp_path):
         assets.dataset_path().write_bytes(b"PAR1")
         wanted.prepare(print)
         assert assets.dataset_path().read_bytes() == file.read_bytes()
+
+
+def write_dataset(file):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.table({"messages": ["m"], "label": ["4"]}), file)
+    return file
+
+
+def test_what_slimes_ci_has_mounted_is_used_and_not_written_to(slime, tmp_path):
+    mounts = tmp_path / "mounts"
+    model = write_qwen3(mounts / "models" / "Qwen3-4B")
+    (converted := mounts / "models" / "Qwen3-4B_torch_dist").mkdir()
+    (converted / "latest_checkpointed_iteration.txt").touch()
+    dataset = write_dataset(mounts / "datasets" / "gsm8k" / "train.parquet")
+    wanted, before = slime(model="Qwen/Qwen3-4B", prompts=None), sorted(mounts.rglob("*"))
+    with stub_hub(tmp_path, "nobody/nothing", {}):
+        assert prepare(wanted.job, print) == model
+    assert wanted._assets.dataset == dataset
+    assert len(conversions(tmp_path)) == 1, "theirs was cut short"
+    assert sorted(mounts.rglob("*")) == before
+    (converted / "release").mkdir()
+    assert wanted._assets.converted(model) == converted
+    assert wanted._model("other/Qwen3-4B", None) == "other/Qwen3-4B"
+    (model / "model.safetensors").write_bytes(b"cut short")
+    assert wanted._model("Qwen/Qwen3-4B", None) == "Qwen/Qwen3-4B"
+
+
+def test_named_directories_spare_the_next_container_all_work(slime, tmp_path):
+    kept = {"models_dir": tmp_path / "kept", "datasets_dir": tmp_path / "kept"}
+    data = {assets.DATA_FILE: write_dataset(tmp_path / "served.parquet").read_bytes()}
+    weights = {file.name: file.read_bytes() for file in write_qwen3(tmp_path / "hub's").iterdir()}
+    with stub_hub(tmp_path / "first", "models/org/model", weights):
+        prepare(slime(model="org/model", **kept).job, print)
+    with stub_hub(tmp_path / "second", f"datasets/{assets.DATASET}", data):
+        prepare(slime(model="org/model", prompts=None, **kept).job, print)
+    for container in ("first", "second"):
+        shutil.rmtree(tmp_path / container)
+    with stub_hub(tmp_path / "third", "nobody/nothing", {}):
+        model = prepare(slime(model="org/model", prompts=None, **kept).job, print)
+    assert model == tmp_path / "kept" / "org--model"
+    assert len(slime_standin.notes(tmp_path, "convert")) == 1
+
+
+def test_a_megatron_without_slimes_patch_is_named_with_the_cure(slime, tmp_path):
+    added = [f"a_line_that_only_the_patch_has_number_{number} = True" for number in range(3)]
+    (patch := tmp_path / "slime/docker/patch/latest/megatron.patch").parent.mkdir(parents=True)
+    patch.write_text("\n+".join(["+++ b/megatron/training/__init__.py", *added]))
+    options = [f"--{name}-dir={tmp_path / name}" for name in ("slime", "megatron")]
+    flows = splitrig("doctor", "--json", *options).json["flows"]
+    (row,) = [row for row in flows if row["profile"] == "slime-cpu"]
+    assert row["needs"][0].endswith(f"git -C {tmp_path / 'megatron'} apply --3way {patch}")
+    (tmp_path / "megatron/megatron/training/__init__.py").write_text("\n".join(added[1:]))
+    slime().prepare(print)
+    assert conversions(tmp_path)

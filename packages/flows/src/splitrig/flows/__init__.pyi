@@ -5,5 +5,18 @@ from ._core.job import Job, Part
 from ._core.profiles import Profile
 from ._core.run import Run
 from ._trainers.base import Trainer
+from ._trainers.reports import Adam, Sample, Training
 
-__all__ = ["Finding", "Job", "Part", "Profile", "Run", "Trainer", "flow", "list_flows"]
+__all__ = [
+    "Adam",
+    "Finding",
+    "Job",
+    "Part",
+    "Profile",
+    "Run",
+    "Sample",
+    "Trainer",
+    "Training",
+    "flow",
+    "list_flows",
+]

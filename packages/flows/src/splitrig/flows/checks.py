@@ -1,6 +1,7 @@
 """The oracle and the traffic of the built-in flows, for any flow."""
 
 from splitrig.flows._assets.gsm8k import Score, clears, holds_up
+from splitrig.flows._assets.tiny import write_tiny
 from splitrig.flows._checks.exam import Gsm8k
 from splitrig.flows._checks.faults import FLOAT32_WORST_GAP, Fault
 from splitrig.flows._checks.model import Model
@@ -25,6 +26,15 @@ from splitrig.flows._checks.traffic import (
     same_answers,
     steady_traffic,
 )
+from splitrig.flows._checks.training import (
+    Rewards,
+    agreement_of,
+    learns,
+    replay,
+    steps_bounded,
+    task_rewards,
+    trainer_agrees,
+)
 
 __all__ = [
     "FLOAT32_WORST_GAP",
@@ -38,10 +48,12 @@ __all__ = [
     "Reference",
     "Request",
     "Review",
+    "Rewards",
     "Score",
     "Sent",
     "Traffic",
     "Version",
+    "agreement_of",
     "answers_right",
     "clears",
     "describe_engines",
@@ -49,8 +61,14 @@ __all__ = [
     "gaps",
     "holds_up",
     "kv_transfer",
+    "learns",
     "probe",
+    "replay",
     "replies_right",
     "same_answers",
     "steady_traffic",
+    "steps_bounded",
+    "task_rewards",
+    "trainer_agrees",
+    "write_tiny",
 ]

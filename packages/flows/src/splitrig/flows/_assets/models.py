@@ -1,15 +1,18 @@
-"""Find, fetch and verify a model: a local directory, or a name on the Hugging Face Hub.
+"""Find, fetch and verify a model: a directory, a name on the Hugging Face Hub, or our tiny one.
 
 We keep no marker in the Hub's cache: a cached model counts as done when it verifies.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants
 
@@ -19,7 +22,9 @@ from splitrig.weightsync import INDEX, DeltaError, read_checkpoint, read_object
 
 Progress = Callable[[str], None]
 
+TINY = "tiny:qwen3"  # no name on the Hub has a colon
 MAX_SETTINGS_BYTES = 64 << 20
+_TINY_SECONDS = 60
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SETTINGS = (
     "added_tokens.json",
@@ -49,6 +54,8 @@ def locate_model(name_or_dir: str | Path) -> Path:
 
     The revision of a model that is not cached yet is unknown, and reads ``main``.
     """
+    if name_or_dir == TINY:
+        return derived_folder("tiny-v1") / "qwen3"
     if (directory := _local(name_or_dir)) is not None:
         return directory
     from splitrig.flows._assets import hub
@@ -58,8 +65,10 @@ def locate_model(name_or_dir: str | Path) -> Path:
 
 def prepare_model(name_or_dir: str | Path, progress: Progress | None = None) -> Path:
     """Return a verified checkpoint directory, fetching only what is missing or damaged."""
-    directory = _local(name_or_dir)
+    directory = None if name_or_dir == TINY else _local(name_or_dir)
     try:
+        if name_or_dir == TINY:
+            return _prepare_tiny(locate_model(TINY))
         if directory is None:
             return _prepare_cached(str(name_or_dir), progress or (lambda line: None))
         if fault := _fault(directory):
@@ -75,6 +84,39 @@ def prepare_model(name_or_dir: str | Path, progress: Progress | None = None) -> 
 def derived_folder(kind: str) -> Path:
     """Where copies of a model in another form are kept."""
     return Path(constants.HF_ASSETS_CACHE, "splitrig", kind).absolute()
+
+
+def is_hub_name(model: str) -> bool:
+    return model != TINY and _local(model) is None
+
+
+def is_whole(directory: Path) -> bool:
+    return _snapshot_fault(directory) is None
+
+
+def read_config(model: Path) -> dict[str, Any]:
+    """A model's settings, as far as they are known before it is prepared."""
+    if model == locate_model(TINY):
+        from splitrig.flows._assets.tiny import qwen3_config
+
+        return qwen3_config()
+    with contextlib.suppress(OSError, DeltaError):
+        return read_object(model / "config.json", MAX_SETTINGS_BYTES)
+    return {}
+
+
+def _prepare_tiny(folder: Path) -> Path:
+    from filelock import FileLock
+
+    from splitrig.flows._assets.tiny import write_qwen3
+
+    if not is_whole(folder):
+        with FileLock(folder.with_suffix(".lock"), timeout=_TINY_SECONDS):
+            if not is_whole(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+                with drafted(folder) as draft:
+                    write_qwen3(draft)
+    return folder
 
 
 def _prepare_cached(name: str, report: Progress) -> Path:

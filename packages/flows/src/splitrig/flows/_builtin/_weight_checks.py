@@ -2,9 +2,10 @@
 
 import statistics
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
-from splitrig.flows import Finding, Trainer
+from splitrig.flows import Finding
 from splitrig.flows.checks import (
     FLOAT32_WORST_GAP,
     EngineFacts,
@@ -17,8 +18,8 @@ from splitrig.pdserver import Generation
 
 Sums = dict[str, dict[str, str]]  # engine -> tensor -> checksum
 
-ROLLOUTS = Trainer.rollouts
 CLOSER = 100
+_LISTED = 5
 _FIRST_VERSION = "default"
 
 
@@ -26,12 +27,14 @@ _FIRST_VERSION = "default"
 class Trained:
     engines_after: dict[str, EngineFacts]
     probes_after: list[Generation]
-    rollout_versions: list[list[str | None]] | None  # None if the trainer cannot see them
+    rollout_versions: list[list[str | None]] | None  # None only in a record of a7087b7
+    last_version: int = 3
 
 
 @dataclass(frozen=True)
 class Published:
     deltas: dict[str, dict[str, Any]]  # by version: the fields of a DeltaInfo, or "error"
+    last_version: int = 3
 
 
 @dataclass(frozen=True)
@@ -58,14 +61,19 @@ class Served:
 
 def deltas_published(seen: Published) -> Finding:
     deltas = seen.deltas
-    for version in range(1, ROLLOUTS + 1):
+    for version in range(1, seen.last_version + 1):
         delta = deltas.get(str(version), {"error": "it was not looked for"})
         if "error" in delta:
             return Finding(False, f"version {version} is not whole: {delta['error']}", deltas)
         if not delta["tensors"] or not delta["wire_bytes"]:
             return Finding(False, f"version {version} changes no tensor", deltas)
-    sizes = ", ".join(f"{delta['wire_bytes'] / 1e6:.3g}" for delta in deltas.values())
-    return Finding(True, f"versions 1 to {ROLLOUTS} are whole: {sizes} MB", {"versions": deltas})
+    sizes = _listed([f"{delta['wire_bytes'] / 1e6:.3g}" for delta in deltas.values()])
+    summary = f"versions 1 to {seen.last_version} are whole: {sizes} MB"
+    return Finding(True, summary, {"versions": deltas})
+
+
+def _listed(items: list[str]) -> str:
+    return ", ".join(items if len(items) <= _LISTED else [*items[: _LISTED - 2], "...", items[-1]])
 
 
 def engines_at_version(first: Probed, seen: Trained) -> Finding:
@@ -76,17 +84,18 @@ def engines_at_version(first: Probed, seen: Trained) -> Finding:
     if final.keys() != first.engines.keys():
         return Finding(False, f"only {', '.join(final) or 'no engine'} answered", details)
     for name, version in final.items():
-        if version != str(ROLLOUTS):
-            return Finding(False, f"{name} reports version {version}, not {ROLLOUTS}", details)
+        if version != (last := str(seen.last_version)):
+            return Finding(False, f"{name} reports version {version}, not {last}", details)
+    summary = f"every engine reports {last}"
     if rollouts is None:
-        summary = f"every engine reports {ROLLOUTS}; this trainer shows no rollout's version"
-        return Finding(True, summary, details)
-    expected = [[_FIRST_VERSION], *([str(version)] for version in range(1, ROLLOUTS))]
-    carried = ", ".join("+".join(versions) or "nothing" for versions in rollouts)
-    if rollouts != expected:
-        wanted = ", ".join(version for (version,) in expected)
-        return Finding(False, f"the rollouts' replies carried {carried}, not {wanted}", details)
-    return Finding(True, f"every engine reports {ROLLOUTS}; rollouts carried {carried}", details)
+        return Finding(True, f"{summary}; the record shows no rollout's version", details)
+    expected = [_FIRST_VERSION, *map(str, range(1, seen.last_version))]
+    carried = ["+".join(versions) or "nothing" for versions in rollouts]
+    for number, (got, wanted) in enumerate(zip_longest(carried, expected, fillvalue="nothing"), 1):
+        if got != wanted:
+            summary = f"the replies of rollout {number} carried version {got}, not {wanted}"
+            return Finding(False, f"{summary}, so the engines had not loaded it", details)
+    return Finding(True, f"{summary}; rollouts carried {_listed(carried)}", details)
 
 
 def checkpoint_exact(seen: Trained, found: Checkpoints) -> Finding:
@@ -109,19 +118,19 @@ def checkpoint_exact(seen: Trained, found: Checkpoints) -> Finding:
 
 
 def serves_new_weights(trained: Trained, seen: Served) -> Finding:
-    probes = [probe.logprobs for probe in trained.probes_after]
+    version, probes = trained.last_version, [probe.logprobs for probe in trained.probes_after]
     found = {label: gaps(probes, right) for label, right in seen.reference_after.items()}
-    held = _by_logprobs(found) if seen.sums_first is None else _by_checksums(seen)
+    held = _by_logprobs(found, version) if seen.sums_first is None else _by_checksums(seen)
     # A loader that spoils a tensor would spoil it in a fresh load too.
     if held.ok and not (replies := replies_right(seen.review)).ok:
-        return Finding(False, f"by version {ROLLOUTS}, {replies.summary}", replies.details)
+        return Finding(False, f"by version {version}, {replies.summary}", replies.details)
     return held
 
 
-def _by_logprobs(found: dict[str, list[float]]) -> Finding:
+def _by_logprobs(found: dict[str, list[float]], version: int) -> Finding:
     last, before = (statistics.fmean(found[key]) for key in ("last", "before"))
     details = {"method": "logprobs", "gap_to_last": last, "gap_to_before": before}
-    gap = f"mean gap {last:.1e} to version {ROLLOUTS}, {before:.1e} to version {ROLLOUTS - 1}"
+    gap = f"mean gap {last:.1e} to version {version}, {before:.1e} to version {version - 1}"
     # `before > 0`: equal versions tell nothing. The bound: far from both is not close to either.
     if before > 0 and before >= CLOSER * last and last <= FLOAT32_WORST_GAP:
         return Finding(True, f"logprobs follow the last version: {gap}", details)

@@ -1,24 +1,30 @@
 """Trains against a prefill/decode fleet with delta weight sync, and judges from outside."""
 
+import contextlib
 import dataclasses
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from splitrig import weightsync
-from splitrig.flows import Run, Trainer, flow
+from splitrig.flows import Run, Trainer, Training, flow
 from splitrig.flows._builtin import _weight_checks as checks
 from splitrig.flows.checks import (
     Probed,
     Reference,
+    Rewards,
+    agreement_of,
     describe_engines,
     dtype_of,
     kv_transfer,
+    learns,
     probe,
+    replay,
+    steps_bounded,
+    task_rewards,
+    trainer_agrees,
 )
 from splitrig.pdserver import Fleet, FleetError
-from splitrig.pdserver.seams import ProcessPlan, log_tail
 
 _WEIGHTS_SECONDS = 1800
 
@@ -26,46 +32,55 @@ _WEIGHTS_SECONDS = 1800
 @flow(fleet={}, uses=[Trainer, Reference], minutes=30)
 def external_pd(run: Run) -> None:
     """RL training against a prefill/decode fleet, with delta weight sync."""
-    trainer = run.use(Trainer)
-    exports, last_version, sums = trainer.exports, trainer.rollouts, []
+    trainer, reference = run.use(Trainer), run.use(Reference)
+    exports, steps, sums = trainer.exports, trainer.rollouts, []
     with run.fleet() as fleet:
         run.step("probing the first weights")
         engines, first = describe_engines(run, fleet), probe(run, fleet)
         run.see(Probed(engines, first))
-        if not (exports and dtype_of(engines) == "float32"):
+        untaught = task_rewards(run, fleet, reference.model) if trainer.learn else []
+        # Logprobs hide a step that is rounded, or that is taken on a task already learnt.
+        if trainer.learn or not (exports and dtype_of(engines) == "float32"):
             sums.append(_weight_sums(run, fleet))
 
-        carried = trainer.train(run)
+        training = trainer.train(run)
+        if training.failure:
+            with contextlib.suppress(FleetError):  # what it had published may show why it failed
+                if published := len([*trainer.deltas.glob(f"weight_v*/{weightsync.INDEX}")]):
+                    _replay(run, training, published)
+            raise training.failure
 
         run.step("probing the last weights")
         last = probe(run, fleet, like=first)
-        run.see(checks.Trained(describe_engines(run, fleet), last, carried))
-        versions = range(1, last_version + 1)
-        run.see(checks.Published({str(n): _inspect(trainer.deltas, n) for n in versions}))
+        carried = [
+            [v for s in each for v in s.weight_versions or [None]] for each in training.rollouts
+        ]
+        run.see(checks.Trained(describe_engines(run, fleet), last, carried, steps))
+        if trainer.learn:
+            run.see(Rewards(untaught, task_rewards(run, fleet, reference.model)))
+        deltas = {
+            str(version): _inspect(trainer.deltas, version) for version in range(1, steps + 1)
+        }
+        run.see(checks.Published(deltas, steps))
         if exports:
-            run.see(_compare(run, exports / f"v{last_version}", "the trainer's last export"))
+            run.see(_compare(run, exports / f"v{steps}", "the trainer's last export"))
+        trained = {"last": _replay(run, training, steps)}
+        if not exports:
+            source = "the base plus the published deltas, replayed against their checksums"
+            run.see(_compare(run, trained["last"], source))
         if exports and not sums:
-            trained = {
-                "before": exports / f"v{last_version - 1}",
-                "last": exports / f"v{last_version}",
-            }
+            trained["before"] = exports / f"v{steps - 1}" if steps > 1 else run.model
         else:
-            trained = {"last": _replay(run, trainer)}
-            if not exports:
-                source = "the base plus the published deltas, replayed against their checksums"
-                run.see(_compare(run, trained["last"], source))
             sums.append(_weight_sums(run, fleet))
             _ask_engines(run, fleet, "/update_weights_from_disk", model_path=str(trained["last"]))
             sums.append(_weight_sums(run, fleet))
 
     run.step("asking the reference model")
-    reference, dtype = run.use(Reference), dtype_of(engines)
+    dtype = dtype_of(engines)
     run.see(reference.review(first, dtype))
-    right, review = (
-        reference.logprobs_by(trained, last),
-        reference.review(last, dtype, trained["last"]),
-    )
-    run.see(checks.Served(right, review, *sums))
+    run.see(agreement_of(training, reference.model, dtype))
+    right = reference.logprobs_by(trained, last)
+    run.see(checks.Served(right, reference.review(last, dtype, trained["last"]), *sums))
 
 
 external_pd.check(kv_transfer)
@@ -73,6 +88,9 @@ external_pd.check(checks.deltas_published)
 external_pd.check(checks.engines_at_version)
 external_pd.check(checks.checkpoint_exact)
 external_pd.check(checks.serves_new_weights)
+external_pd.check(trainer_agrees)
+external_pd.check(steps_bounded)
+external_pd.check(learns, when="learn")
 
 
 def _inspect(source: Path, version: int) -> dict[str, Any]:
@@ -124,22 +142,12 @@ def _weight_sums(run: Run, fleet: Fleet) -> checks.Sums:
     }
 
 
-def _replay(run: Run, trainer: Trainer) -> Path:
+def _replay(run: Run, training: Training, versions: int) -> Path:
     run.step("replaying the deltas")
-    replay = run.work / "replay"
-    flags = {
-        "base": run.model,
-        "source": trainer.deltas,
-        "local": replay,
-        "version": trainer.rollouts,
-    }
-    argv = (sys.executable, "-P", "-m", "splitrig.flows", "delta", "pull")
-    options = (f"--{name}={value}" for name, value in flags.items())
-    process = run.start(ProcessPlan("replay", (*argv, *options), run.placement.env()))
-    run.watch.excuse(process)  # its failure is the deltas' fault, and no death
-    if run.watch.wait(process.exited, _WEIGHTS_SECONDS, "the replay"):
-        said = log_tail(process.log).removeprefix("splitrig: ")
-        fault = f"the published deltas do not replay: {said}"
-        run.see(checks.Checkpoints(fault))
-        raise FleetError(fault)
-    return replay
+    folder = run.work / "replay"
+    try:
+        run.see(replay(run, run.use(Trainer).deltas, folder, versions, training))
+    except FleetError as error:
+        run.see(checks.Checkpoints(str(error)))
+        raise
+    return folder

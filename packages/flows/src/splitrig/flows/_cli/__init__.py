@@ -41,9 +41,9 @@ def build_app(args: Sequence[str] | None = None) -> typer.Typer:
             with_flags(command, shown, hidden)
         )
     app.command()(with_flags(run.up, COMMON | FLEET))
-    app.command()(
-        with_flags(doctor.doctor, {n: ENGINE[n] for n in ("engine_python", "sglang_src")})
-    )
+    of_parts = flags_for([DEFAULT_FLOW])[0] if args is None or "doctor" in args[:1] else {}
+    places = {name: found for name, found in (ENGINE | of_parts).items() if name in doctor.PLACES}
+    app.command()(with_flags(doctor.doctor, places))
     app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
     for plain in (report, matrix.matrix, devices.devices, rdma.rdma, prompts, clean.clean):
         app.command()(plain)

@@ -50,7 +50,8 @@ def matrix(
     for name in profiles:
         profile_named(project, name)
     names = dict.fromkeys([*reversed(project.built_in), *project.profiles])
-    chosen = [project.profiles[name] for name in names if not profiles or name in profiles]
+    usual = [name for name in names if not project.profiles[name].ci.get("opt_in")]
+    chosen = [project.profiles[name] for name in names if name in (profiles or usual)]
     entries = [
         entry
         for session, flow in (

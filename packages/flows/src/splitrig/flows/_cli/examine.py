@@ -22,6 +22,7 @@ from splitrig.envhelpers import (
 from splitrig.flows._assets.models import locate_model
 from splitrig.flows._cli.gpu_table import device_lines, read_devices
 from splitrig.flows._core.discovery import all_flows
+from splitrig.flows._core.flags import ENGINE, flags_of
 from splitrig.flows._core.job import Job
 from splitrig.flows._core.profiles import read_project
 from splitrig.flows._core.settle import cgroup_limit, lacks, require
@@ -111,8 +112,10 @@ def _rdma(environ: Mapping[str, str]) -> dict[str, Any]:
 def _flows(named: Mapping[str, Any], environ: Mapping[str, str]) -> list[dict[str, Any]]:
     project, rig, jobs = read_project(), Rig(environ=environ), []
     for flow in all_flows():
-        taken = {name: value for name, value in named.items() if name in flow.flags()}
         for profile in filter(flow.takes, project.profiles.values()):
+            own = (flags_of(part._for(profile)) for part in flow.uses)
+            known = set(ENGINE if flow.serves else ()).union(*own)
+            taken = {name: value for name, value in named.items() if name in known}
             asked = {} if profile.name in project.built_in else {"profile": profile.name}
             jobs.append(Job(flow, profile, taken | asked, environ))
     return [_fitness(job, rig) for job in jobs]
@@ -170,7 +173,7 @@ def report_lines(report: Report) -> Iterator[str]:
         if row["can_run"] and row["simulated"]:
             verdict = "yes, on simulated GPUs"
         why = "; ".join(row["lacks"] + row["needs"])
-        yield f"  {row['profile']:<8} {verdict}{': ' if why else ''}{why}"
+        yield f"  {row['profile']:<9} {verdict}{': ' if why else ''}{why}"
 
 
 def _memory_lines(memory: Mapping[str, int | None]) -> list[str]:

@@ -23,6 +23,7 @@ from splitrig.flows._core.discovery import built_in_flows
 from splitrig.flows._core.evidence import Finding, judge, key_of, wanted_by
 from splitrig.flows._record.events import Event, Expect, Judged, Seen, Start, of_kind
 
+_ADDED_SINCE = ("trainer_agrees", "steps_bounded", "learns")
 _NESTED: dict[type, str] = {
     gpu_hygiene.Held: "held",
     gpu_hygiene.Killed: "killed",
@@ -33,6 +34,7 @@ _NESTED: dict[type, str] = {
 def judge_released(events: Sequence[Event]) -> list[Judged]:
     name = of_kind(events, Start)[0].flow
     checks = {**{"up": {}, **{flow.name: flow.checks for flow in built_in_flows()}}[name]}
+    checks = {key: check for key, check in checks.items() if key not in _ADDED_SINCE}
     checks |= {e.check: shared_checks.EXPECTABLE[e.check] for e in of_kind(events, Expect)}
     checks["nothing_left"] = shared_checks.nothing_left
     old = {event.key: _with_nans(event.value) for event in of_kind(events, Seen)}

@@ -17,7 +17,7 @@ Flags = dict[str, inspect.Parameter]
 class _Common:
     profile: Annotated[
         str | None,
-        "cpu, gpu, slime or one of yours. Default: the largest that this host is equipped for.",
+        "cpu, gpu, slime, slime-cpu or one of yours. Default: the largest that fits this host.",
     ] = None
     runs_dir: Annotated[Path, "Gets a directory for each run."] = Path("runs")
     lease_timeout: Annotated[

@@ -32,15 +32,30 @@ class Flow:
     variants: Variants
     parameters: Flags
     checks: dict[str, Check] = field(default_factory=dict)
+    _conditions: dict[str, str] = field(default_factory=dict)  # a check, and the flag that it needs
 
-    def check(self, function: AnyCheck, name: str | None = None) -> AnyCheck:
-        """Add a check. It gets its evidence by annotation, and returns a ``Finding``."""
+    def check(
+        self, function: AnyCheck, name: str | None = None, *, when: str | None = None
+    ) -> AnyCheck:
+        """Add a check. It gets its evidence by annotation, and returns a ``Finding``.
+
+        With ``when``, only a run that turns that flag on has the check.
+        """
         name = name or function.__name__
         if name in (*self.checks, *_SHARED_CHECKS):
             raise InputError(f"{self.name} has a check named {name} already; rename this one")
         wanted_by(function)
+        if when:
+            if when not in self.flags():
+                raise InputError(f"{self.name} has no flag {when!r} for the check {name} to go by")
+            self._conditions[name] = when
         self.checks[name] = function
         return function
+
+    def _checks_for(self, named: Mapping[str, Any]) -> dict[str, Check]:
+        values = {name: found.default for name, found in self.flags().items()} | dict(named)
+        off = {check for check, flag in self._conditions.items() if not values[flag]}
+        return {name: check for name, check in self.checks.items() if name not in off}
 
     @property
     def summary(self) -> str:

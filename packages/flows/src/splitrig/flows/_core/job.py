@@ -139,6 +139,13 @@ class Part:
         """Encloses the flow, so that slow beginnings overlap with the fleet's."""
         return contextlib.nullcontext()
 
+    def _model(self, name: str, progress: Callable[[str], None] | None) -> str:
+        """Where to take the model from instead. Given ``progress``, it may be put there first."""
+        return name
+
+    def _after_failure(self) -> None:
+        """The run's processes are gone, and ``job.work`` is about to be kept."""
+
     @classmethod
     def _kinds(cls) -> Sequence[type["Part"]]:
         """The classes that may stand in for this one."""

@@ -2,7 +2,7 @@
 
 import tomllib
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,15 @@ _PROFILE = {
     "model": str,
     "trainer": str,
     "train_gpus": typing.Annotated[int, msgspec.Meta(ge=0)],
+    "train_ranks": typing.Annotated[int, msgspec.Meta(ge=1)],
+    "train_args": list[str],
     "fleet": dict[str, Any],
     "ci": dict[str, Any],
 }
 _CI = {
     "runner": str | list[str],
     "labels": list[str],
+    "opt_in": bool,
     "factor": typing.Annotated[float, msgspec.Meta(gt=0, le=1000)],
 }
 _FLEET = typing.get_type_hints(FleetSpec) | dict.fromkeys(_PATHS, str)
@@ -42,6 +45,8 @@ class Profile:
     model: str | None = None
     trainer: str | None = None  # one that names a trainer is only for flows that train
     train_gpus: int = 0
+    train_ranks: int = 1  # of a trainer that has no GPUs; else it has one on each
+    train_args: Sequence[str] = ()  # under those of --train-arg
     fleet: Mapping[str, Any] = field(default_factory=dict)  # fields of FleetSpec
     ci: Mapping[str, Any] = field(default_factory=dict)
 
@@ -134,7 +139,9 @@ def _resolved(tables: Mapping[str, dict[str, Any]], chain: list[str]) -> dict[st
 
 def _over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     fleet = layered(below.get("fleet", {}), above.get("fleet", {}))
-    return {**below, **above, "fleet": fleet, "ci": {**below.get("ci", {}), **above.get("ci", {})}}
+    args = [*below.get("train_args", ()), *above.get("train_args", ())]
+    ci = {**below.get("ci", {}), **above.get("ci", {})}
+    return {**below, **above, "fleet": fleet, "train_args": args, "ci": ci}
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def dry_run(flow: Flow, named: Named, environ: Mapping[str, str]) -> dict[str, A
             warnings.append(
                 f"it could not start here, and may be planned otherwise where it can: {error}"
             )
-        model = _model(job, locate_model)
+        model = _model(job)
         with _reserved(job, record, rig, model) as placement:
             run = Run(job, record, rig, placement, model)
             plans = run.plan.processes if flow.fleet is not None else []
@@ -90,7 +90,7 @@ def execute(
             _perform(job, record, rig, interrupts)
         except BaseException as error:
             record.add(_error_event(error))
-        _judge(flow, record, interrupts)
+        _judge(flow, named, record, interrupts)
         record.add(ev.End())
         result = summarise(record.events)
         try:
@@ -99,13 +99,16 @@ def execute(
             raise UnfitError(f"cannot write the result in {record.dir}: {error}") from error
         if result.verdict != "fail":
             shutil.rmtree(work, ignore_errors=True)
+        elif job:
+            for part in job._parts:
+                part._after_failure()
         write_views(record.dir, record.events, result)
     return result, record.dir
 
 
 def prepare(job: Job, progress: Callable[[str], None]) -> Path | None:
     """Fetch what the job needs and lacks; returns its model."""
-    model = _model(job, lambda name: prepare_model(name, progress))
+    model = _model(job, progress)
     for part in job._parts:
         part.prepare(progress)
     return model
@@ -115,10 +118,16 @@ def _record(flow: Flow, named: Named, listener: Callable[[ev.Event], None]) -> R
     return Record(named.get("runs_dir", COMMON["runs_dir"].default), flow.name, listener)
 
 
-def _model(job: Job, find: Callable[[str], Path]) -> Path | None:
+def _model(job: Job, progress: Callable[[str], None] | None = None) -> Path | None:
+    """With ``progress`` it is prepared, and without it only located."""
     if not job._engines:
         return None
-    return job.work / "model" if job.spec.model == job.work / "model" else find(str(job.spec.model))
+    if job.spec.model == job.work / "model":
+        return job.work / "model"
+    name = str(job.spec.model)
+    for part in job._parts:
+        name = part._model(name, progress)
+    return prepare_model(name, progress) if progress else locate_model(name)
 
 
 def _reserved(
@@ -175,7 +184,7 @@ def _perform(job: Job, record: Record, rig: Rig, interrupts: Interrupts) -> None
         record.add(encode(Left({**here, "hosts": hosts} if hosts else here)))
 
 
-def _judge(flow: Flow, record: Record, interrupts: Interrupts) -> None:
+def _judge(flow: Flow, named: Named, record: Record, interrupts: Interrupts) -> None:
     expected = {
         event.check: EXPECTABLE[event.check] for event in ev.of_kind(record.events, ev.Expect)
     }
@@ -183,7 +192,7 @@ def _judge(flow: Flow, record: Record, interrupts: Interrupts) -> None:
     shared, own = {**expected, "nothing_left": nothing_left}, list[ev.Judged]()
     try:
         with interrupts.allowed(anew=True):  # a user's check may never return
-            own.extend(judge(seen, flow.checks))
+            own.extend(judge(seen, flow._checks_for(named)))
     except KeyboardInterrupt as error:
         record.add(_error_event(error))
     for finding in (*own, *judge(seen, shared)):
@@ -223,7 +232,7 @@ def _start_event(
         options=masked(plain(given), found=record.secrets),
         host=platform.node(),
         splitrig=next((dist.version for dist in found), None),
-        checks=[*flow.checks, "nothing_left"],
+        checks=[*flow._checks_for(named), "nothing_left"],
         settings=masked(plain(settings), found=record.secrets),
     )
 

@@ -7,21 +7,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
+from typer import Option
+
 from splitrig import weightsync
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._assets.prompts import read_prompts
+from splitrig.flows._assets.models import TINY
+from splitrig.flows._assets.prompts import Prompt, generate_prompts, read_prompts
 from splitrig.flows._core.discovery import importing
 from splitrig.flows._core.flags import passed_on
 from splitrig.flows._core.job import Part
 from splitrig.flows._core.profiles import Profile
 from splitrig.flows._core.run import Run
+from splitrig.flows._trainers.learning import splitrig_task as task
+from splitrig.flows._trainers.reports import Training
 from splitrig.pdserver import MemberDied
-from splitrig.pdserver.seams import Plugin, placement_of
+from splitrig.pdserver.seams import Plugin, engine_of, placement_of
 
 Flags = dict[str, Sequence[object]]  # flag -> its values
 
 _GROUP = "splitrig.trainers"
 _DEFAULT = "grpo"
+_MOST_STEPS = 200  # so that every rollout fits in the record
+_GENERATED_PROMPTS = 64
 
 
 @dataclass
@@ -42,10 +49,26 @@ class Trainer(Part):
     train_arg: Annotated[list[str] | None, "Adds or overrides a trainer argument; repeatable."] = (
         None
     )
+    learn: Annotated[
+        bool,
+        Option("--learn", help="Teach the tiny model a task, and check that the engines learn."),
+    ] = False
+    steps: Annotated[
+        int | None,
+        Option(min=1, max=_MOST_STEPS, help=f"Rollouts. Default: 3, or {task.STEPS} with --learn."),
+    ] = None
+    keep_weights: Annotated[
+        bool, Option("--keep-weights", help="Keep a failed run's checkpoints, beside its deltas.")
+    ] = False
 
-    rollouts: ClassVar = 3  # each publishes a version
     needs = frozenset({"weights"})
     _trains = True
+    _knows_the_task: ClassVar = False
+
+    @property
+    def rollouts(self) -> int:
+        """Each publishes a version."""
+        return self.steps or (task.STEPS if self.learn else 3)
 
     @property
     def deltas(self) -> Path:
@@ -64,12 +87,19 @@ class Trainer(Part):
 
     def fleet(self) -> dict[str, Any]:
         env = weightsync.plugin_environment(self.deltas, self.local, self.job.environ)
-        return {"prefill_env": env, "decode_env": env}
+        return {"prefill_env": env, "decode_env": env} | ({"model": TINY} if self.learn else {})
 
     def gpus(self) -> dict[str, int]:
         return {"train": self.job.profile.train_gpus}
 
     def validate(self) -> None:
+        if self.learn:
+            if not self._knows_the_task:
+                raise InputError(f"{self._about()} does not know the task; leave --learn out")
+            for name in sorted(self.job.named.keys() & {"model", "prompts"}):
+                raise InputError(f"--learn brings its own model and task; leave --{name} out")
+            if engine_of(self.job.spec).policy != "torch":
+                raise InputError("the simulator cannot learn; leave out --learn or --engine sim")
         if self.prompts:
             read_prompts(self.prompts)
 
@@ -77,12 +107,25 @@ class Trainer(Part):
         groups = {"sglang.srt.plugins": "register"}
         return [Plugin("splitrig_pull_weights", weightsync.plugin_file(), groups)]
 
-    def train(self, run: Run) -> list[list[str | None]] | None:
-        """Train against the fleet, which is up.
-
-        Returns the weight versions that each rollout's replies carried, if it can see them.
-        """
+    def train(self, run: Run) -> Training:
+        """Train against the fleet, which is up, and tell what the checks need to know."""
         raise NotImplementedError(f"{type(self).__name__} must define train")
+
+    def _questions(self, instruction: str) -> list[Prompt]:
+        """Those of the task, else the user's, else generated ones."""
+        if self.learn:
+            return [Prompt(task.question(number), "0") for number in range(_GENERATED_PROMPTS)]
+        given = self.prompts
+        prompts = read_prompts(given) if given else generate_prompts(_GENERATED_PROMPTS, seed=0)
+        return [Prompt(prompt.question + instruction, prompt.label) for prompt in prompts]
+
+    def _after_failure(self) -> None:
+        """The model and the deltas give any version again."""
+        kept = (self.deltas, Path(self.job.spec.model))
+        for shard in () if self.keep_weights else list(self.job.work.rglob("*.safetensors")):
+            if not any(map(shard.is_relative_to, kept)):
+                with contextlib.suppress(OSError):
+                    shard.unlink()
 
     @classmethod
     def _kinds(cls) -> list[type[Part]]:

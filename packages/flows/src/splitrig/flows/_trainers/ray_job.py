@@ -10,6 +10,7 @@ from pathlib import Path
 
 from splitrig.envhelpers import Device, UnfitError, join_host_port
 from splitrig.flows._core.run import Run
+from splitrig.flows._trainers.ray_job_submit import plain
 from splitrig.pdserver.seams import ProcessPlan, is_loopback
 
 Env = Mapping[str, str | None]
@@ -31,6 +32,8 @@ _WORKER_PORTS = 48
 _SPARE_CPUS = 4  # a logical count: slime places actors beside one CPU for each GPU
 _OBJECT_STORE_BYTES = 512 * 2**20
 _LONGEST_TEMP_DIR = 35  # Ray's sockets lie up to 72 bytes below it, and a socket's path has 107
+_NO_SUCH_GPU = 1000  # an index that Ray accepts, and at which CUDA finds no card
+_PLAIN_LOGS = {"RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0", "NO_COLOR": "1"}
 _OTHER_RAYS = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN_PATH")
 
 
@@ -47,7 +50,7 @@ def job_plan(
     Ray logs ``job_env``, so secrets must not be in it.
     """
     argv = [python, str(_SUBMIT), "--address", url]
-    argv += ["--runtime-env-json", json.dumps({"env_vars": job_env})]
+    argv += ["--runtime-env-json", json.dumps({"env_vars": {**job_env, **_PLAIN_LOGS}})]
     argv += ["--after", str(after)] if after else []
     return ProcessPlan("trainer", (*argv, "--", *command), env)
 
@@ -56,8 +59,19 @@ class RayHead:
     """Jobs inherit ``env`` and the caller's environment from the head, and see only ``gpus``."""
 
     def __init__(
-        self, run: Run, python: str, env: Env, gpus: Sequence[Device], address: str = LOOPBACK
+        self,
+        run: Run,
+        python: str,
+        env: Env,
+        gpus: Sequence[Device],
+        address: str = LOOPBACK,
+        ranks: int = 0,
     ) -> None:
+        """With no ``gpus``, Ray is told of one for each of ``ranks``, so that it places them."""
+        slots = len(gpus) or ranks
+        if slots and not gpus:
+            absent = range(_NO_SUCH_GPU, _NO_SUCH_GPU + slots)
+            env = {**env, "CUDA_VISIBLE_DEVICES": ",".join(map(str, absent))}
         self._run, self._python = run, python
         self._temp = run.placement.lease.scratch()
         if len(os.fsencode(self._temp)) > _LONGEST_TEMP_DIR:
@@ -82,8 +96,8 @@ class RayHead:
             "--dashboard-host": LOOPBACK,
             "--include-dashboard": "true",  # it serves the Jobs API
             "--temp-dir": self._temp,
-            "--num-gpus": len(gpus),
-            "--num-cpus": len(gpus) + _SPARE_CPUS,
+            "--num-gpus": slots,
+            "--num-cpus": slots + _SPARE_CPUS,
             "--object-store-memory": _OBJECT_STORE_BYTES,
         }
         argv = [python, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
@@ -126,4 +140,10 @@ class RayHead:
             self._run.watch.excuse(process)
             process.stop(grace=0)
             with contextlib.suppress(OSError):
-                shutil.copytree(self._temp / "session_latest/logs", self._run.logs / "ray")
+                logs = self._temp / "session_latest/logs"
+                shutil.copytree(logs, self._run.logs / "ray", copy_function=_copy_plain)
+
+
+def _copy_plain(source: str, target: str) -> None:
+    with Path(source).open(errors="replace") as lines, Path(target).open("w") as file:
+        file.writelines(map(plain, lines))

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import re
 import shlex
 import signal
 import sys
@@ -20,6 +21,11 @@ from typing import Any
 START_SECONDS = 300
 
 
+def plain(text: str) -> str:
+    """Ray colours a task's traceback whatever it is told, and so does the router."""
+    return re.sub(r"\x1b\[[0-9;]*m", "", text)
+
+
 async def follow(client: Any, job: str) -> Any:
     """Print the job's log until the job ends, which the log's stream notices seconds late."""
     printed = 0
@@ -28,13 +34,13 @@ async def follow(client: Any, job: str) -> Any:
         nonlocal printed
         async for text in client.tail_job_logs(job):
             printed += len(text)
-            print(text, end="", flush=True)
+            print(plain(text), end="", flush=True)
 
     streaming = asyncio.create_task(stream())
     while not (info := client.get_job_info(job)).status.is_terminal():
         await asyncio.sleep(0.25)
     streaming.cancel()
-    print(client.get_job_logs(job)[printed:], end="", flush=True)
+    print(plain(client.get_job_logs(job)[printed:]), end="", flush=True)
     return info
 
 

@@ -22,8 +22,7 @@ from splitrig.flows._builtin.conformance.replay import Replay, read_replay
 from splitrig.flows._builtin.conformance.results import Results, configurations, scenario_check
 from splitrig.flows._builtin.conformance.scenarios import FUZZ, KNOWN_FAULTS, SCENARIOS
 from splitrig.flows._builtin.conformance.steps import Round, sends_in
-from splitrig.flows._builtin.conformance.tiny import write_tiny
-from splitrig.flows.checks import Exchange, Reference
+from splitrig.flows.checks import Exchange, Reference, write_tiny
 from splitrig.pdserver.seams import Plugin, engine_of, find_install
 
 _CHECKS = (*SCENARIOS, KNOWN_FAULTS, FUZZ)

@@ -13,8 +13,7 @@ from splitrig.flows import Run
 from splitrig.flows._builtin.conformance.configurations import Configuration
 from splitrig.flows._builtin.conformance.player import ROUND_SECONDS, Played, play
 from splitrig.flows._builtin.conformance.steps import Pause, Step, Update
-from splitrig.flows._builtin.conformance.tiny import write_tiny
-from splitrig.flows.checks import Fault, Reference, describe_engines, dtype_of
+from splitrig.flows.checks import Fault, Reference, describe_engines, dtype_of, write_tiny
 from splitrig.pdserver import Fleet, FleetError, MemberDied
 from splitrig.pdserver.seams import engine_of
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from splitrig.flows._cli.output import UNFIT, JsonFlag, print_json
 
+PLACES = ("engine_python", "sglang_src", "slime_dir", "slime_python", "megatron_dir")
+
 
 def doctor(named: dict[str, Any], as_json: JsonFlag = False) -> None:
     """Show what this host has, which flows it can run, and what the others lack.

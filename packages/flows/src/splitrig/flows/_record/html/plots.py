@@ -63,6 +63,7 @@ def plots(events: Sequence[Event]) -> list[Plot]:
     found = [
         _memory(events),
         _plot("Reward", "mean", "rollout", "marked", {"": rewards}),
+        _trainer_gaps(events),
         _plot("Loss", "", "step", "marked", {"": losses}),
         _deltas(events),
         _requests(events),
@@ -83,6 +84,15 @@ def _memory(events: Sequence[Event]) -> Plot | None:
             series.setdefault(name, []).append((sample.t, used / factor))
     named = {f"{name} ({max(y for _, y in own):.3g})": own for name, own in series.items()}
     return _plot("Host memory", f"{unit}, PSS (peak)", "", "lines", named, events[-1].t)
+
+
+def _trainer_gaps(events: Sequence[Event]) -> Plot | None:
+    steps = list(enumerate(last_seen(events).get("trainer_gaps", ()), 1))
+    series: dict[str, list[Point]] = {
+        key: [(number, step[key]) for number, step in steps if not isinstance(step[key], str)]
+        for key in ("mean", "worst")
+    }
+    return _plot("Trainer's gap", "nats from the engines' logprobs", "step", "marked", series)
 
 
 def _deltas(events: Sequence[Event]) -> Plot | None:

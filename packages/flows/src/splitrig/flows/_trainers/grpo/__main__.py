@@ -38,6 +38,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--lr", type=float, help="default: 1/5000 of the weights' root mean square")
     add("--seed", type=int, default=42, help="of the prompts' order")
     add("--timeout", type=float, default=600.0, help="seconds for one call to the fleet")
+    add("--learn", action="store_true", help="reward the task of the same flag of splitrig run")
     add("--go", type=path, help="load, then start once this file exists")
     args = parser.parse_args(argv)
     if args.max_new_tokens is None:
@@ -61,7 +62,13 @@ def train(args: argparse.Namespace) -> None:
     args.events.parent.mkdir(parents=True, exist_ok=True)
     fleet = Fleet(args.router, args.engine, args.delta_dir, args.local_checkpoint_dir, args.timeout)
     trainer = Loop(
-        _policy(args, base), base, fleet, args.export_dir, args.events, args.max_new_tokens
+        _policy(args, base),
+        base,
+        fleet,
+        args.export_dir,
+        args.events,
+        args.max_new_tokens,
+        args.learn,
     )
     batches = trainer.plan(prompts, args.rollouts, args.seed)
     while args.go and not args.go.exists():  # its owner creates the file, or ends the process

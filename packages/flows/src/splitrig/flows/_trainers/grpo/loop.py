@@ -11,9 +11,11 @@ from pathlib import Path
 from splitrig import weightsync
 from splitrig.envhelpers import InputError
 from splitrig.flows._assets.prompts import Prompt
+from splitrig.flows._trainers import reports
 from splitrig.flows._trainers.grpo.fleet import Fleet
 from splitrig.flows._trainers.grpo.policy import Group, Policy
 from splitrig.flows._trainers.grpo.reward import INSTRUCTION, boxed_reward
+from splitrig.flows._trainers.learning import splitrig_task as task
 
 PROMPTS_PER_ROLLOUT = 4
 SAMPLES_PER_PROMPT = 4
@@ -31,6 +33,7 @@ class Loop:
     export_dir: Path
     events: Path
     max_new_tokens: int
+    learn: bool = False  # the task of --learn, in place of boxed answers
 
     def plan(self, prompts: list[Prompt], rollouts: int, seed: int) -> list[Batch]:
         """Choose and encode every rollout's prompts, so that a bad one stops the run early."""
@@ -40,7 +43,9 @@ class Loop:
         random.Random(seed).shuffle(rows)
         chosen = []
         for row, prompt in islice(cycle(rows), rollouts * PROMPTS_PER_ROLLOUT):
-            tokens = self.policy.encode(f"{prompt.question}\n{INSTRUCTION}")
+            tokens = self.policy.encode(
+                prompt.question + ("" if self.learn else f"\n{INSTRUCTION}")
+            )
             if context and len(tokens) + self.max_new_tokens + ENGINE_RESERVE > context:
                 raise InputError(
                     f"prompt {row} ({prompt.question[:40]!r}...) has {len(tokens):,} tokens, too "
@@ -60,7 +65,7 @@ class Loop:
             self._emit("step", text=f"rollout {of}")
             groups = self._roll_out(version - 1, batch)
             self._emit("step", text=f"training step {of}")
-            self._emit("trained", version=version, **asdict(self.policy.step(groups)))
+            self._step(version, groups, batch)
             self._emit("step", text=f"publishing delta {of}")
             self._publish(version)
             self._emit("step", text=f"updating the engines {of}")
@@ -73,7 +78,7 @@ class Loop:
         groups, rows = [], []
         for number, (prompt, tokens) in enumerate(batch):
             own = samples[number * SAMPLES_PER_PROMPT : (number + 1) * SAMPLES_PER_PROMPT]
-            rewards = [boxed_reward(sample.text, prompt.label) for sample in own]
+            rewards = [self._reward(sample.text, prompt.label) for sample in own]
             groups.append(Group(tokens, own, rewards))
             rows += [
                 {"question": prompt.question, "response": sample.text, "reward": reward}
@@ -87,6 +92,29 @@ class Loop:
             samples=rows,
         )
         return groups
+
+    def _reward(self, reply: str, label: str) -> float:
+        return task.reward(reply) if self.learn else boxed_reward(reply, label)
+
+    def _step(self, version: int, groups: list[Group], batch: Batch) -> None:
+        metrics = asdict(self.policy.step(groups))
+        own = iter(metrics.pop("logprobs"))
+        self._emit("trained", version=version, **metrics)
+        samples = [
+            reports.Sample(
+                prompt.question,
+                sample.text,
+                reward,
+                [sample.weight_version],
+                [*tokens, *sample.token_ids],
+                len(sample.token_ids),
+                sample.logprobs,
+                next(own),
+            )
+            for (prompt, tokens), group in zip(batch, groups, strict=True)
+            for sample, reward in zip(group.samples, group.rewards, strict=True)
+        ]
+        self._emit("scored", lr=self.policy.lr, samples=[asdict(sample) for sample in samples])
 
     def _publish(self, version: int) -> None:
         old = self.export_dir / f"v{version - 1}" if version > 1 else self.base

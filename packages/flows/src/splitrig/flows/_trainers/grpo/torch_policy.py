@@ -12,7 +12,7 @@ from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._checks.forward import load_model
 from splitrig.flows._trainers.grpo import grpo
 from splitrig.flows._trainers.grpo.export import export_checkpoint
-from splitrig.flows._trainers.grpo.policy import TEMPERATURE, Group, Metrics
+from splitrig.flows._trainers.grpo.policy import BETAS, TEMPERATURE, WEIGHT_DECAY, Group, Metrics
 from splitrig.flows._trainers.grpo.reward import advantages
 from splitrig.weightsync import read_checkpoint
 
@@ -44,7 +44,7 @@ class TorchPolicy:
         self._masters = {weight: weight.detach().clone() for weight in self._dtypes}
         self.lr = lr or _default_lr(list(self._masters.values()))
         self._optimizer = torch.optim.AdamW(
-            self._masters.values(), lr=self.lr, betas=(0.9, 0.98), weight_decay=0.1, fused=True
+            self._masters.values(), lr=self.lr, betas=BETAS, weight_decay=WEIGHT_DECAY, fused=True
         )
         # Transformers recomputes activations only in training mode, which must not add noise.
         self._model.train()
@@ -65,6 +65,7 @@ class TorchPolicy:
     def step(self, groups: list[Group]) -> Metrics:
         count = sum(len(group.samples) for group in groups)
         loss = entropy = gap = 0.0
+        own = []
         for group in groups:
             advantage = advantages(group.rewards)
             for pack in _packs([len(sample.token_ids) for sample in group.samples]):
@@ -73,13 +74,14 @@ class TorchPolicy:
                 scores = self._score(group.prompt_ids, responses)
                 for i, (logprobs, entropies) in zip(pack, scores, strict=True):
                     losses.append(grpo.response_loss(logprobs, entropies, advantage[i]))
+                    own.append(logprobs.tolist())
                     served = logprobs.new_tensor(group.samples[i].logprobs)
                     gap += (logprobs - served).abs().mean().item() / count
                     entropy += entropies.mean().item() / count
                 share = torch.stack(losses).sum() / count
                 share.backward()
                 loss += share.item()
-        return Metrics(loss, entropy, self._apply_gradients(), gap)
+        return Metrics(loss, entropy, self._apply_gradients(), gap, own)
 
     def export(self, target: Path) -> None:
         def new_bytes(name: str, original: memoryview) -> memoryview | None:

@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import InputError, Process, UnfitError
-from splitrig.flows._assets.prompts import generate_prompts, read_prompts
 from splitrig.flows._checks.reference import TORCH_ENV
 from splitrig.flows._core.run import Run
-from splitrig.flows._trainers.base import Trainer, as_argv, refusals, train_flags
+from splitrig.flows._trainers.base import Flags, Trainer, as_argv, refusals, train_flags
+from splitrig.flows._trainers.grpo.policy import BETAS, TEMPERATURE, WEIGHT_DECAY
+from splitrig.flows._trainers.learning import splitrig_task as task
 from splitrig.flows._trainers.ray_job import RayHead
+from splitrig.flows._trainers.reports import Adam, Sample, Training
 from splitrig.pdserver import FleetError
 from splitrig.pdserver.seams import ProcessPlan, engine_of
 
 _TUNABLE = ("--lr", "--max-new-tokens", "--seed", "--timeout")
-_GENERATED_PROMPTS = 64
 _SILENCE_SECONDS = 1800
 _RELAY_SECONDS = 0.1
 
@@ -27,12 +28,14 @@ _RELAY_SECONDS = 0.1
 class Grpo(Trainer):
     """It starts early, to import and load beside the engines, and waits for its cue."""
 
+    _knows_the_task = True
+
     @property
     def exports(self) -> Path:
         return self.job.work / "exports"
 
     def validate(self) -> None:
-        for flag in train_flags(self.train_arg):
+        for flag in self._tuning():
             if flag not in _TUNABLE:
                 raise InputError(
                     f"the built-in trainer takes {', '.join(_TUNABLE)}, and not {flag}"
@@ -67,7 +70,7 @@ class Grpo(Trainer):
             "--policy": engine_of(run.spec).policy,
         }
         argv += [item for pair in named.items() for item in pair]
-        command = (*map(str, argv), *as_argv(train_flags(self.train_arg)))
+        command = (*map(str, argv), *["--learn"] * self.learn, *as_argv(self._tuning()))
         gpus = run.placement.gpus.get("train", ())
         env = run.placement.env(gpus) | TORCH_ENV
         self._head = RayHead(run, sys.executable, env, gpus) if self.launcher == "ray" else None
@@ -78,8 +81,7 @@ class Grpo(Trainer):
     @contextlib.contextmanager
     def started(self, run: Run) -> Iterator[None]:
         *_, plan = self.plan(run)
-        given = self.prompts
-        prompts = read_prompts(given) if given else generate_prompts(_GENERATED_PROMPTS, seed=0)
+        prompts = self._questions("")
         rows = ({"question": prompt.question, "label": prompt.label} for prompt in prompts)
         (run.work / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         if not self._on_torch():
@@ -88,21 +90,27 @@ class Grpo(Trainer):
             self._process = run.start(plan)
             yield
 
-    def train(self, run: Run) -> list[list[str | None]]:
+    def train(self, run: Run) -> Training:
         """Give the cue, and copy the trainer's events into the record until it has finished."""
         run.step("waiting for the trainer")
         (events := run.dir / "trainer.jsonl").touch()
         (run.work / "trainer.go").touch()
-        rollouts = []
+        rollouts, lr = [], 0.0
         for event in _follow(run, self._process, events):
             kind = event.pop("event")
             if kind == "step":
                 run.step(event["text"])
+            elif kind == "scored":
+                rollouts.append([Sample(**sample) for sample in event["samples"]])
+                lr = event["lr"]
             else:
                 run.watch.emit("trainer", kind=kind, data=event)
-            if kind == "rollout":
-                rollouts.append(event["weight_versions"])
-        return rollouts
+        return Training(rollouts, TEMPERATURE, "float32", Adam(lr, BETAS, WEIGHT_DECAY))
+
+    def _tuning(self) -> Flags:
+        learning: Flags = {"--lr": [task.LEARNING_RATE], "--max-new-tokens": [task.REPLY_TOKENS]}
+        flags = train_flags(self.job.profile.train_args) | (learning if self.learn else {})
+        return flags | train_flags(self.train_arg)
 
     def _on_torch(self) -> bool:
         return engine_of(self.job.spec).policy == "torch"

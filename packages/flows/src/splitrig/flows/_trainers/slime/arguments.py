@@ -1,9 +1,14 @@
 """The arguments of slime's ``train.py``, as data."""
 
+import math
 from collections.abc import Mapping
+from pathlib import Path
 
 from splitrig.envhelpers import InputError
+from splitrig.flows._assets.models import read_config
 from splitrig.flows._trainers.base import Flags, Trainer, train_flags
+from splitrig.flows._trainers.learning import splitrig_task as task
+from splitrig.flows._trainers.reports import Adam
 
 # A flag's value is "" when it takes none.
 _MODEL = {
@@ -23,6 +28,19 @@ _MODEL = {
     "--kv-channels": "128",
     "--qk-layernorm": "",
 }
+# Where the config.json of any Qwen3 has these.
+_SHAPE = {
+    "--num-layers": "num_hidden_layers",
+    "--hidden-size": "hidden_size",
+    "--ffn-hidden-size": "intermediate_size",
+    "--num-attention-heads": "num_attention_heads",
+    "--num-query-groups": "num_key_value_heads",
+    "--norm-epsilon": "rms_norm_eps",
+    "--rotary-base": "rope_theta",
+    "--vocab-size": "vocab_size",
+    "--kv-channels": "head_dim",
+}
+_WITHOUT_CUDA = {"--no-rope-fusion": "", "--no-gradient-accumulation-fusion": ""}
 _ROLLOUT = {
     "--input-key": "messages",
     "--label-key": "label",
@@ -79,12 +97,18 @@ _MISC = {
     "--attention-softmax-in-fp32": "",
     "--attention-backend": "flash",
     "--actor-num-nodes": "1",
+    "--router-prometheus-host": "127.0.0.1",  # or its metrics are served on every interface
+}
+_LEARN = {
+    "--lr": str(task.LEARNING_RATE),
+    "--rollout-max-response-len": str(task.REPLY_TOKENS),
+    "--custom-rm-path": "splitrig_task.reward_for_slime",
 }
 
 # Flags that --train-arg may not change, each with the way out.
 _OWNED = {
     "--hf-checkpoint": "name the model with --model",
-    "--num-rollout": "the checks count on three versions",
+    "--num-rollout": "give --steps",
     "--rollout-external-engine-addrs": "the run starts the engines",
     "--sglang-router-ip": "slime starts its own router; SLIME_HOST_IP says where",
     "--sglang-router-port": "ports are leased",
@@ -93,30 +117,57 @@ _OWNED = {
     "--update-weight-disk-dir": "slime empties it, so it lies in the run's directory",
     "--update-weight-local-checkpoint-dir": "it starts empty in the run's directory",
     "--actor-num-nodes": "the job runs on this host",
-    "--actor-num-gpus-per-node": "the profile leases the GPUs",
+    "--actor-num-gpus-per-node": "the profile sets the ranks",
     "--wandb-key": "set WANDB_API_KEY, which reaches no log",
 }
 
 
 def overrides(trainer: Trainer) -> Flags:
-    given = train_flags(trainer.train_arg)
+    given = train_flags(trainer.job.profile.train_args) | _flags(_LEARN if trainer.learn else {})
+    given |= train_flags(trainer.train_arg)
     for flag in given:
         if flag in _OWNED:
             raise InputError(f"remove {flag} from --train-arg: {_OWNED[flag]}")
     return given
 
 
-def model_flags(trainer: Trainer) -> Flags:
+def model_flags(trainer: Trainer, model: Path) -> Flags:
     """The model's shape, which the conversion and the training must agree on."""
-    flags = _flags(_MODEL)
+    flags, config = _flags(_MODEL), read_config(model)
+    if config.get("model_type") == "qwen3":
+        config = (config.get("rope_parameters") or {}) | config
+        for flag, key in _SHAPE.items():
+            if isinstance(value := config.get(key), int | float) and value != float(_MODEL[flag]):
+                flags[flag] = [str(value).removesuffix(".0")]
+        if not config.get("tie_word_embeddings"):
+            flags["--untie-embeddings-and-output-weights"] = []
     if base := trainer.job.environ.get("MODEL_ARGS_ROTARY_BASE"):
         flags["--rotary-base"] = [base]
+    flags |= {} if trainer.job.profile.train_gpus else _flags(_WITHOUT_CUDA)
     return flags | {flag: values for flag, values in overrides(trainer).items() if flag in flags}
 
 
-def training_flags(trainer: Trainer, of_this_run: Flags) -> Flags:
+def training_flags(trainer: Trainer, model: Path, of_this_run: Flags) -> Flags:
     fixed = _flags(_ROLLOUT | _OPTIMIZER | _GRPO | _PERFORMANCE | _DELTA | _MISC)
-    return model_flags(trainer) | fixed | of_this_run | overrides(trainer)
+    return model_flags(trainer, model) | fixed | of_this_run | overrides(trainer)
+
+
+def number(flags: Flags, flag: str) -> float:
+    """slime's own parser has accepted it by now."""
+    return float(str(flags[flag][0]))
+
+
+def optimizer(flags: Flags) -> Adam | None:
+    if list(flags["--optimizer"]) != ["adam"]:
+        return None
+    rates = (number(flags, flag) for flag in ("--lr", "--decoupled-lr") if flag in flags)
+    samples = number(flags, "--rollout-batch-size") * number(flags, "--n-samples-per-prompt")
+    return Adam(
+        max(rates),
+        (number(flags, "--adam-beta1"), number(flags, "--adam-beta2")),
+        number(flags, "--weight-decay"),
+        math.ceil(samples / number(flags, "--global-batch-size")),
+    )
 
 
 def _flags(table: Mapping[str, str]) -> Flags:

@@ -1,7 +1,9 @@
 """What slime needs beyond the model: its dataset, and the model in Megatron's format."""
 
 import hashlib
+import os
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,41 +11,65 @@ from filelock import FileLock, Timeout
 
 from splitrig.envhelpers import UnfitError, describe_exit
 from splitrig.flows._assets.drafts import drafted
-from splitrig.flows._assets.models import Progress, derived_folder, locate_model, prepare_model
+from splitrig.flows._assets.models import Progress, derived_folder
+from splitrig.flows._assets.shelf import Shelf
 from splitrig.flows._trainers.base import Trainer, as_argv
 from splitrig.flows._trainers.slime import arguments
+from splitrig.flows._trainers.slime.failure import cause_in
 from splitrig.flows._trainers.slime.installation import Installation
 from splitrig.pdserver import Rig
+from splitrig.pdserver.seams import log_tail
 
 DATASET, DATA_FILE = "zhuzilin/gsm8k", "train.parquet"
 _COLUMNS = {"messages", "label"}
+_FORMAT = "torch-dist-v1"
 _TRACKER = "latest_checkpointed_iteration.txt"
 _CONVERSION_SECONDS = 3600
 
 
-def prepare(trainer: Trainer, found: Installation, progress: Progress) -> None:
-    """Downloads come first, so that a host without GPUs or slime still fills the cache."""
-    given = arguments.overrides(trainer)
-    if not trainer.prompts and "--prompt-data" not in given:
-        _fetch_dataset(progress)
-    if "--ref-load" not in given:
-        _convert(trainer, found, prepare_model(locate_model(trainer.job.spec.model)), progress)
+@dataclass(frozen=True)
+class Assets:
+    trainer: Trainer
+    found: Installation
+    models: Shelf
+    datasets: Shelf
+
+    def prepare(self, model: Path, wants_dataset: bool, progress: Progress) -> None:
+        """Downloads come first, so that a host without GPUs or slime still fills the cache."""
+        given = arguments.overrides(self.trainer)
+        if wants_dataset and "--prompt-data" not in given and _dataset_fault(self.dataset):
+            _fetch_dataset(progress)
+            if self.datasets.named:
+                self.datasets.put(dataset_path(), self.dataset, progress)
+        if "--ref-load" not in given:
+            _convert(self.trainer, self.found, model, self.converted(model), progress)
+
+    @property
+    def dataset(self) -> Path:
+        shelved = self.datasets.folder / "gsm8k" / DATA_FILE
+        return shelved if self.datasets.named or not _dataset_fault(shelved) else dataset_path()
+
+    def converted(self, model: Path) -> Path:
+        """What slime's CI made of that very folder, or else a conversion of our own.
+
+        Ours is named after the weights and their shape, so that a stale one is never found.
+        """
+        theirs = self.models.folder / f"{model.name}_torch_dist"
+        if model == theirs.with_name(model.name).resolve() and _is_whole(theirs):
+            return theirs
+        files = [(file.name, file.stat()) for file in sorted(model.glob("*.safetensors"))]
+        weights = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files]
+        source = repr((model.resolve(), weights, arguments.model_flags(self.trainer, model)))
+        key = hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
+        shelved = self.models.folder / f"splitrig-{_FORMAT}" / key
+        return shelved if self.models.named or _is_whole(shelved) else derived_folder(_FORMAT) / key
 
 
 def dataset_path() -> Path:
-    """Where the dataset lies. Its revision reads ``main`` until it is cached."""
+    """In the Hub's cache. Its revision reads ``main`` until it is there."""
     from splitrig.flows._assets import hub
 
     return hub.locate(DATASET, "dataset") / DATA_FILE
-
-
-def converted_path(trainer: Trainer, model: Path) -> Path:
-    """Named after all that the conversion depends on, so that a stale one is never found."""
-    files = [(file.name, file.stat()) for file in sorted(model.glob("*.safetensors"))]
-    weights = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files]
-    source = repr((model.resolve(), weights, arguments.model_flags(trainer)))
-    key = hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
-    return derived_folder("torch-dist-v1") / key
 
 
 def _dataset_fault(path: Path) -> str | None:
@@ -69,8 +95,9 @@ def _fetch_dataset(progress: Progress) -> None:
         raise UnfitError(f"slime cannot read {DATA_FILE} of {DATASET}: {fault}. Give --prompts")
 
 
-def _convert(trainer: Trainer, found: Installation, model: Path, progress: Progress) -> None:
-    done = converted_path(trainer, model)
+def _convert(
+    trainer: Trainer, found: Installation, model: Path, done: Path, progress: Progress
+) -> None:
     if _is_whole(done):
         return
     found.require("torch")
@@ -85,6 +112,10 @@ def _convert(trainer: Trainer, found: Installation, model: Path, progress: Progr
             raise UnfitError(
                 f"another process has held {lock.lock_file} for {_CONVERSION_SECONDS} s"
             ) from None
+    except OSError as error:
+        raise UnfitError(
+            f"cannot write in {done.parent}: {error}; name another --models-dir"
+        ) from None
     with held:
         if _is_whole(done):
             return
@@ -97,7 +128,7 @@ def _convert(trainer: Trainer, found: Installation, model: Path, progress: Progr
 
 def _is_whole(folder: Path) -> bool:
     """The converter's last acts are to write the tracker and to rename its output."""
-    return (folder / _TRACKER).is_file() and (folder / "release").is_dir()
+    return os.path.isfile(folder / _TRACKER) and (folder / "release").is_dir()  # noqa: PTH113
 
 
 def _run_converter(
@@ -109,6 +140,7 @@ def _run_converter(
     progress: Progress,
 ) -> None:
     job, gpus = trainer.job, trainer.job.profile.train_gpus
+    ranks = gpus or job.profile.train_ranks
 
     def listener(event: dict[str, Any]) -> None:
         if event["event"] == "progress":
@@ -120,16 +152,19 @@ def _run_converter(
         rig.reserve(None, gpus={"train": gpus}, lease_timeout=timeout, label=label) as placement,
     ):
         lease = placement.lease
-        flags = arguments.model_flags(trainer) | {"--hf-checkpoint": [model], "--save": [save]}
+        flags = arguments.model_flags(trainer, model) | {
+            "--hf-checkpoint": [model],
+            "--save": [save],
+        }
         argv = (
-            *(found.python, "-m", "torch.distributed.run", "--nproc-per-node", str(gpus)),
+            *(found.python, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)),
             *("--master-addr", "127.0.0.1", "--master-port", str(lease.add_ports())),
             *(str(found.slime / "tools/convert_hf_to_torch_dist.py"), *as_argv(flags)),
         )
-        env = {**lease.environment, "PYTHONPATH": found.extended_pythonpath}
+        env = {**lease.environment, **found.variables(job.environ.get("PYTHONPATH"))}
         env["TMPDIR"] = str(lease.scratch())
         log.unlink(missing_ok=True)
-        progress(f"converting the model for Megatron on {gpus} GPUs; the log is {log}")
+        progress(f"converting the model for Megatron on {ranks} ranks; the log is {log}")
         process = lease.spawn("the conversion", argv, env, log, cwd=found.slime)
         try:
             status = process.wait(_CONVERSION_SECONDS)
@@ -137,5 +172,6 @@ def _run_converter(
             raise UnfitError(f"{error}; see {log}") from None
     if status or not _is_whole(save):
         how = describe_exit(status) if status else "left no whole checkpoint"
-        ending = log.read_text(errors="replace").strip()[-2000:]
-        raise UnfitError(f"slime's converter {how}. The end of {log}:\n{ending}")
+        if cause := cause_in(log, found.slime):
+            raise UnfitError(f"slime's converter {how}: {cause}. The rest is in {log}")
+        raise UnfitError(f"slime's converter {how}. The end of {log}:\n{log_tail(log)}")

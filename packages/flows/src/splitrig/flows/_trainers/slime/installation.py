@@ -1,8 +1,10 @@
 """Finds the user's slime, Megatron-LM and interpreter. The defaults are those of slime's image."""
 
 import os
+import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +20,10 @@ _CHECKOUTS = {
 }
 _HAS_MODULE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
 _PROBE_SECONDS = 120
+_CPU_ADAPTER = Path(__file__).with_name("cpu")
+_CPU_MODULES = ("torch", "sglang", "ray", "wandb", "pylatexenc")
+_PATCHES = "docker/patch"
+_TELLING = 30  # characters, from which on a line is unlikely to be there by chance
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Installation:
     megatron_dir: Path | None
     slime_python: Path | None
     environ: Mapping[str, str]
+    on_cpu: bool = False
 
     @property
     def slime(self) -> Path:
@@ -45,9 +52,13 @@ class Installation:
     def pythonpath(self) -> str:
         return f"{self.slime}{os.pathsep}{self.megatron}"
 
-    @property
-    def extended_pythonpath(self) -> str:
-        return os.pathsep.join(filter(None, [self.pythonpath, self.environ.get("PYTHONPATH")]))
+    def variables(self, *folders: str | Path | None) -> dict[str, str]:
+        """For a process that runs slime. They turn the CPU adapter on, where it is needed."""
+        path = [self.on_cpu and _CPU_ADAPTER, self.pythonpath, *folders]
+        return {
+            "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
+            "PYTHONDONTWRITEBYTECODE": "1",  # the checkouts are the user's
+        }
 
     @cached_property
     def interpreter(self) -> str | None:
@@ -56,6 +67,8 @@ class Installation:
             if (python := shutil.which(named.expanduser(), path=path)) is None:
                 raise InputError(f"--slime-python {named} is not a program")
             return str(Path(python).absolute())
+        if self.on_cpu:
+            return sys.executable
         # The first python3 is often ours: nox puts its own environment ahead of the image's.
         found = (shutil.which("python3", path=folder) for folder in path.split(os.pathsep))
         return next((python for python in found if python and self._has(python, "slime", "")), None)
@@ -77,15 +90,30 @@ class Installation:
     def require(self, module: str) -> None:
         """Raise ``UnfitError`` unless it is there and its interpreter has ``module``."""
         if missing := self.lacks():
-            raise UnfitError(f"the slime profile {' and '.join(missing)}")
+            raise UnfitError(f"training with slime {' and '.join(missing)}")
+        if unpatched := self._unpatched():
+            raise UnfitError(unpatched)
         if (python := self.interpreter) is None:
             raise UnfitError(
                 "no python3 on PATH has slime; name the one that does with --slime-python"
             )
-        if not self._has(python, module, self.extended_pythonpath):
-            raise UnfitError(
-                f"{python} has no {module}; name slime's interpreter with --slime-python"
-            )
+        path = os.pathsep.join(filter(None, [self.pythonpath, self.environ.get("PYTHONPATH")]))
+        for name in _CPU_MODULES if self.on_cpu else [module]:
+            if not self._has(python, name, path):
+                cure = "run it through ci/nox, install splitrig[engine,slime-cpu], or "
+                raise UnfitError(
+                    f"{python} has no {name}; {cure * self.on_cpu}name slime's interpreter with "
+                    "--slime-python"
+                )
+
+    def _unpatched(self) -> str | None:
+        """A fork may have changed some of the lines that a patch adds, but not most of them."""
+        patches = sorted((self.slime / _PATCHES).glob("*/megatron.patch"))
+        if not patches or any(_mostly_in(patch, self.megatron) for patch in patches):
+            return None
+        latest = next((patch for patch in patches if patch.parent.name == "latest"), patches[-1])
+        command = shlex.join(["git", "-C", str(self.megatron), "apply", "--3way", str(latest)])
+        return f"{self.megatron} lacks slime's patch on Megatron-LM; apply it: {command}"
 
     def _checkout(self, option: str) -> Path:
         folder: Path = getattr(self, option) or _CHECKOUTS[option][1]
@@ -104,3 +132,14 @@ class Installation:
         except (OSError, subprocess.TimeoutExpired):
             return False
         return done.returncode == 0
+
+
+def _mostly_in(patch: Path, tree: Path) -> bool:
+    found, text = [], ""
+    for line in patch.read_text(errors="replace").splitlines():
+        if line.startswith("+++ b/"):
+            file = tree / line.removeprefix("+++ b/")
+            text = file.read_text(errors="replace") if file.is_file() else ""
+        elif line.startswith("+") and len(added := line[1:].strip()) >= _TELLING:
+            found.append(added in text)
+    return 2 * sum(found) >= len(found)

@@ -3,33 +3,42 @@
 import contextlib
 import json
 import re
+import stat
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from splitrig.envhelpers import Device, InputError
-from splitrig.flows._assets.prompts import read_prompts
+from splitrig.envhelpers import Device, InputError, Process
+from splitrig.flows._assets.models import TINY, prepare_model
+from splitrig.flows._assets.shelf import Shelf
 from splitrig.flows._core.run import Run
+from splitrig.flows._trainers import learning
 from splitrig.flows._trainers.base import Flags, Trainer, as_argv, refusals
 from splitrig.flows._trainers.ray_job import LOOPBACK, RayHead, job_plan
-from splitrig.flows._trainers.slime import arguments, assets
+from splitrig.flows._trainers.reports import Training
+from splitrig.flows._trainers.slime import arguments, dumps
+from splitrig.flows._trainers.slime.assets import Assets
+from splitrig.flows._trainers.slime.failure import cause_in
 from splitrig.flows._trainers.slime.installation import Installation
-from splitrig.pdserver import FleetError
+from splitrig.pdserver import Client, FleetError, MemberDied
 from splitrig.pdserver.seams import ProcessPlan, engine_of
 from splitrig.weightsync import INDEX
 
 _FLAG_CHECK = Path(__file__).with_name("flag_check.py")
+_TASK_FOLDER = Path(learning.__file__).parent
+_MOUNTS = (Path("/root/models"), Path("/root/datasets"))  # those of slime's CI
 _EXTERNAL_RAY, _SUBMIT = "SLIME_SCRIPT_EXTERNAL_RAY", "SLIME_SCRIPT_ENABLE_RAY_SUBMIT"
 _PROXIES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 _BOXED = "\nGive the final answer in \\boxed{}."  # slime's math reward reads nothing else
 _PROMPTS = "prompts.jsonl"
 _CHECK_SECONDS = 900
-_ROLLOUT_SECONDS = 1800
-_LOOK_SECONDS = 0.5
+_STAGE_SECONDS = 1800
+_LOOK_SECONDS = 0.1
 
 
 @dataclass
@@ -41,10 +50,34 @@ class Slime(Trainer):
         Path | None, "The interpreter that has slime. Default: its image's."
     ] = None
     megatron_dir: Annotated[Path | None, "Megatron-LM's checkout. Default: as for slime."] = None
+    models_dir: Annotated[
+        Path | None, "Keeps slime's models and their conversions between jobs."
+    ] = None
+    datasets_dir: Annotated[Path | None, "Keeps slime's data set between jobs."] = None
+
+    _knows_the_task = True
 
     @cached_property
     def _found(self) -> Installation:
-        return Installation(self.slime_dir, self.megatron_dir, self.slime_python, self.job.environ)
+        places = self.slime_dir, self.megatron_dir, self.slime_python
+        return Installation(*places, self.job.environ, on_cpu=not self.job.profile.train_gpus)
+
+    @cached_property
+    def _assets(self) -> Assets:
+        shelves = (
+            Shelf((named or mount).expanduser().absolute(), named is not None)
+            for named, mount in zip((self.models_dir, self.datasets_dir), _MOUNTS, strict=True)
+        )
+        return Assets(self, self._found, *shelves)
+
+    @property
+    def _ranks(self) -> int:
+        return self.job.profile.train_gpus or self.job.profile.train_ranks
+
+    @property
+    def _wants_dataset(self) -> bool:
+        """The tiny model could make nothing of it, and is there to need no download."""
+        return not self.prompts and self.job.spec.model != TINY
 
     @property
     def _hub_model(self) -> bool:
@@ -54,7 +87,8 @@ class Slime(Trainer):
     def fleet(self) -> dict[str, Any]:
         """slime's patched SGLang is the engine, unless another was named."""
         own = self._hub_model and not self.job.asked.engine_python and self._found.interpreter
-        return super().fleet() | ({"engine_python": own} if own else {})
+        ours = own == sys.executable and not self.slime_python
+        return super().fleet() | ({"engine_python": own} if own and not ours else {})
 
     def lacks(self) -> list[str]:
         missing = self._found.lacks()
@@ -70,21 +104,31 @@ class Slime(Trainer):
             raise InputError("slime cannot convert the simulator's model; name one with --model")
         super().validate()
 
+    def extras(self) -> list[str]:
+        return ["engine", "slime-cpu"] if self._found.on_cpu and not self.slime_python else []
+
     def require(self) -> None:
         self._found.require("ray")
 
     def prepare(self, progress: Callable[[str], None]) -> None:
-        assets.prepare(self, self._found, progress)
+        model = prepare_model(self._model(str(self.job.spec.model), None))
+        self._assets.prepare(model, self._wants_dataset, progress)
+
+    def _model(self, name: str, progress: Callable[[str], None] | None) -> str:
+        if progress:
+            self._assets.models.stock_model(name, progress)
+        place = self._assets.models.place_of(name)
+        return str(place) if place and place.exists() else name
 
     def plan(self, run: Run) -> list[ProcessPlan]:
-        found, environ, gpus = self._found, self.job.environ, run.placement.gpus["train"]
+        found, environ, gpus = self._found, self.job.environ, run.placement.gpus.get("train", ())
         master = environ.get("MASTER_ADDR") or LOOPBACK
         router = environ.get("SLIME_HOST_IP") or LOOPBACK
         env = {**run.placement.env(gpus), **dict.fromkeys(_PROXIES)}
         direct = ",".join(dict.fromkeys([*str(env["no_proxy"]).split(","), master, router]))
         env |= {"no_proxy": direct, "NO_PROXY": direct}
         job_env = {
-            "PYTHONPATH": found.pythonpath,
+            **found.variables(_TASK_FOLDER if self.learn else None),
             "RAY_USE_UVLOOP": "0",
             "CUDA_DEVICE_MAX_CONNECTIONS": "1",
             "NCCL_NVLS_ENABLE": str(int(_has_nvlink(gpus, environ))),
@@ -93,7 +137,8 @@ class Slime(Trainer):
             "no_proxy": direct,
             "NO_PROXY": direct,
         }
-        argv = as_argv(arguments.training_flags(self, self._flags(run, router)))
+        self._given = arguments.training_flags(self, run.model, self._flags(run, router))
+        argv = as_argv(self._given)
         check = (found.python, str(_FLAG_CHECK), *argv)
         self._check = ProcessPlan("flag-check", check, env | job_env, gpus=gpus)
 
@@ -103,7 +148,7 @@ class Slime(Trainer):
             url = environ.get("RAY_API_SERVER_ADDRESS") or f"http://{LOOPBACK}:8265"
             job = job_plan(found.python, url, command, job_env, env | {"RAY_ADDRESS": None})
         else:
-            self._head = RayHead(run, found.python, env, gpus, master)
+            self._head = RayHead(run, found.python, env, gpus, master, self._ranks)
             job = self._head.job(command, job_env)
         self._submitted = job if _is_on(environ, _SUBMIT, default=True) else None
         return [p for p in (self._check, self._head and self._head.plan, self._submitted) if p]
@@ -111,8 +156,8 @@ class Slime(Trainer):
     def _flags(self, run: Run, router: str) -> Flags:
         flags: Flags = {
             "--hf-checkpoint": [run.model],
-            "--ref-load": [assets.converted_path(self, run.model)],
-            "--prompt-data": [run.work / _PROMPTS if self.prompts else assets.dataset_path()],
+            "--ref-load": [self._assets.converted(run.model)],
+            "--prompt-data": [self._assets.dataset if self._wants_dataset else run.work / _PROMPTS],
             "--num-rollout": [self.rollouts],
             "--rollout-external-engine-addrs": [
                 str(engine.url).removeprefix("http://") for engine in run.plan.engines
@@ -120,7 +165,8 @@ class Slime(Trainer):
             "--sglang-router-port": [run.placement.lease.add_ports(host=router)],
             "--update-weight-disk-dir": [self.deltas],
             "--update-weight-local-checkpoint-dir": [self.local],
-            "--actor-num-gpus-per-node": [len(run.placement.gpus["train"])],
+            "--actor-num-gpus-per-node": [self._ranks],
+            **dumps.flags(run.work),
         }
         if run.job.environ.get("WANDB_API_KEY"):  # wandb reads it there; --wandb-key is printed
             commit = run.job.environ.get("GITHUB_COMMIT_NAME")
@@ -143,10 +189,10 @@ class Slime(Trainer):
                 f"{_EXTERNAL_RAY} is set, so the job runs on your Ray, outside the lease: keep "
                 "that Ray off the engines' GPUs"
             )
-        if self.prompts:
+        if not self._wants_dataset:
             rows = (
-                {"messages": [{"role": "user", "content": p.question + _BOXED}], "label": p.label}
-                for p in read_prompts(self.prompts)
+                {"messages": [{"role": "user", "content": p.question}], "label": p.label}
+                for p in self._questions(_BOXED)
             )
             (run.work / _PROMPTS).write_text("".join(json.dumps(row) + "\n" for row in rows))
         with (
@@ -157,23 +203,65 @@ class Slime(Trainer):
             self._checking = run.start(self._check)
             yield
 
-    def train(self, run: Run) -> None:
-        """The replies pass through slime's own router, so their versions are not seen."""
+    def train(self, run: Run) -> Training:
         run.step("checking slime's flags")
         run.watch.wait(self._checking.exited, _CHECK_SECONDS, "slime to parse its arguments")
         if self._submitted is None:
             raise FleetError(f"{_SUBMIT} is off, so no job was submitted and nothing was trained")
-        process = run.start(self._submitted)
-        for version in range(1, self.rollouts + 1):
-            run.step(f"rollout {version}/{self.rollouts}")
-            published = self.deltas / f"weight_v{version:06}" / INDEX
-            deadline = time.monotonic() + _ROLLOUT_SECONDS
-            while not published.exists() and not run.watch.done(process.exited, _LOOK_SECONDS):
+        self._seed_writable(run)
+        process, failure, flags = run.start(self._submitted), None, self._given
+        try:
+            self._follow(run, process)
+        except MemberDied as died:
+            if died.name != process.name or died.status != 1:
+                raise
+            run.watch.excuse(process)
+            died.cause = cause_in(run.logs / "trainer.log", self._found.slime) or died.cause
+            failure = died
+        try:
+            rollouts = dumps.read(run, self._found, flags, self.rollouts)
+        except FleetError as error:
+            raise failure or error from None
+        dtype = "float16" if "--fp16" in flags else "bfloat16"
+        temperature = arguments.number(flags, "--rollout-temperature")
+        return Training(rollouts, temperature, dtype, arguments.optimizer(flags), failure)
+
+    def _seed_writable(self, run: Run) -> None:
+        """slime's reader copies the model with its modes, and then opens the copy for writing."""
+        if all(file.stat().st_mode & stat.S_IWUSR for file in run.model.glob("*.safetensors")):
+            return
+        run.step("copying the base checkpoint")
+        body = {"local_checkpoint_dir": str(self.local), "source_dir": str(self.deltas)}
+        for engine in run.plan.engines:
+            pull = partial(Client(str(engine.url)).post, timeout=_STAGE_SECONDS)
+            call = partial(pull, "/pull_weights", {**body, "target_version": 0})
+            run.watch.call(call, _STAGE_SECONDS, f"{engine.name} to copy the model")
+        run.placement.on_engine_hosts(make_writable, self.local, _STAGE_SECONDS)
+
+    def _follow(self, run: Run, process: Process) -> None:
+        """Each stage ends with a file. slime makes the deltas' folder once it has started."""
+        stages = {"starting slime": self.deltas}
+        for index in range(self.rollouts):
+            rolled, trained = dumps.paths(self._given, index)
+            of = f"{index + 1}/{self.rollouts}"
+            published = self.deltas / f"weight_v{index + 1:06}" / INDEX
+            stages |= {f"rollout {of}": rolled, f"training step {of}": trained}
+            stages[f"publishing delta {of}"] = published
+        for stage, file in stages.items():
+            run.step(stage)
+            deadline = time.monotonic() + _STAGE_SECONDS
+            while not file.exists():
+                if run.watch.done(process.exited, _LOOK_SECONDS) and not file.exists():
+                    return
                 if time.monotonic() > deadline:
-                    raise FleetError(
-                        f"waited {_ROLLOUT_SECONDS} s for slime's version {version}: {process.log}"
-                    )
-        run.watch.wait(process.exited, _ROLLOUT_SECONDS, "slime to finish")
+                    raise FleetError(f"waited {_STAGE_SECONDS} s at '{stage}': {process.log}")
+        run.step("waiting for slime to finish")
+        run.watch.wait(process.exited, _STAGE_SECONDS, "slime to finish")
+
+
+def make_writable(folder: Path) -> None:
+    for file in filter(Path.is_file, folder.iterdir()):
+        file.chmod(file.stat().st_mode | stat.S_IWUSR)
 
 
 def _is_on(environ: Mapping[str, str], name: str, *, default: bool) -> bool:
@@ -182,7 +270,7 @@ def _is_on(environ: Mapping[str, str], name: str, *, default: bool) -> bool:
 
 def _has_nvlink(gpus: Sequence[Device], environ: Mapping[str, str]) -> bool:
     """By slime's rule: any NVLink in the host's topology."""
-    if gpus[0].vendor != "nvidia":
+    if not gpus or gpus[0].vendor != "nvidia":
         return False
     try:
         done = subprocess.run(

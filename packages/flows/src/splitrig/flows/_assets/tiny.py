@@ -1,4 +1,4 @@
-"""A seeded model of a few megabytes, with its own tokenizer, written without torch."""
+"""Seeded models of a few megabytes, with their own tokenizer, written without torch."""
 
 import itertools
 import json
@@ -16,30 +16,56 @@ _HEADS, _KV_HEADS, _HEAD = 8, 4, 64  # so that each of two ranks has several KV 
 # Transformers' own scale every token would look like any other.
 _GAINS = {"lm_head": 3.0, "q_proj": 1.3, "k_proj": 1.3, "embed_tokens": _HIDDEN**0.5}
 _END_GAIN = 1.3  # so that prompts can be found which are answered by the end token
+_TIED_GAIN = 2.0  # peaked enough to end a reply rarely, and flat enough to explore
 _CHAT = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}<s>assistant:"
 
 
 def write_tiny(folder: Path, *, experts: bool = False) -> Path:
     """A Llama, or with ``experts`` a Qwen3-MoE. Each token's text is printable ASCII."""
+    config = _config(experts)
+    random, tensors = np.random.default_rng(0), {}
+    for name, shape in _shapes(config):
+        scale = _GAINS.get(name.rpartition(".")[2], 1) / shape[-1] ** 0.5
+        tensors[name] = random.normal(0, scale, shape) if shape[1:] else np.ones(shape)
+    tensors["lm_head"][: len(_SPECIAL)] *= np.array([[0], [0], [_END_GAIN]])
+    return _save(folder, config, tensors)
+
+
+def qwen3_config() -> dict[str, Any]:
+    """Built like Qwen3-4B. slime's converter needs a layer for each of up to four ranks."""
+    return _config(experts=False) | {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "num_hidden_layers": 4,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1000000,
+        "tie_word_embeddings": True,
+        "dtype": "bfloat16",
+    }
+
+
+def write_qwen3(folder: Path) -> Path:
+    """The model for training. No two norms are alike, so that one in another's place shows."""
+    config = qwen3_config()
+    random, tensors = np.random.default_rng(0), {}
+    for name, shape in _shapes(config):
+        mean, spread = (0, shape[-1] ** -0.5) if shape[1:] else (1, 0.1)
+        tensors[name] = random.normal(mean, spread, shape)
+    tensors["model.embed_tokens"][len(_SPECIAL) :] *= _TIED_GAIN
+    return _save(folder, config, tensors)
+
+
+def _save(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Any]) -> Path:
     folder.mkdir(parents=True)
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "chat_template": _CHAT,
         **dict(zip(("pad_token", "bos_token", "eos_token"), _SPECIAL, strict=True)),
     }
-    files = {
-        "config": _config(experts),
-        "tokenizer": _tokenizer(),
-        "tokenizer_config": tokenizer_config,
-    }
+    files = {"config": config, "tokenizer": _tokenizer(), "tokenizer_config": tokenizer_config}
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
-    random, tensors = np.random.default_rng(0), {}
-    for name, shape in _shapes(experts):
-        scale = _GAINS.get(name.rpartition(".")[2], 1) / shape[-1] ** 0.5
-        tensors[f"{name}.weight"] = random.normal(0, scale, shape) if shape[1:] else np.ones(shape)
-    tensors["lm_head.weight"][: len(_SPECIAL)] *= np.array([[0], [0], [_END_GAIN]])
-    (folder / "model.safetensors").write_bytes(_safetensors(tensors))
+    (folder / "model.safetensors").write_bytes(_safetensors(tensors, config["dtype"]))
     return folder
 
 
@@ -68,7 +94,8 @@ def _config(experts: bool) -> dict[str, Any]:
     }
 
 
-def _shapes(experts: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _shapes(config: Mapping[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    experts = "num_experts" in config
     layer: dict[str, tuple[int, ...]] = {
         "input_layernorm": (_HIDDEN,),
         "post_attention_layernorm": (_HIDDEN,),
@@ -77,19 +104,19 @@ def _shapes(experts: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
         "self_attn.v_proj": (_KV_HEADS * _HEAD, _HIDDEN),
         "self_attn.o_proj": (_HIDDEN, _HEADS * _HEAD),
     }
+    if config["model_type"] != "llama":
+        layer |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), (_HEAD,))
     if experts:
-        layer |= {
-            "self_attn.q_norm": (_HEAD,),
-            "self_attn.k_norm": (_HEAD,),
-            "mlp.gate": (_EXPERTS, _HIDDEN),
-        }
+        layer["mlp.gate"] = (_EXPERTS, _HIDDEN)
     for mlp in [f"mlp.experts.{n}" for n in range(_EXPERTS)] if experts else ["mlp"]:
         layer |= dict.fromkeys((f"{mlp}.gate_proj", f"{mlp}.up_proj"), (_INNER, _HIDDEN))
         layer[f"{mlp}.down_proj"] = (_HIDDEN, _INNER)
     yield "model.embed_tokens", (_VOCABULARY, _HIDDEN)
-    yield from ((f"model.layers.{n}.{name}", layer[name]) for n in range(_LAYERS) for name in layer)
+    for number in range(config["num_hidden_layers"]):
+        yield from ((f"model.layers.{number}.{name}", shape) for name, shape in layer.items())
     yield "model.norm", (_HIDDEN,)
-    yield "lm_head", (_VOCABULARY, _HIDDEN)
+    if not config["tie_word_embeddings"]:
+        yield "lm_head", (_VOCABULARY, _HIDDEN)
 
 
 def _tokenizer() -> dict[str, Any]:
@@ -111,12 +138,16 @@ def _tokenizer() -> dict[str, Any]:
     }
 
 
-def _safetensors(tensors: Mapping[str, Any]) -> bytes:
+def _safetensors(tensors: Mapping[str, Any], dtype: str) -> bytes:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     data = b""
     for name, tensor in tensors.items():
-        start, data = len(data), data + tensor.astype("<f4").tobytes()
-        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, len(data)]}
+        kind, values = "F32", tensor.astype("<f4")
+        if dtype == "bfloat16":  # the upper half of a float32
+            kind, values = "BF16", values.view("<u2")[..., 1::2]
+        start, data = len(data), data + values.tobytes()
+        span = [start, len(data)]
+        header[f"{name}.weight"] = {"dtype": kind, "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text + data

@@ -1,0 +1,49 @@
+"""What a trainer tells of its work, for the checks to judge."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One reply of a rollout."""
+
+    question: str
+    response: str
+    reward: float
+    weight_versions: list[str | None]  # that the engines gave with it
+    token_ids: list[int]  # of the prompt and the reply
+    generated: int  # how many of them are the reply
+    engine_logprobs: list[float]
+    trainer_logprobs: list[float]  # of the same tokens, before it learnt from them
+
+
+@dataclass(frozen=True)
+class Adam:
+    lr: float  # the highest of the run
+    betas: tuple[float, float]
+    weight_decay: float
+    per_rollout: int = 1  # updates
+
+    def reach(self, rollouts: int) -> tuple[float, float]:
+        """How far any gradients can move a weight: by an amount, and by a share of its size.
+
+        An update is the rate times a mean of the gradients over the root of a mean of their
+        squares. The Cauchy-Schwarz inequality bounds that ratio by the weights of the two means.
+        """
+        (first, second), updates = self.betas, rollouts * self.per_rollout
+        total = series = 0.0
+        for step in range(1, updates + 1):
+            series = 1 + series * first**2 / second if second else math.inf
+            means = (1 - first) / (1 - first**step), (1 - second) / (1 - second**step)
+            total += self.lr * means[0] * math.sqrt(series / means[1])
+        return total, self.lr * self.weight_decay * updates
+
+
+@dataclass(frozen=True)
+class Training:
+    rollouts: list[list[Sample]]
+    temperature: float  # at which both sides gave their logprobs
+    dtype: str  # that the trainer computes in
+    optimizer: Adam | None  # None for another kind, whose steps are then not judged
+    failure: Exception | None = None  # that ended it early; what it had published is still judged

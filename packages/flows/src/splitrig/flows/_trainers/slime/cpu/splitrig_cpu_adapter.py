@@ -1,0 +1,265 @@
+"""Lets unchanged slime and Megatron-LM train on a CPU.
+
+It runs in every process of the job and of the conversion, in an interpreter that may lack splitrig.
+Importing it does nothing, and ``install`` imports nothing: each patch waits for its own module.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import importlib.abc
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+Patch = Callable[[Any], None]
+
+# SGLang's requirements bring these. slime and Megatron try them, and expect only an ImportError.
+_NEED_A_GPU = ("deep_ep", "flash_attn", "flash_mla", "flashinfer")
+_FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like")
+_HOPPER = 9
+
+PATCHES: dict[str, Patch] = {}  # by the module whose import it follows
+
+
+class MisfitError(Exception):
+    """No ImportError, which slime and Megatron would take for a missing option."""
+
+
+def after(module: str) -> Callable[[Patch], Patch]:
+    return lambda patch: PATCHES.setdefault(module, patch)
+
+
+def replace(owner: Any, name: str, value: object) -> None:
+    """Unlike ``setattr``, this fails when there is nothing of that name any more."""
+    getattr(owner, name)
+    setattr(owner, name, value)
+
+
+def _nothing(*_args: Any, **_options: Any) -> None:
+    pass
+
+
+class _Done:
+    """A stream or an event. On a CPU, work has ended when its call returns."""
+
+    def __init__(self, *_args: Any, **_options: Any) -> None:
+        pass
+
+    record = record_event = synchronize = wait = wait_event = wait_stream = _nothing
+
+
+@after("slime.utils.accelerator")
+def register_the_cpu(registry: Any) -> None:
+    """slime reaches its device through a registry, so its own device code needs no patch."""
+    import psutil
+    import torch
+
+    class Cpu(registry.Accelerator):  # type: ignore[misc]
+        name = device_type = "cpu"
+        communication_backend_name = "gloo"
+        distributed_device_id = empty_cache = set_device = synchronize = _nothing
+        current_stream = _Done
+
+        def is_available(self) -> bool:
+            return True
+
+        def device(self, index: object = None) -> Any:
+            return torch.device("cpu")
+
+        def device_name(self, index: object = None) -> str:
+            return "cpu"
+
+        def device_count(self) -> int:
+            return 1
+
+        def resolve_visible_device_id(self, physical: object) -> int:
+            return 0
+
+        def memory_allocated(self, device: object = None) -> int:
+            return int(psutil.Process().memory_info().rss)
+
+        def mem_get_info(self, device: object = None) -> tuple[int, int]:
+            memory = psutil.virtual_memory()
+            return memory.available, memory.total
+
+        current_device, memory_reserved = device_name, memory_allocated
+
+    Cpu()  # which fails here if slime has come to ask for more
+    registry.register_accelerator("cpu", Cpu, priority=sys.maxsize)
+
+
+@after("megatron")
+def send_cuda_to_the_cpu(_megatron: Any) -> None:
+    """Megatron names CUDA outright. ``torch.cuda.is_available()`` stays false."""
+    import torch
+
+    importlib.import_module("torch._dynamo")  # it lists torch's functions, and refuses ours
+
+    def on_the_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(factory)
+        def make(*args: Any, pin_memory: bool = False, **options: Any) -> Any:
+            if str(options.get("device")).startswith("cuda"):
+                options["device"] = "cpu"
+            return factory(*args, **options)
+
+        return make
+
+    def stay(self: Any, *_args: Any, **_options: Any) -> Any:
+        return self
+
+    for name in _FACTORIES:
+        replace(torch, name, on_the_cpu(getattr(torch, name)))
+    replace(torch.Tensor, "cuda", stay)
+    replace(torch.nn.Module, "cuda", stay)
+    state = torch.Generator().get_state()  # saved and restored; with no dropout, never drawn from
+    for name, value in {
+        "current_device": lambda: "cpu",
+        "current_stream": _Done,
+        "default_stream": _Done,
+        "stream": contextlib.nullcontext,
+        "synchronize": _nothing,
+        "get_rng_state": lambda device=None: state.clone(),
+        "set_rng_state": _nothing,
+        "_lazy_call": _nothing,
+    }.items():
+        replace(torch.cuda, name, value)
+    replace(torch.cuda.random, "get_rng_state", torch.cuda.get_rng_state)
+
+
+@after("megatron.core.optimizer.optimizer")
+def name_types_as_cuda(optimizer: Any) -> None:
+    """The optimizers sort parameters by comparing ``type()`` with "torch.cuda.BFloat16Tensor"."""
+    tensor = optimizer.torch.Tensor
+    plain = tensor.type
+
+    def type_(self: Any, *args: Any, **options: Any) -> Any:
+        found = plain(self, *args, **options)
+        if isinstance(found, str) and sys._getframe(1).f_globals["__name__"].startswith("megatron"):
+            return found.replace("torch.", "torch.cuda.")
+        return found
+
+    replace(tensor, "type", type_)
+
+
+@after("megatron.training.training")
+def build_the_model_without_a_stream(training: Any) -> None:
+    """This comes late, since modules that are imported earlier use the class in annotations."""
+    replace(training.torch.cuda, "Stream", _Done)
+
+
+@after("megatron.training.arguments")
+def answer_for_the_gpu_generation(arguments: Any) -> None:
+    """Megatron asks for it whenever tensor parallelism is on."""
+    replace(arguments, "get_device_arch_version", lambda: _HOPPER)
+
+
+@after("megatron.core.models.gpt.gpt_layer_specs")
+def stand_in_for_transformer_engine(specs: Any) -> None:
+    """It needs a GPU, and Megatron's own layers neither pack sequences nor have slime's names."""
+    layers = importlib.import_module("splitrig_cpu_layers")
+    linear = importlib.import_module("megatron.core.tensor_parallel").ColumnParallelLinear
+    answers = {
+        "fuse_layernorm_and_linear": True,
+        "column_parallel_layer_norm_linear": layers.after_a_norm(linear),
+        "layer_norm": layers.Norm,
+        "core_attention": layers.PackedAttention,
+    }
+    provider = type("CpuSpecProvider", (specs.LocalSpecProvider,), {"__init__": _nothing})
+    for name, answer in answers.items():
+        replace(provider, name, lambda *_args, _answer=answer, **_options: _answer)
+    specs.TESpecProvider = provider
+    block = importlib.import_module("megatron.core.transformer.transformer_block")
+    replace(block, "LayerNormImpl", layers.Norm)
+
+
+@after("slime.backends.megatron_utils.initialize")
+def accept_numpy_2(initialize: Any) -> None:
+    """slime insists on numpy 1, with which the requirements of SGLang 0.5.23 do not import."""
+    replace(initialize, "np", SimpleNamespace(**vars(initialize.np) | {"__version__": "1.x"}))
+
+
+@after("slime.backends.sglang_utils.sglang_engine")
+def accept_a_newer_sglang(engine: Any) -> None:
+    """slime lists the fields of ``ServerArgs`` as a dataclass's, and it is a msgspec Struct now."""
+    if not dataclasses.is_dataclass(engine.ServerArgs):
+        from msgspec.structs import fields
+
+        replace(engine, "dataclasses", SimpleNamespace(**vars(dataclasses) | {"fields": fields}))
+
+
+@after("slime.utils.reloadable_process_group")
+def accept_a_newer_torch(groups: Any) -> None:
+    """slime's wrapper of a group passes collectives on by name, and torch has gained names."""
+    wrapper = groups.ReloadableProcessGroup
+    for name in dir(groups.dist.ProcessGroup):
+        if name.endswith(("_single", "_single_coalesced")):
+            setattr(wrapper, name, functools.partialmethod(wrapper._fwd, name))
+
+
+@contextlib.contextmanager
+def _blaming(module: str) -> Iterator[None]:
+    try:
+        yield
+    except MisfitError:
+        raise
+    except Exception as error:
+        raise MisfitError(
+            f"splitrig's CPU patch {PATCHES[module].__name__} does not fit this {module}: {error}. "
+            "Use the commits that docs/slime.md names"
+        ) from error
+
+
+def _require_modules(package: str, folders: Sequence[str]) -> None:
+    """A patch whose module has moved would never run, and slime would fail far from the cause."""
+    for module in (name for name in PATCHES if name.startswith(f"{package}.")):
+        paths = [Path(folder, *module.split(".")[1:]) for folder in folders]
+        with _blaming(module):
+            if not any(path.is_dir() or path.with_suffix(".py").exists() for path in paths):
+                raise LookupError("there is no such module")
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self._asking: set[str] = set()
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name in self._asking or name not in (*PATCHES, "slime"):
+            return None
+        self._asking.add(name)
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._asking.remove(name)
+        if spec and "." not in name:
+            _require_modules(name, spec.submodule_search_locations)
+        if spec and name in PATCHES:
+            spec.loader = _Patching(spec.loader)
+        return spec if spec else None
+
+
+class _Patching(importlib.abc.Loader):
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def exec_module(self, module: Any) -> None:
+        if self._loader:  # a namespace package has none
+            module.__loader__ = module.__spec__.loader = self._loader
+            self._loader.exec_module(module)
+        with _blaming(module.__name__):
+            PATCHES[module.__name__](module)
+
+
+def install() -> None:
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # or torch.compile would need a C++ compiler
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # the ranks share cores with the engines
+    hidden: dict[str, Any] = dict.fromkeys(_NEED_A_GPU)
+    sys.modules.update(hidden)
+    sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,39 @@
+"""Finds why slime ended, in a log where Ray or torchrun has wrapped the traceback in others."""
+
+import re
+from pathlib import Path
+
+_TAIL_BYTES = 2**18
+_WIDTH = 300
+_SENDER = re.compile(r"^(\[rank\d+\]:|\(\w+ pid=[^)]*\)) ", re.MULTILINE)
+_FRAME = re.compile(r' +File "(?P<file>[^"\n]+)", line (?P<line>\d+).*\n(?: +(?P<source>\S.*))?')
+_RAISED = re.compile(
+    r"^(?P<frames>(?: .*\n)+)(?:\w+\.)*(?P<kind>\w*(?:Error|Exception))\b(?:: ?(?P<said>.*))?$",
+    re.MULTILINE,
+)
+
+
+def cause_in(log: Path, slime: Path) -> str | None:
+    """The last exception, and the line that raised it."""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        text = _SENDER.sub("", file.read().decode(errors="replace"))
+    for raised in reversed([*_RAISED.finditer(text)]):
+        frames, kind = [*_FRAME.finditer(raised["frames"])], raised["kind"]
+        if frames and kind != "ChildFailedError":  # torchrun's, which says only that a rank failed
+            where = f"{frames[-1]['file'].removeprefix(f'{slime}/')}:{frames[-1]['line']}"
+            said, source = raised["said"] or "", frames[-1]["source"] or ""
+            if kind == "AssertionError":
+                return f"slime's assertion failed at {where}: {_assertion(source, said)}"
+            return f"slime raised {kind} at {where}: {said[:_WIDTH]}".removesuffix(": ")
+    return None
+
+
+def _assertion(source: str, said: str) -> str:
+    """slime prints every metric of the step. Those that the assertion names are what matters."""
+    keys = re.findall(r'\["([^"]+)"\]', source)
+    named = [it for key in keys for it in re.findall(rf"'{re.escape(key)}': [^,}}]+", said)]
+    if named:
+        said = ", ".join(filter(None, [*named, said.partition("log_dict=")[0].strip()]))
+    condition = source.partition(', f"')[0]
+    return f"`{condition}` {said[:_WIDTH]}".strip()

@@ -1,0 +1,42 @@
+"""Turn slime's own dumps of its rollouts and training steps into JSON, a line for each step.
+
+It runs by path in slime's interpreter, which has the torch that wrote them.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def joined(rolled: dict[str, Any], trained: dict[str, Any]) -> dict[str, Any]:
+    """One sample. A token that the engines did not generate is masked, and is left out."""
+    count = rolled["response_length"]
+    kept = [at for at, mask in enumerate(trained["loss_masks"].tolist()) if mask]
+    own = trained["log_probs"].tolist()
+    return {
+        "question": str(rolled["prompt"]),
+        "response": rolled["response"],
+        "reward": rolled["reward"] if isinstance(rolled["reward"], int | float) else 0.0,
+        "weight_versions": rolled["weight_versions"],
+        "token_ids": rolled["tokens"],
+        "generated": count,
+        "engine_logprobs": [rolled["rollout_log_probs"][at] for at in kept],
+        "trainer_logprobs": [own[at] for at in kept],
+    }
+
+
+def main() -> None:
+    sys.path[:] = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
+    import torch
+
+    target, *dumps = sys.argv[1:]
+    with Path(target).open("w") as file:
+        for pair in zip(dumps[::2], dumps[1::2], strict=True):
+            rolled, trained = (torch.load(dump, weights_only=False)["samples"] for dump in pair)
+            samples = [joined(rolled[each["rollout_position"]], each) for each in trained]
+            print(json.dumps(samples), file=file)
+
+
+if __name__ == "__main__":
+    main()
