@@ -25,6 +25,12 @@ def _convert_to_hf_core(*args):
 """
 SWAPS_NORMS = SWAPS.format("layers.1.self_attn.q_norm", "layers.1.self_attn.k_norm")
 SWAPS_MLP = SWAPS.format("gate_proj", "up_proj")
+DROPS_ONE = """
+_right = _convert_to_hf_core
+
+def _convert_to_hf_core(*args):
+    return [pair for pair in _right(*args) if "layers.2.self_attn.v_proj" not in pair[0]]
+"""
 SKIPS_RELOADS = """
 _right = UpdateWeightFromDiskDelta._reload_engines
 UpdateWeightFromDiskDelta._reload_engines = lambda self: self.weight_version in {} or _right(self)
@@ -102,6 +108,17 @@ def test_slimes_own_assertion_is_the_cause_and_the_tensors_are_still_named(tmp_p
     assert run.result["error"]["message"].startswith("slime's assertion failed at slime/")
     assert "'train/train_rollout_logprob_abs_diff': " in run.result["error"]["message"]
     assert "FAIL  steps_bounded       version 1 moved" in run.stdout
+
+
+def test_an_export_that_leaves_one_matrix_out(tmp_path, command):
+    said = red(finished(tmp_path, *command(EXPORT, DROPS_ONE), "--learn"))
+    assert "the base's model.layers.2.self_attn.v_proj.weight, so" in said["matrices_updated"]
+
+
+def test_two_updates_for_each_rollout_are_within_the_bound(tmp_path, command):
+    assert (
+        red(finished(tmp_path, *command(), "--train-arg=--global-batch-size 8 --no-ci-test")) == {}
+    )
 
 
 def test_a_skipped_reload(tmp_path, command):

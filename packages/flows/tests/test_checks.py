@@ -55,7 +55,7 @@ SOUND = {
     },
     "trainer_gaps": [{"tokens": 9, "mean": 1e-6, "worst": 1e-5}],
     "trainer_limits": {},
-    "moves": [{"tensors": 2, "furthest": {"a": 1e-6}, "reach": 1e-6}],
+    "moves": [{"tensors": 2, "furthest": {"a": 1e-6}, "unmoved": [], "reach": 1e-6}],
     "rewards_before": [0.0] * 64,
     "rewards_after": [1.0] * 64,
     "rdma_before": {"mlx5_0:1": 10, "mlx5_1:1": None},

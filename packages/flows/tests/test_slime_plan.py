@@ -161,6 +161,7 @@ def test_arguments_are_added_and_overridden(plan):
     assert (flags["--lr"], flags["--seed"], flags["--balance-data"]) == (["2e-6"], ["7"], [])
     assert flags["--eval-prompt-data"] == ["aime", "a b.jsonl"]
     assert trainer["argv"].count("--lr") == 1
+    assert "ci-test" not in str(plan(train_arg=["--no-ci-test"])["trainer"]["argv"])
 
 
 @pytest.mark.parametrize(
@@ -172,6 +173,13 @@ def test_arguments_are_added_and_overridden(plan):
         ({"train_arg": ["--num-rollout 5"]}, "give --steps"),
         ({"learn": True, "model": "Qwen/Qwen3-8B"}, "leave --model out"),
         ({"profile": "cpu", "learn": True, "engine": "sim"}, "simulator cannot learn"),
+        ({"learn": True, "train_arg": ["--prompt-data x"]}, "--learn brings its own"),
+        (
+            {"train_arg": ["--pipeline-model-parallel-size 3"]},
+            "over 6 ranks, and the profile has 4",
+        ),
+        ({"models_dir": Path(__file__)}, "is a file"),
+        ({"profile": None, "slime_python": Path(sys.executable)}, r"--profile slime\|slime-cpu"),
         ({"launcher": "direct"}, "only on Ray"),
         ({"slime_dir": Path(__file__).parent}, "no checkout of slime"),
         ({"slime_python": Path(__file__)}, "not a program"),

@@ -24,7 +24,13 @@ ray.exceptions.RayTaskError(AssertionError): ray::Actor.train() (pid=7, ip=127.0
     assert metrics["train/gap"] <= limit, f"{limit=} {log_dict=}"
            ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^
 AssertionError: limit=0.1 log_dict={'train/loss': 0.5, 'train/gap': 2.25, 'train/step': 1}
-(Manager pid=8) shutting down
+(Manager pid=8) Traceback (most recent call last):
+(Manager pid=8)   File "/s/slime/late.py", line 2, in send
+(Manager pid=8) ConnectionError: the driver has gone
+Exception ignored in: <function Writer.__del__>
+Traceback (most recent call last):
+  File "/s/slime/writer.py", line 3, in __del__
+BrokenPipeError: closed
 """
 THROUGH_TORCHRUN = """\
 [rank0]: Traceback (most recent call last):

@@ -19,7 +19,7 @@ from flow_support import splitrig
 from guardian_support import own_environ
 from hub_stub import stub_hub
 
-from splitrig.envhelpers import UnfitError
+from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._assets.tiny import write_qwen3
 from splitrig.flows._core.discovery import find_flow
 from splitrig.flows._core.runner import jobs_for, prepare
@@ -196,6 +196,21 @@ def test_named_directories_spare_the_next_container_all_work(slime, tmp_path):
     with stub_hub(tmp_path / "third", "nobody/nothing", {}):
         model = prepare(slime(model="org/model", prompts=None, **kept).job, print)
     assert model == tmp_path / "kept" / "org--model"
+    assert len(slime_standin.notes(tmp_path, "convert")) == 1
+
+
+def test_a_file_in_a_named_directory_is_never_replaced(slime, tmp_path):
+    (own := tmp_path / "data" / "gsm8k" / "train.parquet").parent.mkdir(parents=True)
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["mine"]}), own)
+    with stub_hub(tmp_path, "nobody/nothing", {}), pytest.raises(InputError, match="no column"):
+        slime(prompts=None, datasets_dir=tmp_path / "data").prepare(print)
+    assert pyarrow.parquet.read_table(own).to_pylist() == [{"prompt": "mine"}]
+
+
+def test_the_tiny_model_is_converted_once_although_each_container_writes_it(slime, tmp_path):
+    for _ in range(2):
+        prepare(slime(model="tiny:qwen3", models_dir=tmp_path / "kept").job, print)
+        shutil.rmtree(tmp_path / "assets")
     assert len(slime_standin.notes(tmp_path, "convert")) == 1
 
 

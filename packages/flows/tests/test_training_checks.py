@@ -15,7 +15,14 @@ from splitrig.flows._builtin._weight_checks import Trained, engines_at_version
 from splitrig.flows._checks.moves import moves
 from splitrig.flows._checks.training import Move, Moved
 from splitrig.flows._trainers.learning.splitrig_task import reward
-from splitrig.flows.checks import Rewards, agreement_of, learns, steps_bounded, trainer_agrees
+from splitrig.flows.checks import (
+    Rewards,
+    agreement_of,
+    learns,
+    matrices_updated,
+    steps_bounded,
+    trainer_agrees,
+)
 
 ADAM = Adam(1e-6, (0.9, 0.98), 0.1)
 NORMS = [f"model.layers.1.self_attn.{name}_norm.weight" for name in "qk"]
@@ -51,10 +58,21 @@ def versions(tmp_path):
     return base, shutil.copytree(base, tmp_path / "new")
 
 
-def judged(base, new):
+def judged(base, new, check=steps_bounded):
     reach, decay = ADAM.reach(1)
-    found = moves(base, new, "bfloat16", decay)
-    return steps_bounded(Moved([Move(len(found), found, reach)]))
+    return check(Moved([Move(**moves(base, new, "bfloat16", decay), reach=reach)]))
+
+
+def test_a_matrix_that_never_changed_is_named(versions):
+    first, *others = (
+        name for name in weightsync.checkpoint_digests(versions[0]) if "norm" not in name
+    )
+    for name in others:
+        words(versions[1], name)[0] ^= 1
+    assert f"the base's {first}, so" in judged(*versions, matrices_updated).summary
+    assert not judged(*versions, matrices_updated).ok
+    words(versions[1], first)[0] ^= 1
+    assert judged(*versions, matrices_updated).ok
 
 
 def test_rounding_is_no_move(versions):
@@ -78,7 +96,7 @@ def test_one_wrong_value_is_too_far(versions, change):
 
 
 def test_another_optimizer_is_not_judged():
-    assert not steps_bounded(Moved([Move(3, {"a": 9.0}, None)])).ran
+    assert not steps_bounded(Moved([Move(3, {"a": 9.0}, [], None)])).ran
 
 
 def agreement(gaps, noise=0.01, dtype="bfloat16"):

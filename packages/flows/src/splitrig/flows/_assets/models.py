@@ -55,7 +55,7 @@ def locate_model(name_or_dir: str | Path) -> Path:
     The revision of a model that is not cached yet is unknown, and reads ``main``.
     """
     if name_or_dir == TINY:
-        return derived_folder("tiny-v1") / "qwen3"
+        return derived_folder("tiny-v1").resolve() / "qwen3"
     if (directory := _local(name_or_dir)) is not None:
         return directory
     from splitrig.flows._assets import hub

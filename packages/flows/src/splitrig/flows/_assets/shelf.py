@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from splitrig.envhelpers import UnfitError
+from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._assets.drafts import drafted
 from splitrig.flows._assets.models import Progress, is_hub_name, is_whole, prepare_model
 
@@ -27,6 +27,8 @@ class Shelf:
     def stock_model(self, model: str, progress: Progress) -> None:
         if (place := self.place_of(model)) and not os.path.lexists(place):
             self.put(prepare_model(model, progress), place, progress)
+        elif place and not is_whole(place):
+            raise InputError(f"{place} is not a whole model; delete it, and it is fetched again")
 
     def put(self, source: Path, place: Path, progress: Progress) -> None:
         """Copy a file or a folder. Another job may be doing the same, and the first one counts."""

@@ -18,6 +18,7 @@ from splitrig.flows.checks import (
     dtype_of,
     kv_transfer,
     learns,
+    matrices_updated,
     probe,
     replay,
     steps_bounded,
@@ -91,6 +92,7 @@ external_pd.check(checks.serves_new_weights)
 external_pd.check(trainer_agrees)
 external_pd.check(steps_bounded)
 external_pd.check(learns, when="learn")
+external_pd.check(matrices_updated, when="learn")
 
 
 def _inspect(source: Path, version: int) -> dict[str, Any]:

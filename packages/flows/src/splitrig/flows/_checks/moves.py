@@ -14,10 +14,10 @@ import numpy as np
 from splitrig import weightsync
 
 _CHUNK = 2**22  # values
-_FURTHEST = 20  # tensors that are reported for a version
+_REPORTED = 20  # tensors, for each version
 _WORDS = {"BF16": "<u2", "F16": "<u2", "F32": "<u4"}
 # The gap between neighbouring values, as a share of their size.
-SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
+_SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
 _NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _LEAST_HALF = 2.0**-24  # float16 rounds by this much, however small the value
 
@@ -28,38 +28,42 @@ def _floats(words: Any, kind: str) -> Any:
     return words.view("<f2" if kind == "F16" else "<f4").astype("<f4")
 
 
-def _furthest(old: Any, new: Any, kind: str, share: float) -> float:
-    most = 0.0
+def _furthest(old: Any, new: Any, kind: str, share: float) -> float | None:
+    found = []
     for start in range(0, len(old), _CHUNK):
         before, after = old[start : start + _CHUNK], new[start : start + _CHUNK]
-        changed = before != after
-        before, after = _floats(before[changed], kind), _floats(after[changed], kind)
-        with np.errstate(all="ignore"):
-            moved = abs(after - before) - share * np.maximum(abs(before), abs(after))
-        most = max(most, float(np.nan_to_num(moved, nan=np.inf, posinf=np.inf).max(initial=0)))
-    return max(0.0, most - _LEAST_HALF * (kind == "F16"))
+        if (changed := before != after).any():
+            before, after = _floats(before[changed], kind), _floats(after[changed], kind)
+            with np.errstate(all="ignore"):
+                moved = abs(after - before) - share * np.maximum(abs(before), abs(after))
+            found.append(float(np.nan_to_num(moved, nan=np.inf, posinf=np.inf).max()))
+    return max(0.0, max(found) - _LEAST_HALF * (kind == "F16")) if found else None
 
 
-def moves(base: Path, other: Path, dtype: str, decay: float) -> dict[str, float]:
-    """For each tensor of floats, its largest change beyond what rounding and decay explain."""
-    old, new, found = weightsync.read_checkpoint(base), weightsync.read_checkpoint(other), {}
+def moves(base: Path, other: Path, dtype: str, decay: float) -> dict[str, Any]:
+    """The fields of a ``Move``: the largest changes beyond what rounding and decay explain."""
+    old, new = weightsync.read_checkpoint(base), weightsync.read_checkpoint(other)
+    found, unmoved = {}, []
     for name, typed in old.types.items():
-        kind = typed.partition("[")[0]
+        kind, _, shape = typed.partition("[")
         if kind in _WORDS and old.tensors[name].size:
-            pair = (
+            before, after = (
                 np.memmap(path, np.uint8, "r", offset, size).view(_WORDS[kind])
                 for path, offset, size in (old.tensors[name], new.tensors[name])
             )
-            share = max(SPACING[dtype], SPACING[_NAMES[kind]]) + decay
-            found[name] = _furthest(next(pair), next(pair), kind, share)
-    return found
+            share = max(_SPACING[dtype], _SPACING[_NAMES[kind]]) + decay
+            moved = _furthest(before, after, kind, share)
+            found[name] = moved or 0.0
+            unmoved += [name] if moved is None and "," in shape else []
+    furthest = dict(sorted(found.items(), key=lambda item: -item[1])[:_REPORTED])
+    return {"tensors": len(found), "furthest": furthest, "unmoved": unmoved[:_REPORTED]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="splitrig.flows._checks.moves", description=__doc__)
     for name in ("--base", "--source", "--local", "--out"):
         parser.add_argument(name, type=Path, required=True)
-    parser.add_argument("--dtype", choices=SPACING, required=True, help="of the trainer")
+    parser.add_argument("--dtype", choices=_SPACING, required=True, help="of the trainer")
     parser.add_argument("--decay", type=float, nargs="+", required=True, help="for each version")
     args = parser.parse_args()
     versions = []
@@ -68,9 +72,7 @@ def main() -> None:
             weightsync.pull(args.base, args.source, args.local, version)
         except weightsync.DeltaError as error:
             sys.exit(str(error))
-        found = moves(args.base, args.local, args.dtype, decay)
-        furthest = sorted(found.items(), key=lambda item: -item[1])[:_FURTHEST]
-        versions.append({"tensors": len(found), "furthest": dict(furthest)})
+        versions.append(moves(args.base, args.local, args.dtype, decay))
     args.out.write_text(json.dumps(versions))
 
 

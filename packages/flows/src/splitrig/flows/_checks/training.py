@@ -9,19 +9,20 @@ from functools import partial
 from pathlib import Path
 
 from splitrig.flows._checks.faults import Limits, calibrate
-from splitrig.flows._checks.model import Model
+from splitrig.flows._checks.model import Model, Scored
 from splitrig.flows._checks.probes import gaps
 from splitrig.flows._checks.sampling import FALSE_ALARM
 from splitrig.flows._core.evidence import Finding
 from splitrig.flows._core.run import Run
 from splitrig.flows._trainers.learning import splitrig_task as task
-from splitrig.flows._trainers.reports import Adam, Training
+from splitrig.flows._trainers.reports import Adam, Sample, Training
 from splitrig.pdserver import Fleet, FleetError
 from splitrig.pdserver.seams import ProcessPlan, log_tail
 
 _SECONDS = 1800
 _FINEST_FIRST = ("float32", "float16", "bfloat16")
 _ARITHMETIC = 1.01  # Adam's own sums are rounded too
+_CALIBRATED_TOKENS = 96  # of a reply: the reference runs on a CPU, even for a large model
 _NAMED = 4
 _EXAM = range(1000, 1128)  # questions that no trainer is given
 _AT_ONCE = 16
@@ -44,6 +45,7 @@ class Agreement:
 class Move:
     tensors: int  # that were compared
     furthest: dict[str, float]  # from the base, beyond rounding and weight decay
+    unmoved: list[str]  # matrices that are still the base's, bit for bit
     reach: float | None  # None if the optimizer is not Adam
 
 
@@ -62,13 +64,18 @@ def agreement_of(training: Training, model: Model, dtype: str) -> Agreement:
     """``dtype`` is the engines'. The limits are those of the coarser side."""
     samples = [sample for rollout in training.rollouts for sample in rollout]
     coarser = max(dtype, training.dtype, key=_FINEST_FIRST.index)
-    limits = calibrate(model, coarser, [(tuple(s.token_ids), s.generated) for s in samples])
+    limits = calibrate(model, coarser, [_beginning(sample) for sample in samples])
     scale, steps = min(1.0, training.temperature or 1), []
     for rollout in training.rollouts:
         found = gaps((s.engine_logprobs for s in rollout), (s.trainer_logprobs for s in rollout))
         found = [gap * scale for gap in found]
         steps.append(StepGap(len(found), statistics.fmean(found or [0]), max(found, default=0)))
     return Agreement(steps, limits)
+
+
+def _beginning(sample: Sample) -> Scored:
+    kept = min(sample.generated, _CALIBRATED_TOKENS)
+    return tuple(sample.token_ids[: len(sample.token_ids) - sample.generated + kept]), kept
 
 
 def trainer_agrees(seen: Agreement) -> Finding:
@@ -129,6 +136,15 @@ def steps_bounded(seen: Moved) -> Finding:
         f"{max(move.furthest.values()):.1e} beyond rounding, where Adam can reach {move.reach:.1e}"
     )
     return Finding(True, summary, details)
+
+
+def matrices_updated(seen: Moved) -> Finding:
+    """The task has a gradient for every matrix. A norm's steps may all be rounded away."""
+    if unmoved := seen.moves[-1].unmoved:
+        named = ", ".join(unmoved[:_NAMED]) + " and more" * (len(unmoved) > _NAMED)
+        summary = f"the last version still has the base's {named}, so the export drops updates"
+        return Finding(False, summary, {"unmoved": unmoved})
+    return Finding(True, "every matrix of the last version differs from the base's")
 
 
 def task_rewards(run: Run, fleet: Fleet, model: Model) -> list[float]:

@@ -23,7 +23,7 @@ from splitrig.flows._core.discovery import built_in_flows
 from splitrig.flows._core.evidence import Finding, judge, key_of, wanted_by
 from splitrig.flows._record.events import Event, Expect, Judged, Seen, Start, of_kind
 
-_ADDED_SINCE = ("trainer_agrees", "steps_bounded", "learns")
+_ADDED_SINCE = ("trainer_agrees", "steps_bounded", "learns", "matrices_updated")
 _NESTED: dict[type, str] = {
     gpu_hygiene.Held: "held",
     gpu_hygiene.Killed: "killed",

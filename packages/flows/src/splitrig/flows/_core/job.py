@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._core.flags import flag, flags_of, fleet_fields
 from splitrig.flows._core.flow import Flow
-from splitrig.flows._core.profiles import Profile, checked_fleet, layered
+from splitrig.flows._core.profiles import Profile, checked_fleet, layered, read_project
 from splitrig.pdserver import FleetSpec
 from splitrig.pdserver.seams import Plugin, ProcessPlan, engine_of, gpu_roles, spec_from
 
@@ -73,9 +73,12 @@ class Job:
             for other in part._kinds():
                 for name in sorted(flags_of(other).keys() & self.named.keys() - taken):
                     if self.named[name] != flags_of(other)[name].default:
+                        profiles = read_project().profiles.values()
+                        fitting = "|".join(p.name for p in profiles if part._for(p) is other)
                         raise InputError(
-                            f"{flag(name)} is for {other._about()}, "
-                            f"which profile {self.profile.name} does not use"
+                            f"{flag(name)} is for {other._about()}, which profile "
+                            f"{self.profile.name} does not use"
+                            + (fitting and f"; give --profile {fitting}")
                         )
         return [kind(self, **{name: self.flags[name] for name in flags_of(kind)}) for kind in kinds]
 

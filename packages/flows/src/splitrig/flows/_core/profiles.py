@@ -92,6 +92,8 @@ def _read(path: Path) -> dict[str, Any]:
             where = f"tool.splitrig.profiles.{name}"
             fleet = _checked(table, _PROFILE, where).get("fleet", {})
             _checked(fleet, _FLEET, f"{where}.fleet")
+            if not next(iter(table.get("train_args", ())), "--").startswith("--"):
+                raise InputError(f"{where}.train_args must begin with a flag, as in '--lr 1e-5'")
             _checked(table.get("ci", {}), _CI, f"{where}.ci")
             for key in fleet.keys() & _PATHS:  # a bare interpreter is looked up on PATH
                 if key != "engine_python" or "/" in fleet[key]:

@@ -35,6 +35,10 @@ class Grpo(Trainer):
         return self.job.work / "exports"
 
     def validate(self) -> None:
+        if self.job.profile.train_ranks != 1:
+            raise InputError(
+                "the built-in trainer has one rank; take train_ranks out of the profile"
+            )
         for flag in self._tuning():
             if flag not in _TUNABLE:
                 raise InputError(

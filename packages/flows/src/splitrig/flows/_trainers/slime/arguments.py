@@ -105,6 +105,13 @@ _LEARN = {
     "--custom-rm-path": "splitrig_task.reward_for_slime",
 }
 
+_REMOVABLE = ("--ci-test", "--sequence-parallel")  # by --no-..., which slime itself lacks
+_SPLITS = (
+    "--tensor-model-parallel-size",
+    "--pipeline-model-parallel-size",
+    "--context-parallel-size",
+)
+
 # Flags that --train-arg may not change, each with the way out.
 _OWNED = {
     "--hf-checkpoint": "name the model with --model",
@@ -125,9 +132,12 @@ _OWNED = {
 def overrides(trainer: Trainer) -> Flags:
     given = train_flags(trainer.job.profile.train_args) | _flags(_LEARN if trainer.learn else {})
     given |= train_flags(trainer.train_arg)
-    for flag in given:
-        if flag in _OWNED:
-            raise InputError(f"remove {flag} from --train-arg: {_OWNED[flag]}")
+    owned = _OWNED | ({"--prompt-data": "--learn brings its own"} if trainer.learn else {})
+    for flag in (flag for flag in given if flag in owned):
+        where = (
+            "--train-arg" if flag in train_flags(trainer.train_arg) else "the profile's train_args"
+        )
+        raise InputError(f"remove {flag} from {where}: {owned[flag]}")
     return given
 
 
@@ -149,7 +159,21 @@ def model_flags(trainer: Trainer, model: Path) -> Flags:
 
 def training_flags(trainer: Trainer, model: Path, of_this_run: Flags) -> Flags:
     fixed = _flags(_ROLLOUT | _OPTIMIZER | _GRPO | _PERFORMANCE | _DELTA | _MISC)
-    return model_flags(trainer, model) | fixed | of_this_run | overrides(trainer)
+    given = overrides(trainer)
+    for flag in _REMOVABLE:
+        if given.pop(flag.replace("--", "--no-"), None) is not None:
+            del fixed[flag]
+    return model_flags(trainer, model) | fixed | of_this_run | given
+
+
+def require_ranks(trainer: Trainer, ranks: int) -> None:
+    flags = _flags(_PERFORMANCE) | overrides(trainer)
+    sizes = ("".join(map(str, flags[flag])) for flag in _SPLITS)
+    if ranks % (copy := math.prod(int(size) or 1 for size in sizes if size.isdecimal())):
+        raise InputError(
+            f"slime splits the model over {copy} ranks, and the profile has {ranks}; change its "
+            f"train_ranks or train_gpus, or {_SPLITS[0]}"
+        )
 
 
 def number(flags: Flags, flag: str) -> float:

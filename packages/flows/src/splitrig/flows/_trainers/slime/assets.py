@@ -9,9 +9,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from splitrig.envhelpers import UnfitError, describe_exit
+from splitrig.envhelpers import InputError, UnfitError, describe_exit
 from splitrig.flows._assets.drafts import drafted
-from splitrig.flows._assets.models import Progress, derived_folder
+from splitrig.flows._assets.models import TINY, Progress, derived_folder, locate_model
 from splitrig.flows._assets.shelf import Shelf
 from splitrig.flows._trainers.base import Trainer, as_argv
 from splitrig.flows._trainers.slime import arguments
@@ -19,6 +19,7 @@ from splitrig.flows._trainers.slime.failure import cause_in
 from splitrig.flows._trainers.slime.installation import Installation
 from splitrig.pdserver import Rig
 from splitrig.pdserver.seams import log_tail
+from splitrig.weightsync import checkpoint_digests
 
 DATASET, DATA_FILE = "zhuzilin/gsm8k", "train.parquet"
 _COLUMNS = {"messages", "label"}
@@ -37,7 +38,16 @@ class Assets:
     def prepare(self, model: Path, wants_dataset: bool, progress: Progress) -> None:
         """Downloads come first, so that a host without GPUs or slime still fills the cache."""
         given = arguments.overrides(self.trainer)
-        if wants_dataset and "--prompt-data" not in given and _dataset_fault(self.dataset):
+        if (
+            wants_dataset
+            and "--prompt-data" not in given
+            and (fault := _dataset_fault(self.dataset))
+        ):
+            if self.datasets.named and os.path.lexists(self.dataset):
+                raise InputError(
+                    f"slime cannot read {self.dataset}: {fault}. Move it away, or name another "
+                    "--datasets-dir"
+                )
             _fetch_dataset(progress)
             if self.datasets.named:
                 self.datasets.put(dataset_path(), self.dataset, progress)
@@ -59,7 +69,10 @@ class Assets:
             return theirs
         files = [(file.name, file.stat()) for file in sorted(model.glob("*.safetensors"))]
         weights = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files]
-        source = repr((model.resolve(), weights, arguments.model_flags(self.trainer, model)))
+        origin: tuple[object, ...] = (model.resolve(), weights)
+        if model == locate_model(TINY):  # each new container writes it anew
+            origin = (checkpoint_digests(model) if files else None,)
+        source = repr((*origin, arguments.model_flags(self.trainer, model)))
         key = hashlib.sha256(source.encode(errors="replace")).hexdigest()[:16]
         shelved = self.models.folder / f"splitrig-{_FORMAT}" / key
         return shelved if self.models.named or _is_whole(shelved) else derived_folder(_FORMAT) / key

@@ -5,10 +5,15 @@ from pathlib import Path
 
 _TAIL_BYTES = 2**18
 _WIDTH = 300
-_SENDER = re.compile(r"^(\[rank\d+\]:|\(\w+ pid=[^)]*\)) ", re.MULTILINE)
+_RANK = re.compile(r"^\[rank\d+\]: ", re.MULTILINE)
+# What Ray's workers print is beside the point: the exception that counts reaches the driver.
+_ASIDE = re.compile(
+    r"^(\(\w+ pid=.*|Exception ignored .*\nTraceback.*\n( .*\n)*.*)\n", re.MULTILINE
+)
 _FRAME = re.compile(r' +File "(?P<file>[^"\n]+)", line (?P<line>\d+).*\n(?: +(?P<source>\S.*))?')
 _RAISED = re.compile(
-    r"^(?P<frames>(?: .*\n)+)(?:\w+\.)*(?P<kind>\w*(?:Error|Exception))\b(?:: ?(?P<said>.*))?$",
+    r"^\S.*\n(?P<frames>(?: .*\n)++)"
+    r"(?:\w+\.)*(?P<kind>\w*(?:Error|Exception))\b(?:: ?(?P<said>.*))?$",
     re.MULTILINE,
 )
 
@@ -17,7 +22,7 @@ def cause_in(log: Path, slime: Path) -> str | None:
     """The last exception, and the line that raised it."""
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
-        text = _SENDER.sub("", file.read().decode(errors="replace"))
+        text = _ASIDE.sub("", _RANK.sub("", file.read().decode(errors="replace")))
     for raised in reversed([*_RAISED.finditer(text)]):
         frames, kind = [*_FRAME.finditer(raised["frames"])], raised["kind"]
         if frames and kind != "ChildFailedError":  # torchrun's, which says only that a rank failed

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import stat
 import subprocess
@@ -65,7 +66,7 @@ class Slime(Trainer):
     @cached_property
     def _assets(self) -> Assets:
         shelves = (
-            Shelf((named or mount).expanduser().absolute(), named is not None)
+            Shelf(Path(os.path.expanduser(named or mount)).absolute(), named is not None)  # noqa: PTH111
             for named, mount in zip((self.models_dir, self.datasets_dir), _MOUNTS, strict=True)
         )
         return Assets(self, self._found, *shelves)
@@ -97,7 +98,10 @@ class Slime(Trainer):
         return missing or ([] if self._hub_model else ["must be named to run on the simulator"])
 
     def validate(self) -> None:
-        arguments.overrides(self)
+        arguments.require_ranks(self, self._ranks)
+        for shelf in (self._assets.models, self._assets.datasets):
+            if shelf.named and shelf.folder.exists() and not shelf.folder.is_dir():
+                raise InputError(f"{shelf.folder} is a file; name a directory")
         if self.launcher == "direct":
             raise InputError("slime runs only on Ray; leave --launcher out")
         if not self._hub_model and "model" not in self.job.named:
