@@ -136,6 +136,8 @@ def test_sigkill_midway_leaves_nothing(tmp_path, command):
         run.wait_for_step("training step 2")
         processes, ports = run.footprint()
         names = " ".join(" ".join(process.cmdline()) for process in alive(processes))
-    assert all(name in names for name in ("raylet", "MegatronTrainRayActor", "sglang::scheduler"))
+    assert all(name in names for name in ("raylet", "MegatronTrainRayActor"))
+    engines = {event["pid"] for event in run.events("process") if event["name"].endswith("-0")}
+    assert len(engines & {process.pid for process in processes}) == 2
     eventually(lambda: not alive(processes), "every process to end", 60)
     assert held_by(processes, ports) == []
