@@ -69,6 +69,10 @@ def test_a_release_without_elastic_scale_up_is_refused(tmp_path):
         ElasticEp.require(FleetSpec(model="m", sglang_src=tmp_path), {})
 
 
+def test_without_a_fabric_every_server_is_held_to_tcp():
+    assert [process.env["MC_FORCE_TCP"] for process in plan("4-5-6").processes] == ["1"] * 3
+
+
 def test_each_group_gets_the_nics_beside_its_own_gpus(tmp_path):
     assert values(plan("4-8"), "--mooncake-ib-device") == [None, None]
     fabric = choose_fabric(read_inventory(hgx(tmp_path).root, environ={}), environ={})
@@ -76,6 +80,7 @@ def test_each_group_gets_the_nics_beside_its_own_gpus(tmp_path):
     gpus = [dataclasses.replace(gpu, bus_id=bus) for gpu, bus in zip(GPUS, bus_ids, strict=True)]
     planned = plan("4-8", fabric=fabric, gpus=gpus)
     primary, joiner = planned.processes
+    assert "MC_FORCE_TCP" not in {*primary.env, *joiner.env}
     assert len({*primary.nics, *joiner.nics}) == len(primary.nics) + len(joiner.nics) == 8
     assert all(nic in flag_value(joiner.argv, "--mooncake-ib-device") for nic in joiner.nics)
 

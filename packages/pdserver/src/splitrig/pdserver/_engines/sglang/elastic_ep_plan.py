@@ -157,6 +157,9 @@ def plan_elastic(
     ]
     if any(new - old == 1 for old, new in groups):
         shared += ["--moe-dense-tp-size", "1"]  # a joiner of one rank needs it, on every server
+    env = {_DISPATCH_TOKENS: settings.dispatch_tokens}
+    if host.fabric is None:  # a PD engine sets it for mooncake_tcp; these have no such flag
+        env["MC_FORCE_TCP"] = "1"
 
     def plan(index: int) -> ProcessPlan:
         old, new = groups[index]
@@ -179,7 +182,7 @@ def plan_elastic(
             server,
             name=f"{shape}-joiner-{index}" if index else f"{shape}-primary",
             argv=(*server.argv, *settings.extra_args),
-            env={**server.env, _DISPATCH_TOKENS: settings.dispatch_tokens},
+            env={**server.env, **env},
             role="joiner" if index else "primary",
             ports=server.ports + (() if index else tuple(dist_port + n for n in RENDEZVOUS_PORTS)),
         )
