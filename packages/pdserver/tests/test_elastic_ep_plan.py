@@ -73,6 +73,15 @@ def test_without_a_fabric_every_server_is_held_to_tcp():
     assert [process.env["MC_FORCE_TCP"] for process in plan("4-5-6").processes] == ["1"] * 3
 
 
+def test_the_ranks_meet_in_a_store_on_a_leased_port_of_the_primary():
+    for environ, port in ({}, 9014), ({"SGLANG_TCP_STORE_PORT": "29600"}, 29600):
+        planned = plan("4-5-6", environ)
+        assert port in planned.primary.ports
+        for process in planned.processes:
+            assert process.env["SGLANG_TCP_STORE_PORT"] == str(port)
+            assert process.env["MASTER_ADDR"] is None
+
+
 def test_each_group_gets_the_nics_beside_its_own_gpus(tmp_path):
     assert values(plan("4-8"), "--mooncake-ib-device") == [None, None]
     fabric = choose_fabric(read_inventory(hgx(tmp_path).root, environ={}), environ={})

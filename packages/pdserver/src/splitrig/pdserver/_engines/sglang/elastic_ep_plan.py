@@ -21,11 +21,14 @@ MAX_EP_SIZE = 8
 SHAPES = {"4-6": (4, 6), "4-5-6": (4, 5, 6), "4-8": (4, 8)}
 
 # Offsets from the port of --dist-init-addr: itself, the primary's ZMQ block, the DP handshake.
-RENDEZVOUS_PORTS = (*range(7), 13)
+_DERIVED = (*range(7), 13)
+_STORE = 14  # ours, for the store in which NIXL's ranks meet: SGLang's own port for it is fixed
+RENDEZVOUS_PORTS = (*_DERIVED, _STORE)
 
 _DISPATCH_TOKENS = "SGLANG_NIXL_EP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
 _EXTRA_ARGS = "SGLANG_ELASTIC_EXTRA_SERVER_ARGS"
 _DIST_INIT = "SGLANG_ELASTIC_SCALE_DIST_INIT"
+_STORE_PORT = "SGLANG_TCP_STORE_PORT"
 _DELAY = "SGLANG_ELASTIC_PRE_SCALE_JOINER_DELAY_SEC"
 _PORTS = tuple(f"SGLANG_ELASTIC_SCALE_PORT_{letter}" for letter in "ABC")
 _MAX_DELAY = 3600
@@ -49,6 +52,7 @@ class Settings:
     host: str
     ports: tuple[int | None, ...]  # the primary's, then each joiner's
     rendezvous: tuple[str, int] | None
+    store_port: int | None
     joiner_delay: float
     joiner_log: Path | None
     extra_args: tuple[str, ...]
@@ -69,6 +73,7 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
         host=text("SGLANG_ELASTIC_SCALE_HOST_A").strip("[]") or "127.0.0.1",
         ports=ports,
         rendezvous=_rendezvous(text(_DIST_INIT)) if text(_DIST_INIT) else None,
+        store_port=_port(_STORE_PORT, text(_STORE_PORT)) if text(_STORE_PORT) else None,
         joiner_delay=_delay(text(_DELAY) or "0"),
         joiner_log=Path(log).absolute() if log else None,
         extra_args=_extra_args(text(_EXTRA_ARGS)),
@@ -157,7 +162,13 @@ def plan_elastic(
     ]
     if any(new - old == 1 for old, new in groups):
         shared += ["--moe-dense-tp-size", "1"]  # a joiner of one rank needs it, on every server
-    env = {_DISPATCH_TOKENS: settings.dispatch_tokens}
+    store = settings.store_port or rendezvous + _STORE
+    meeting = (*(dist_port + offset for offset in _DERIVED), store)
+    env = {
+        _DISPATCH_TOKENS: settings.dispatch_tokens,
+        _STORE_PORT: str(store),
+        "MASTER_ADDR": None,  # or the ranks would seek that store on the host that it names
+    }
     if host.fabric is None:  # a PD engine sets it for mooncake_tcp; these have no such flag
         env["MC_FORCE_TCP"] = "1"
 
@@ -184,7 +195,7 @@ def plan_elastic(
             argv=(*server.argv, *settings.extra_args),
             env={**server.env, **env},
             role="joiner" if index else "primary",
-            ports=server.ports + (() if index else tuple(dist_port + n for n in RENDEZVOUS_PORTS)),
+            ports=server.ports + (() if index else meeting),
         )
         return engine_of(spec)._adapt(planned, host)
 
