@@ -3,13 +3,15 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import InputError, UnfitError
+from splitrig.pdserver._engines.base import engine_of
 from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS
+from splitrig.pdserver._engines.sglang.elastic_ep_imports import try_imports
 from splitrig.pdserver._engines.sglang.elastic_ep_plan import (
     RENDEZVOUS_PORTS,
     SHAPES,
@@ -17,7 +19,7 @@ from splitrig.pdserver._engines.sglang.elastic_ep_plan import (
     plan_elastic,
     read_settings,
 )
-from splitrig.pdserver._engines.sglang.install import find_install
+from splitrig.pdserver._engines.sglang.install import Install, find_install
 from splitrig.pdserver._fleet.client import Client, RequestError
 from splitrig.pdserver._fleet.fleet import Fleet
 from splitrig.pdserver._fleet.member import PROBE_SECONDS
@@ -71,7 +73,7 @@ class ElasticEp:
     def __init__(
         self, placement: Placement, spec: FleetSpec, shape: str, environ: Mapping[str, str]
     ) -> None:
-        self.require(spec, environ)
+        _able(placement.host.install)
         planned = plan_elastic(
             spec,
             placement.host,
@@ -94,11 +96,29 @@ class ElasticEp:
 
     @staticmethod
     def require(spec: FleetSpec, environ: Mapping[str, str]) -> None:
+        """Raise ``UnfitError`` if the servers lack software. It takes seconds: nothing is built."""
+        install = _able(find_install(spec.engine_python, spec.sglang_src, environ))
+        if _needs_cuda(spec):
+            try_imports(spec, install, environ, build=False)
+
+    @staticmethod
+    def prepare(
+        spec: FleetSpec, environ: Mapping[str, str], progress: Callable[[str], None]
+    ) -> None:
+        """Import what the servers will, which compiles Mooncake's process group the first time.
+
+        A host that ``require`` refuses is passed over, as it may be fetching models for another.
+        """
+        if not _needs_cuda(spec):
+            return
+        try:
+            ElasticEp.require(spec, environ)
+        except UnfitError as error:
+            progress(f"Mooncake's process group is not compiled here: {error}")
+            return
+        progress("importing Mooncake's process group; the first time, it compiles for minutes")
         install = find_install(spec.engine_python, spec.sglang_src, environ)
-        if not install.release.elastic_ep:
-            raise UnfitError(
-                f"SGLang {install.version} has no elastic scale-up; use 0.5.23 or later"
-            )
+        try_imports(spec, install, environ, build=True)
 
     def scale(self, fleet: Fleet, size: int, *, timeout: float | None = None) -> Scaling:
         """Start a joiner and scale under traffic. A refusal, error or stall is a ``FleetError``."""
@@ -192,6 +212,17 @@ class ElasticEp:
         finally:
             over.set()
         self._watch.wait(pinging, timeout + PROBE_SECONDS, "the last request of the scale-up")
+
+
+def _able(install: Install) -> Install:
+    if not install.release.elastic_ep:
+        raise UnfitError(f"SGLang {install.version} has no elastic scale-up; use 0.5.23 or later")
+    return install
+
+
+def _needs_cuda(spec: FleetSpec) -> bool:
+    """An engine that can scale on a CPU loads neither Mooncake's CUDA build nor NIXL's."""
+    return "cpu" not in engine_of(spec).elastic_devices
 
 
 def _link_log(link: Path, target: Path) -> None:

@@ -1,0 +1,69 @@
+"""Whether the ranks of an elastic deployment can import what they need. No GPU is touched."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+
+from splitrig.envhelpers import UnfitError, describe_exit
+from splitrig.pdserver._engines.base import Host
+from splitrig.pdserver._engines.sglang import elastic_ep_probe as probe
+from splitrig.pdserver._engines.sglang.argv import engine_env
+from splitrig.pdserver._engines.sglang.elastic_ep_plan import read_settings
+from splitrig.pdserver._engines.sglang.install import Install
+from splitrig.pdserver._fleet.logs import LINE_WIDTH
+from splitrig.pdserver._fleet.spec import FleetSpec, flag_value
+from splitrig.pdserver._placement.base import guardian_for
+
+_IMPORT_SECONDS = 300
+_BUILD_SECONDS = 1800
+
+# The first that is found in the cause gives the remedy.
+_REMEDIES = {
+    r"libcuda\.so": "Install NVIDIA's driver",
+    r"lib(ibverbs|mlx5|numa|curl)\.so": (
+        "Install the system's libibverbs, libmlx5, libnuma and libcurl (Debian's libibverbs1, "
+        "ibverbs-providers, libnuma1 and libcurl4)"
+    ),
+    r"compil|error: ": (
+        "Mooncake compiles it once, with g++, ninja and the CUDA toolkit that CUDA_HOME names; "
+        "`python -m mooncake.pg --prebuild` does so by hand"
+    ),
+    "": (
+        "Install splitrig[engine-cuda] there, in place of any other Mooncake: it has the builds of "
+        "Mooncake and NIXL that fit SGLang's torch"
+    ),
+}
+# A compiler's first error says more than the exception that reports it.
+_CAUSES = (r"(?m)\b(?:fatal )?error: .*", r"(?ms).*^\w*(?:Error|Exception): ([^\n]*)")
+
+
+def try_imports(
+    spec: FleetSpec, install: Install, environ: Mapping[str, str], *, build: bool
+) -> None:
+    """Raise ``UnfitError`` for the first that fails. Only with ``build`` is anything compiled."""
+    modules = list(probe.IMPORTS)
+    if flag_value(read_settings(environ).extra_args, "--moe-a2a-backend") not in (None, "nixl"):
+        modules.remove("nixl_ep")
+    argv = [install.python, probe.__file__, *modules, *(["--build"] if build else [])]
+    seconds = _BUILD_SECONDS if build else _IMPORT_SECONDS
+    with contextlib.closing(guardian_for(environ)) as guardian:  # it ends the compilers too
+        lease = guardian.lease(label="elastic EP's imports")
+        scratch = lease.scratch()
+        host = Host("127.0.0.1", install, scratch=str(scratch), inherited=environ)
+        # With no GPU in sight Mooncake asks for an architecture, though it compiles no kernel.
+        env = {**engine_env(spec, host, ()), "TORCH_CUDA_ARCH_LIST": "9.0"}
+        log = scratch / "imports.log"
+        try:
+            status = lease.spawn("the imports", argv, env, log).wait(seconds)
+        except TimeoutError:
+            status = None
+        if status == 0:
+            return
+        module, _, said = log.read_text(errors="replace").rpartition(probe.MARK)[2].partition("\n")
+    failed = f"{module if module in modules else 'torch'} does not import in {install.python}"
+    if status is None:
+        raise UnfitError(f"{failed}: it had not ended after {seconds} s")
+    found = next(filter(None, (re.search(cause, said) for cause in _CAUSES)), None)
+    cause = found[found.lastindex or 0][:LINE_WIDTH] if found else f"it {describe_exit(status)}"
+    remedy = next(text for sign, text in _REMEDIES.items() if re.search(sign, cause))
+    raise UnfitError(f"{failed}: {cause.rstrip('.')}. {remedy}")
