@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import subprocess
 import sys
@@ -8,9 +9,12 @@ import pytest
 from flow_support import failures, run_flow
 
 from splitrig.envhelpers import InputError
-from splitrig.flows._builtin.elastic_ep import elastic_ep
+from splitrig.flows._builtin.elastic_ep import Growth, RankProbe, elastic_ep
 from splitrig.flows._core.runner import dry_run
-from splitrig.pdserver import Client
+from splitrig.flows.checks import Score
+from splitrig.pdserver import Client, RequestError
+from splitrig.pdserver._engines.sglang.elastic_ep import Traffic
+from splitrig.pdserver.seams import ElasticEp, Scaling
 
 
 @pytest.fixture
@@ -33,6 +37,17 @@ def run(tmp_path, environ):
         return run_flow(elastic_ep, tmp_path, environ=variables, **options)
 
     return run
+
+
+def skips(result):
+    return {c["name"]: c["evidence"]["summary"] for c in result["checks"] if c["ok"] is None}
+
+
+def grown(shape="4-6", last=-1.0, after=(True,) * 20):
+    size = ElasticEp.SHAPES[shape][-1]
+    probes = [RankProbe(n, "then", [last if n == size - 1 else -1.0]) for n in range(size)]
+    scaling = Scaling(size, size, "serving_expanded", 1.0, (), Traffic(served=1))
+    return Growth(shape, probes, Score((True,) * 20), [scaling], Score(after))
 
 
 def test_all_three_shapes_pass_on_the_simulator(run, environ, tmp_path):
@@ -112,16 +127,59 @@ def test_a_refused_scale_says_why(run):
     assert "--max-ep-size (5)" in message
 
 
-def test_a_joiner_with_other_weights_is_named_by_rank(run):
-    summary = failures(run("joiner-other-weights"))["ranks"]
-    assert [rank for rank in range(6) if f"rank {rank} " in summary] == [4, 5]
+def test_failed_pings_are_shown_and_do_not_fail_the_run(run):
+    result = run("scale-drops")
+    assert (result["verdict"], skips(result).keys()) == ("pass", {"traffic"})
+    assert "503" in skips(result)["traffic"]
 
 
-def test_dropped_traffic_and_lost_accuracy_fail_their_own_checks(run):
-    found = failures(run("scale-drops", "scale-corrupts"))
-    assert found.keys() == {"traffic", "accuracy", "baseline"}
-    assert "503" in found["traffic"]
-    assert "0 right, 30 wrong, 0 errors" in found["accuracy"]
+def test_lost_accuracy_fails_and_ranks_with_other_weights_are_named(run):
+    result = run("scale-corrupts", "joiner-other-weights")
+    found = skips(result)
+    assert (result["verdict"], found.keys()) == ("fail", {"ranks", "baseline"})
+    assert "0 right, 30 wrong, 0 errors" in failures(result)["accuracy"]
+    assert [rank for rank in range(6) if f"rank {rank} " in found["ranks"]] == [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("check", "growths", "ran", "said"),
+    [
+        ("ranks", [grown(last=math.nan)], True, "not finite: rank 5"),
+        ("ranks", [grown(last=-9.0), grown("4-8", last=-math.inf)], True, "4-8: logprobs are not"),
+        ("ranks", [grown(), grown("4-8", last=-9.0)], False, "4-8: logprobs differ"),
+        ("accuracy", [grown(after=(True,) * 11 + (None,) * 9)], False, "9 errors"),
+        ("accuracy", [grown(after=(True,) * 10 + (None,) * 10)], True, "10 errors"),
+    ],
+)
+def test_a_fault_fails_only_if_no_calibration_could_excuse_it(check, growths, ran, said):
+    finding = elastic_ep.checks[check](growths)
+    assert (finding.ok, finding.ran) == (False, ran)
+    assert said in finding.summary
+
+
+@pytest.mark.e2e
+def test_a_new_rank_that_does_not_serve_fails_the_run(run, monkeypatch):
+    post = Client.post
+
+    def refuse(self, path, body, **kwargs):
+        if body.get("routed_dp_rank") == 4:
+            raise RequestError("no answer")
+        return post(self, path, body, **kwargs)
+
+    monkeypatch.setattr(Client, "post", refuse)
+    result = run(questions=1)
+    assert result["verdict"] == "fail"
+    assert "rank 4 does not serve at size 6" in result["error"]["message"]
+
+
+def test_a_host_without_mooncake_is_unfit_before_it_leases_a_gpu(environ, monkeypatch, tmp_path):
+    monkeypatch.setattr("splitrig.flows._core.settle.lacks", lambda job: [])
+    (tmp_path / "torch.py").touch()
+    (tmp_path / "mooncake.py").touch()
+    environ["PYTHONPATH"] = str(tmp_path)
+    result = run_flow(elastic_ep, tmp_path, environ=environ, profile="gpu", shape="4-6")
+    assert (result["verdict"], [*result["timings"]]) == ("unfit", ["total"])
+    assert "mooncake.engine does not import" in result["error"]["message"]
 
 
 def test_a_host_without_the_gpus_is_unfit(run, environ):

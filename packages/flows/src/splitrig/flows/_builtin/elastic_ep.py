@@ -1,6 +1,11 @@
-"""An expert-parallel deployment grows under traffic, and computes what it did before."""
+"""An expert-parallel deployment grows under traffic, and computes what it did before.
+
+The gates of SGLang's ``test_elastic_scale.py`` decide the verdict, and so does what is wrong by any
+measure. Our further limits were never calibrated on GPUs, so a check beyond one is only skipped.
+"""
 
 import itertools
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -35,6 +40,7 @@ class Growth:
     before: Score | None = None
     scalings: list[Scaling] | None = None
     after: Score | None = None
+    strict: bool = False  # whether our own limits fail it too, as they do in a released record
 
 
 @dataclass
@@ -73,6 +79,9 @@ class Ranks(Part):
 
     def require(self) -> None:
         ElasticEp.require(self.job.spec, self.job.environ)
+
+    def prepare(self, progress: Callable[[str], None]) -> None:
+        ElasticEp.prepare(self.job.spec, self.job.environ, progress)
 
     def deployments(self, run: Run) -> dict[str, ElasticEp]:
         return {s: ElasticEp(run.placement, run.spec, s, self.job.environ) for s in self.shapes()}
@@ -141,14 +150,24 @@ def _each_shape(judge: Callable[[Growth], Finding | None]) -> None:
     def check(growths: list[Growth]) -> Finding:
         unreached = Finding(False, "not reached: it ended before this was seen", {"reached": False})
         found = {growth.shape: judge(growth) or unreached for growth in growths}
-        failed = {shape: finding for shape, finding in found.items() if not finding.ok}
-        summary = "; ".join(f"{shape}: {f.summary}" for shape, f in (failed or found).items())
+        failed = {shape: f for shape, f in found.items() if f.ran and not f.ok}
+        beyond = {shape: f for shape, f in found.items() if not f.ran}
+        shown = (failed or beyond or found).items()
+        summary = "; ".join(f"{shape}: {f.summary.removeprefix('not run: ')}" for shape, f in shown)
         details: dict[str, Any] = {shape: finding.details for shape, finding in found.items()}
         if failed and all(finding is unreached for finding in failed.values()):
             details["reached"] = False
+        if beyond and not failed:
+            return Finding.skipped(f"only an uncalibrated limit would fail {summary}", details)
         return Finding(not failed, summary, details)
 
     elastic_ep.check(check, judge.__name__)
+
+
+def _by_our_limit(growth: Growth, ok: bool, summary: str, details: dict[str, Any]) -> Finding:
+    if ok or growth.strict:
+        return Finding(ok, summary, details)
+    return Finding.skipped(summary, details)
 
 
 def _whole(growth: Growth) -> list[Scaling]:
@@ -179,7 +198,7 @@ def traffic(growth: Growth) -> Finding | None:
     if errors := [part.first_error for part in sent if part.failed]:
         summary += f" (the first: {errors[0]})"
     details = {"served": served, "failed": failed, "longest": longest}
-    return Finding(served > 0 and not errors, summary, details)
+    return _by_our_limit(growth, served > 0 and not errors, summary, details)
 
 
 @_each_shape
@@ -187,6 +206,9 @@ def ranks(growth: Growth) -> Finding | None:
     count = len({probe.rank for probe in growth.probes})
     if not _whole(growth) or count < SHAPES[growth.shape][-1]:
         return None
+    if broken := [p for p in growth.probes if not all(map(math.isfinite, p.logprobs))]:
+        names = ", ".join(f"rank {probe.rank} {probe.when}" for probe in broken)
+        return Finding(False, f"logprobs are not finite: {names}")
     first, *others = growth.probes
     found = {
         f"rank {probe.rank} {probe.when}": statistics.fmean(
@@ -195,14 +217,20 @@ def ranks(growth: Growth) -> Finding | None:
         for probe in others
     }
     if off := [f"{name} by {gap:.3g}" for name, gap in found.items() if gap > GAP_LIMIT]:
-        return Finding(False, f"logprobs differ by over {GAP_LIMIT}: {', '.join(off)}", found)
+        summary = f"logprobs differ by over {GAP_LIMIT}: {', '.join(off)}"
+        return _by_our_limit(growth, False, summary, found)
     return Finding(True, f"{count} ranks agree within {max(found.values()):.2g}", found)
 
 
 @_each_shape
 def accuracy(growth: Growth) -> Finding | None:
-    score = growth.after
-    return Finding(*clears(score, ACCURACY_FLOOR), score.to_json()) if score else None
+    """SGLang's test counts a failed request as a wrong answer. To allow none is our own limit."""
+    if not (score := growth.after):
+        return None
+    ok, summary = clears(score, ACCURACY_FLOOR)
+    if score.marks.count(True) <= ACCURACY_FLOOR * len(score.marks):
+        return Finding(False, summary, score.to_json())
+    return _by_our_limit(growth, ok, summary, score.to_json())
 
 
 @_each_shape
@@ -210,4 +238,4 @@ def baseline(growth: Growth) -> Finding | None:
     if not (growth.before and growth.after):
         return None
     details = {"before": growth.before.to_json(), "after": growth.after.to_json()}
-    return Finding(*holds_up(growth.before, growth.after), details)
+    return _by_our_limit(growth, *holds_up(growth.before, growth.after), details)

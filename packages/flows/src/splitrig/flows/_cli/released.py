@@ -61,7 +61,7 @@ def _values(kind: type, old: dict[str, Any]) -> Iterator[dict[str, Any]]:
             growth = {k.partition(" ")[2]: v for k, v in old.items() if k.startswith(f"{shape} ")}
             for step in growth.get("scalings", ()):  # only one that had arrived was recorded
                 step |= {"size": step["new"], "phase": "serving_expanded"}
-            yield {"shape": shape, **growth}
+            yield {"shape": shape, "strict": True, **growth}
     elif kind is elastic_pd.Drained and (state := old.get("drained")):
         yield {"at": "inf", "listed": state["alive"], "engines": state["engines"]}
     elif kind is _weight_checks.Checkpoints:
