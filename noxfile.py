@@ -22,9 +22,10 @@ nox.needs_version = ">=2025.2.9"  # the first to read the header above, and so t
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 nox.options.error_on_missing_interpreters = True
-nox.options.sessions = ["lint", "types", "tests"]
+nox.options.sessions = ["lint", "types", "tests", "slow"]
 
 PYTHON = None if sys.version_info < (3, 14) else "3.13"  # the newest that SGLang has wheels for
+_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8")
 release_pythons: dict[str, str] = {}
 
 
@@ -60,7 +61,14 @@ def splitrig(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The quick tests: no torch, no model, no GPU."""
     venvs.checkout(session, groups=["test"])
-    run(session, "pytest", "-q", "--numprocesses=auto", "--maxprocesses=8", *session.posargs)
+    run(session, "pytest", "-q", *_PARALLEL, *session.posargs)
+
+
+@nox.session(python=PYTHON)
+def slow(session: nox.Session) -> None:
+    """The manual's commands, and the longest tests on the simulator."""
+    venvs.checkout(session, groups=["test"])
+    run(session, "pytest", "-q", "-m", "slow", *_PARALLEL, *session.posargs)
 
 
 @nox.session(python=PYTHON)
@@ -136,7 +144,7 @@ def multi_host(session: nox.Session) -> None:
 
 @nox.session(python=PYTHON)
 def device(session: nox.Session) -> None:
-    """The tests that need a real NVIDIA GPU."""
+    """The tests that need a real NVIDIA GPU, among them every serving flow on one."""
     venvs.checkout(session, ["cuda", "engine-cuda"], ["test"])
     run(session, "pytest", "-m", "device", "--timeout=900", *session.posargs)
 
@@ -172,7 +180,8 @@ def bench(session: nox.Session) -> None:
     """Ratios to peers and floors. `-- NAME [ARGS]` runs one script of tests/benchmarks."""
     scripts = benchmarks.chosen(session.posargs)
     session.env["UV_COMPILE_BYTECODE"] = "1"  # or whichever side runs first would pay for it
-    venvs.checkout(session, ["engine", "ray"], ["bench", "test"])
+    engine = "engine-cuda" if "gpu_start" in session.posargs[:1] else "engine"
+    venvs.checkout(session, [engine, "ray"], ["bench", "test"])
     missed = []
     for script in scripts:
         try:

@@ -21,10 +21,15 @@ def call(*argv: str | Path) -> None:
         raise Exit(code=status)
 
 
+def installed(session: str, *args: str) -> Path:
+    nox = (sys.executable, ROOT / "ci" / "nox")
+    call(*nox, "-s", session, "--install-only", "--envdir=.nox", "--", *args)
+    return VENVS / session
+
+
 def light() -> Path:
-    """The venv of the ``splitrig`` session, which has no torch or SGLang."""
-    call(sys.executable, ROOT / "ci" / "nox", "-s", "splitrig", "--install-only", "--envdir=.nox")
-    return VENVS / "splitrig"
+    """The venv that has no torch or SGLang."""
+    return installed("splitrig")
 
 
 def fullest() -> Path:
@@ -57,10 +62,12 @@ def prepare_models(
     megatron_dir: str = "",
     models_dir: str = "",
     datasets_dir: str = "",
+    kernels: bool = False,
 ) -> None:
     """Fetch and verify what a flow needs, so that it runs without the network."""
+    chosen = [f"--profile={profile}"] if profile else []
     splitrig(
-        light(),
+        installed(flow or "external_pd", *chosen) if kernels else light(),
         "prepare-models",
         profile=profile,
         flow=flow,
@@ -70,6 +77,7 @@ def prepare_models(
         megatron_dir=megatron_dir,
         models_dir=models_dir,
         datasets_dir=datasets_dir,
+        kernels=kernels,
     )
 
 

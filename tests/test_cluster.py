@@ -41,6 +41,7 @@ def below(run, module):
     return [child for child in children if any(arg.endswith(module) for arg in child.cmdline())]
 
 
+@pytest.mark.slow
 def test_each_node_patches_its_own_checkpoint_on_the_gpus_kept_for_it(tmp_path):
     env = cluster(tmp_path, gpus=2)
     run = finished(tmp_path, "run", "external_pd", "--profile=gpu", *ON_CLUSTER, env=env)

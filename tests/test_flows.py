@@ -133,6 +133,7 @@ def test_an_unfit_host_exits_3_with_a_red_record(tmp_path):
     assert red_cases(run) == ["run"]
 
 
+@pytest.mark.slow
 def test_a_gpu_profile_gives_each_role_its_own_leased_card(tmp_path):
     env = {"SPLITRIG_SIM_GPUS": "4", "SPLITRIG_LOCK_DIR": str(tmp_path / "locks")}
     env["CUDA_VISIBLE_DEVICES"] = "1,2,3"

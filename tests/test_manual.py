@@ -94,6 +94,7 @@ def follow(line, folder):
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.stem)
+@pytest.mark.slow
 def test_a_reader_can_follow_the_page(page, tmp_path):
     for language, name, text in blocks(page):
         if name == "needs-gpu":

@@ -21,7 +21,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - run: ci/nox -s lint types examples tests
+      - run: ci/nox -s lint types examples tests slow
 
   matrix:
     runs-on: ubuntu-24.04

@@ -41,8 +41,16 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      - name: Keep the kernels that SGLang compiles
+        uses: actions/cache@v4
+        with:
+          path: ${{ runner.temp }}/kernels
+          key: kernels-${{ matrix.name }}-${{ github.run_id }}
+          restore-keys: kernels-${{ matrix.name }}-
       - name: Run the flow, which also writes the step summary
         env:
+          SGLANG_CACHE_DIR: ${{ runner.temp }}/kernels
+          SGLANG_JIT_CACHE_DIR: ${{ runner.temp }}/kernels/jit
           SESSION: ${{ matrix.session }}
           PROFILE: ${{ matrix.profile }}
           ARGS: ${{ join(matrix.args, ' ') }}

@@ -45,8 +45,17 @@ jobs:
         with:
           persist-credentials: false
       - run: python3 -m venv .venv && .venv/bin/pip install nox uv "splitrig @ $SPLITRIG_URL"
+      - name: Keep the kernels that SGLang compiles
+        if: matrix.gpus > 0
+        uses: actions/cache@v4
+        with:
+          path: ${{ runner.temp }}/kernels
+          key: kernels-${{ matrix.name }}-${{ github.run_id }}
+          restore-keys: kernels-${{ matrix.name }}-
       - name: Run the flow, which also writes the step summary
         env:
+          SGLANG_CACHE_DIR: ${{ runner.temp }}/kernels
+          SGLANG_JIT_CACHE_DIR: ${{ runner.temp }}/kernels/jit
           SESSION: ${{ matrix.session }}
           ARGS: ${{ join(matrix.args, ' ') }}
         run: |

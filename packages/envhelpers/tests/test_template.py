@@ -52,6 +52,14 @@ def test_a_fork_differs_from_a_plain_start_only_in_who_did_the_import(guardian, 
     assert seen[0]["env"] == [None, "1"]
 
 
+def test_a_fork_has_the_variables_that_the_imports_set(guardian, tmp_path):
+    (tmp_path / "setup.py").write_text("import os\ndef call(): os.environ['ONLY_TEMPLATE'] = 'set'")
+    lease, log = guardian.lease(), tmp_path / "log"
+    template = lease.preload("t", sys.executable, ["setup:call"])
+    assert lease.spawn("s", server("0"), log=log, template=template).wait(30) == 0
+    assert json.loads(log.read_text())["env"] == ["set", None]
+
+
 def test_a_fork_has_an_exact_tree_that_is_not_the_templates(guardian, tmp_path):
     home, lease = guardian.lease(), guardian.lease()
     template = home.preload("t", sys.executable, ["heavy"])
@@ -81,8 +89,13 @@ def test_a_fork_has_an_exact_tree_that_is_not_the_templates(guardian, tmp_path):
             "2 threads",
         ),
         (
-            "import pathlib; pathlib.Path.readlink = lambda _: '/dev/nvidiactl'",
-            "opened /dev/nvidiactl",
+            "import pathlib; pathlib.Path.readlink = lambda _: '/dev/kfd'",
+            "opened /dev/kfd",
+        ),
+        (
+            "import ctypes, types\n"
+            "ctypes.CDLL = lambda *_: types.SimpleNamespace(cuDeviceGetCount=lambda _: 0)",
+            "started CUDA",
         ),
     ],
 )

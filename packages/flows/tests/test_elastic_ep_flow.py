@@ -50,6 +50,7 @@ def grown(shape="4-6", last=-1.0, after=(True,) * 20):
     return Growth(shape, probes, Score((True,) * 20), [scaling], Score(after))
 
 
+@pytest.mark.slow
 def test_all_three_shapes_pass_on_the_simulator(run, environ, tmp_path):
     environ["SGLANG_ELASTIC_SCALE_JOINING_LOG"] = str(tmp_path / "join.log")
     result = run(shape=None)

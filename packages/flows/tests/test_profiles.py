@@ -23,8 +23,10 @@ def settle(gpus, environ=(), **options):
 def test_the_largest_profile_is_taken_with_the_reason():
     assert settle(2) == ("gpu", "the largest")
     profile, reason = settle(1)
-    assert profile == "cpu"
+    assert profile == "gpu1"
     assert "gpu needs 2 GPUs" in reason
+    assert settle(2, decode=2)[0] == "gpu1"
+    assert settle(0)[0] == "cpu"
 
 
 def test_a_named_profile_never_falls_back():
@@ -71,7 +73,9 @@ def test_the_matrix_has_every_flow_and_profile_and_always_names_the_profile():
     jobs = matrix([], [], 0, None)["include"]
     assert "slime-cpu" not in {job["profile"] for job in jobs}, "it needs the user's checkouts"
     jobs += matrix([], ["slime-cpu"], 0, None)["include"]
-    assert {(job["session"], job["profile"]) for job in jobs} == flows_and_profiles()
+    nothing_to_share = {(flow, "gpu1") for flow in ("elastic_ep", "gpu_hygiene", "refusal_probe")}
+    pairs = {(job["session"], job["profile"]) for job in jobs}
+    assert pairs == flows_and_profiles() - nothing_to_share
     assert len({job["name"] for job in jobs}) == len(jobs)
     for job in json.loads(json.dumps(jobs)):
         assert f"--profile={job['profile']}" in job["args"]
@@ -82,7 +86,7 @@ def test_matrix_filters():
     def names(*filters):
         return [(job["name"], job["gpus"]) for job in matrix(*filters)["include"]]
 
-    assert names(["external_pd"], [], 1, 3) == [("external_pd-gpu", 3)]
+    assert names(["external_pd"], [], 1, 3) == [("external_pd-gpu1", 1), ("external_pd-gpu", 3)]
     assert names([], ["slime"], 0, None) == [("external_pd-slime", 6)]
     with pytest.raises(InputError, match="no flow and profile match"):
         names(["gpu_hygiene"], [], 0, 0)

@@ -33,6 +33,7 @@ def train(folder, *args):
     return finished(folder, "run", "external_pd", "--engine=sim", *options, *args, env=env)
 
 
+@pytest.mark.slow
 def test_the_job_gets_its_text_as_text_and_its_assertion_is_the_verdict(tmp_path):
     run = train(tmp_path, "--train-arg=--seed=$(false); 'x'")
     assert (run.process.returncode, run.result["error"]["status"]) == (1, 1)

@@ -174,6 +174,7 @@ def test_no_hang_fails_when_only_the_routers_limit_ends_a_request(tmp_path, monk
     assert "hung until a limit ended them" in failures(result)["no_hang"]
 
 
+@pytest.mark.slow
 def test_drained_fails_when_the_router_keeps_sending_to_the_joiner(tmp_path, monkeypatch):
     request, hidden = Client.request, set()
 

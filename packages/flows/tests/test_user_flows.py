@@ -122,11 +122,12 @@ def test_a_listed_flow_is_known_by_name_to_every_command(tmp_path, monkeypatch):
     jobs = splitrig("matrix", "--flow=comes_back").json["include"]
     assert [(job["name"], job["gpus"]) for job in jobs] == [
         ("comes_back-cpu", 0),
+        ("comes_back-gpu1", 1),
         ("comes_back-gpu", 3),
     ]
     rows = splitrig("doctor", "--json").json["flows"]
     rows = {row["profile"]: row for row in rows if row["flow"] == "comes_back"}
-    assert rows.keys() == {"cpu", "gpu"}
+    assert rows.keys() == {"cpu", "gpu1", "gpu"}
     assert rows["cpu"]["summary"] == "A restarted engine gives the tokens that it gave before."
     assert "needs 3 GPUs" in rows["gpu"]["lacks"][0]
 

@@ -134,7 +134,10 @@ A = "[tool.splitrig.profiles.a]\n"
         (A + "fleet = { decode = 0 }", "profile a: decode is 0; give a number from 1"),
         (A + "fleet = { decode_args = '--x 1' }", "decode_args: Expected `array`, got `str`"),
         (A + "fleet = { decode_env = { A = 1 } }", "decode_env: Expected `str`, got `int`"),
-        (A + "extends = 'gpus'", "it extends 'gpus'; choose from slime, gpu, cpu, slime-cpu, a"),
+        (
+            A + "extends = 'gpus'",
+            "it extends 'gpus'; choose from slime, gpu, gpu1, cpu, slime-cpu, a",
+        ),
         (A + "extends = 'a'", "it extends itself: a -> a"),
         (A + "extends = 'b'\n[tool.splitrig.profiles.b]\nextends = 'a'", "itself: a -> b -> a"),
         (A + "model = ", "Invalid value"),
@@ -152,7 +155,7 @@ def test_a_fault_in_the_file_is_exit_2_and_is_named(tmp_path, text, said):
 @pytest.mark.parametrize(
     ("table", "profile", "said"),
     [
-        ("", "b", "there is no profile 'b'; choose from slime, gpu, cpu, slime-cpu, a"),
+        ("", "b", "there is no profile 'b'; choose from slime, gpu, gpu1, cpu, slime-cpu, a"),
         ("", "a", "the profile a names no model; add one, or give --model"),
         ("extends = 'cpu'\ntrainer = 'verl'", "a", "the trainer 'verl'; choose from grpo, slime"),
     ],

@@ -122,6 +122,34 @@ def test_a_class_with_overrides_runs(outcomes, name):
     assert outcomes[f"test_{name}"] == ("passed", "")
 
 
+ON_ONE_GPU = """
+import psutil
+from splitrig.pdserver import Client
+from splitrig.pdserver.compat import PDDisaggregationServerBase
+
+
+class TestShared(PDDisaggregationServerBase):
+    fleet_options = {"engine": "sim"}
+    model = "some-org/some-model"
+
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        cls.launch_all()
+
+    def test_serves(self):
+        assert Client(self.base_url).generate("through all three").output_ids
+        for engine in (self.process_prefill, self.process_decode):
+            assert psutil.Process(engine.pid).environ()["CUDA_VISIBLE_DEVICES"] == "0"
+            assert "--max-total-tokens" in engine.args
+"""
+
+
+def test_on_a_host_of_one_gpu_the_engines_share_it(tmp_path):
+    environ = fleet_environ(tmp_path, SPLITRIG_SIM_GPUS="1")
+    assert run_pytest(tmp_path, ON_ONE_GPU, environ=environ) == {"test_serves": ("passed", "")}
+
+
 def test_a_death_fails_one_test_and_the_next_gets_new_servers(outcomes):
     outcome, text = outcomes["test_dies"]
     assert outcome == "failure"

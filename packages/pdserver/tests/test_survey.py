@@ -63,9 +63,8 @@ def test_fast_launch_is_the_default_only_where_it_is_proven(survey):
     for unproven in (newer, {"version": "0.5.24"}, {**newer, "source": "/fork"}):
         assert not survey(**unproven).fork
         assert survey(**unproven, launch="fast").fork
-    on_cuda = survey(device="cuda", launch="fast")
-    assert not on_cuda.fork
-    assert "CUDA" in on_cuda.notes["launch"]
+    assert survey(device="cuda").fork
+    assert not survey(device="cuda", launch="stock").fork
 
 
 def test_releases_that_are_unknown_missing_or_unable(survey):
@@ -92,6 +91,25 @@ def test_a_checkout_gives_its_version_path_and_commit(tmp_path):
     (package / "_version.py").unlink()
     subprocess.run([*git, "tag", "v1.0.1"], check=True)
     assert find_install(source=package).version == "1.0.1"
+
+
+@pytest.mark.parametrize("has_torch", [True, False])
+def test_a_backend_is_probed_as_an_engine_loads_it(tmp_path, has_torch):
+    sources = {
+        "mooncake/engine.py": "import sys\n"
+        "if 'torch' not in sys.modules: raise ImportError('libcudart.so.13: not found')",
+        "nixl/_api.py": "raise ImportError('libucp.so.0: not found')",
+        "torch/__init__.py": "" if has_torch else "raise ImportError('no torch')",
+    }
+    for name, source in sources.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).with_name("__init__.py").touch()
+        (tmp_path / name).write_text(source)
+    found = find_install(environ={**os.environ, "PYTHONPATH": str(tmp_path)}).transfers
+    assert found == {
+        "mooncake": None if has_torch else "no torch",
+        "nixl": "libucp.so.0: not found",
+    }
 
 
 def test_a_program_that_is_no_python_is_refused():

@@ -3,10 +3,11 @@
 from splitrig.pdserver._engines.base import Engine, engine_of
 from splitrig.pdserver._engines.sglang.elastic_ep import ElasticEp, Scaling
 from splitrig.pdserver._engines.sglang.install import find_install
+from splitrig.pdserver._engines.sglang.toolkit import cuda_tools
 from splitrig.pdserver._fleet.logs import log_tail
 from splitrig.pdserver._fleet.plan import FleetPlan, Plugin, ProcessPlan, is_loopback
 from splitrig.pdserver._fleet.secrets import masked, scrubbed
-from splitrig.pdserver._fleet.spec import gpu_roles, spec_from
+from splitrig.pdserver._fleet.spec import cards_for, gpu_roles, sharing_problems, spec_from
 from splitrig.pdserver._fleet.watch import Watch
 from splitrig.pdserver._fleet.work import in_background, when_given_up
 from splitrig.pdserver._placement.base import Placement, placement_of
@@ -20,6 +21,8 @@ __all__ = [
     "ProcessPlan",
     "Scaling",
     "Watch",
+    "cards_for",
+    "cuda_tools",
     "engine_of",
     "find_install",
     "gpu_roles",
@@ -29,6 +32,7 @@ __all__ = [
     "masked",
     "placement_of",
     "scrubbed",
+    "sharing_problems",
     "spec_from",
     "when_given_up",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import io
@@ -22,9 +23,12 @@ def main(*modules: str) -> None:
     os.set_inheritable(_CHANNEL, False)
     channel = socket.socket(fileno=_CHANNEL)
     gc.disable()
+    before = set(os.environ)
     if reason := _import(modules) or _fork_hazard():
         wire.send(channel, {"failed": reason})
         sys.exit(1)
+    # SGLang's import says in variables where its kernels are cached. A fork must have them too.
+    added = {name: value for name, value in os.environ.items() if name not in before}
     gc.freeze()  # so that a fork's collector does not copy every page that it shares
     gc.enable()
     wire.send(channel, {"ready": True})
@@ -43,14 +47,17 @@ def main(*modules: str) -> None:
             os._exit(0)
         channel.close()
         os.close(keeper.split(socket.socket(fileno=fds[0]), spec, fds[1:4], fds[4:]))
-        _run(spec)
+        _run({**spec, "env": added | spec["env"]})
         return
 
 
 def _import(modules: tuple[str, ...]) -> str | None:
     for module in modules:
         try:
-            importlib.import_module(module)
+            name, _, function = module.partition(":")
+            imported = importlib.import_module(name)
+            if function:
+                getattr(imported, function)()
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             return f"importing {module} failed: {type(error).__name__}: {error}"
@@ -58,13 +65,19 @@ def _import(modules: tuple[str, ...]) -> str | None:
 
 
 def _fork_hazard() -> str | None:
-    threads = len(list(Path("/proc/self/task").iterdir()))
-    if threads > 1:
-        return f"the imports left {threads} threads, and a fork would have only one of them"
+    # NVIDIA's device files tell nothing: NVML opens them too.
+    with contextlib.suppress(OSError):  # it is not loaded
+        cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        if cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
+            return "the imports started CUDA, which does not survive a fork"
+    threads = [name.read_text().strip() for name in Path("/proc/self/task").glob("*/comm")]
+    if len(threads) > 1:
+        named = ", ".join(sorted(set(threads)))
+        return f"the imports left {len(threads)} threads ({named}), and a fork would have only one"
     for fd in list(Path("/proc/self/fd").iterdir()):
         with contextlib.suppress(OSError):
-            if (target := str(fd.readlink())).startswith(("/dev/nvidia", "/dev/kfd")):
-                return f"the imports opened {target}, and a GPU driver does not survive a fork"
+            if str(fd.readlink()) == "/dev/kfd":
+                return "the imports opened /dev/kfd, and a GPU driver does not survive a fork"
     return None
 
 

@@ -200,6 +200,7 @@ class Lease(contextlib.AbstractContextManager["Lease", None]):
         """Start an interpreter that imports ``modules``, to fork commands from. Returns at once.
 
         What the modules read from the environment while they load, they read from this ``env``.
+        One that is given as ``MODULE:FUNCTION`` has that function called.
         """
         key = self._link.new_id()
         ready = self._link.expect("template", key)

@@ -20,14 +20,24 @@ _TIED_GAIN = 2.0  # peaked enough to end a reply rarely, and flat enough to expl
 _CHAT = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}<s>assistant:"
 
 
-def write_tiny(folder: Path, *, experts: bool = False) -> Path:
-    """A Llama, or with ``experts`` a Qwen3-MoE. Each token's text is printable ASCII."""
+def write_tiny(folder: Path, *, experts: bool = False, draft: bool = False) -> Path:
+    """A Llama, or with ``experts`` a Qwen3-MoE. Each token's text is printable ASCII.
+
+    With ``draft`` it is the Llama's draft for EAGLE: the same layers, which as a draft's lack the
+    first norm and never see the first token. So its guesses are often right, and not always.
+    """
     config = _config(experts)
     random, tensors = np.random.default_rng(0), {}
     for name, shape in _shapes(config):
         scale = _GAINS.get(name.rpartition(".")[2], 1) / shape[-1] ** 0.5
         tensors[name] = random.normal(0, scale, shape) if shape[1:] else np.ones(shape)
     tensors["lm_head"][: len(_SPECIAL)] *= np.array([[0], [0], [_END_GAIN]])
+    if draft:
+        config["architectures"] = ["LlamaForCausalLMEagle"]
+        lacking = ("lm_head", "model.norm", "model.layers.0.input_layernorm")
+        tensors = {n.removeprefix("model."): t for n, t in tensors.items() if n not in lacking}
+        tensors["fc"] = np.eye(_HIDDEN, 2 * _HIDDEN)  # the embedding, without the target's state
+        tensors["fc.bias"] = np.zeros(_HIDDEN)
     return _save(folder, config, tensors)
 
 
@@ -147,7 +157,8 @@ def _safetensors(tensors: Mapping[str, Any], dtype: str) -> bytes:
             kind, values = "BF16", values.view("<u2")[..., 1::2]
         start, data = len(data), data + values.tobytes()
         span = [start, len(data)]
-        header[f"{name}.weight"] = {"dtype": kind, "shape": tensor.shape, "data_offsets": span}
+        key = name if name.endswith(".bias") else f"{name}.weight"
+        header[key] = {"dtype": kind, "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text + data

@@ -61,7 +61,7 @@ class Ranks(Part):
         return [shape for shape, sizes in SHAPES.items() if sizes[-1] <= count]
 
     def fleet(self) -> dict[str, Any]:
-        return {"model": ElasticEp.model(self.job.environ)}
+        return {"model": ElasticEp.model(self.job.environ), "launch": "stock"}
 
     def gpus(self) -> dict[str, int]:
         most = max(SHAPES[shape][-1] for shape in self.shapes())

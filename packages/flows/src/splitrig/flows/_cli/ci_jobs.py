@@ -21,7 +21,7 @@ def _entry(
     named, ci = {"profile": profile.name, **variant}, profile.ci
     for name in sorted(variant.keys() - flow.flags().keys()):
         raise InputError(f"a variant of {flow.name} has {name!r}, which is not one of its flags")
-    gpus = sum(Job(flow, profile, named, {}, dry=True)._gpus.values())
+    gpus = sum(Job(flow, profile, named, {}, dry=True)._cards.values())
     runner = ci.get("runner") or (
         ["self-hosted", "linux", f"gpu-{gpus}"] if gpus else "ubuntu-24.04"
     )
@@ -45,7 +45,7 @@ def _words(name: str, value: object) -> list[str]:
 def matrix(
     flows: Collection[str], profiles: Collection[str], min_gpus: int, max_gpus: int | None
 ) -> dict[str, Any]:
-    """A profile for GPUs gets no job that would take none."""
+    """A profile for GPUs gets no job that would take none, nor one that shares nothing."""
     project = read_project()
     for name in profiles:
         profile_named(project, name)
@@ -58,6 +58,7 @@ def matrix(
             (name, find_flow(name)) for name in dict.fromkeys(flows or list_flows())
         )
         for profile in filter(flow.takes, chosen)
+        if flow.fleet is not None or not profile.fleet.get("share_gpus")
         for variant in flow.variants.get(profile.device, [{}])
         if (entry := _entry(session, flow, profile, variant))["gpus"] or profile.device == "cpu"
     ]

@@ -1,5 +1,6 @@
 """What this host has, and which flows it can run. Nothing here changes the host."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -27,7 +28,7 @@ from splitrig.flows._core.job import Job
 from splitrig.flows._core.profiles import read_project
 from splitrig.flows._core.settle import cgroup_limit, lacks, require
 from splitrig.pdserver import Rig
-from splitrig.pdserver.seams import find_install
+from splitrig.pdserver.seams import cuda_tools, find_install
 from splitrig.rdma import RdmaError, choose_fabric, read_inventory
 
 Report = dict[str, Any]
@@ -43,6 +44,7 @@ def examine(named: Mapping[str, Any], environ: Mapping[str, str]) -> Report:
     install = find_install(named.get("engine_python"), named.get("sglang_src"), environ)
     parts: dict[str, Callable[[], object]] = {
         "devices": lambda: read_devices(environ),
+        "cuda": lambda: _cuda(named, environ),
         "memory": _memory,
         "disks": lambda: _disks(environ),
         "address": lambda: host_address(environ),
@@ -109,12 +111,19 @@ def _rdma(environ: Mapping[str, str]) -> dict[str, Any]:
     return {"usable": fabric.usable, "reason": fabric.reason, "warnings": list(fabric.warnings)}
 
 
+def _cuda(named: Mapping[str, Any], environ: Mapping[str, str]) -> list[dict[str, Any]]:
+    if all(device.vendor != "nvidia" for device in visible_devices(environ)):
+        return []
+    return [dataclasses.asdict(tool) for tool in cuda_tools(named.get("engine_python"), environ)]
+
+
 def _flows(named: Mapping[str, Any], environ: Mapping[str, str]) -> list[dict[str, Any]]:
     project, rig, jobs = read_project(), Rig(environ=environ), []
     for flow in all_flows():
         for profile in filter(flow.takes, project.profiles.values()):
-            own = (flags_of(part._for(profile)) for part in flow.uses)
-            known = set(ENGINE if flow.serves else ()).union(*own)
+            known = set(ENGINE if flow.serves else ())
+            with contextlib.suppress(InputError):  # it is this row's fault, and comes up below
+                known.update(*(flags_of(part._for(profile)) for part in flow.uses))
             taken = {name: value for name, value in named.items() if name in known}
             asked = {} if profile.name in project.built_in else {"profile": profile.name}
             jobs.append(Job(flow, profile, taken | asked, environ))
@@ -149,6 +158,7 @@ def _fitness(job: Job, rig: Rig) -> dict[str, Any]:
 def report_lines(report: Report) -> Iterator[str]:
     sections: dict[str, Callable[[Any], list[str]]] = {
         "devices": device_lines,
+        "cuda": lambda tools: [_tool_line(tool) for tool in tools],
         "memory": _memory_lines,
         "disks": lambda disks: [_disk_line(disk) for disk in disks],
         "address": lambda address: [f"{address}, for RDMA and other hosts"],
@@ -174,6 +184,10 @@ def report_lines(report: Report) -> Iterator[str]:
             verdict = "yes, on simulated GPUs"
         why = "; ".join(row["lacks"] + row["needs"])
         yield f"  {row['profile']:<9} {verdict}{': ' if why else ''}{why}"
+
+
+def _tool_line(tool: Mapping[str, Any]) -> str:
+    return f"{tool['name']}: " + "; ".join(filter(None, [tool["found"], tool["remedy"]]))
 
 
 def _memory_lines(memory: Mapping[str, int | None]) -> list[str]:

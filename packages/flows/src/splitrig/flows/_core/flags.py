@@ -17,7 +17,7 @@ Flags = dict[str, inspect.Parameter]
 class _Common:
     profile: Annotated[
         str | None,
-        "cpu, gpu, slime, slime-cpu or one of yours. Default: the largest that fits this host.",
+        "cpu, gpu1, gpu, slime, slime-cpu or one of yours. Default: the largest that fits.",
     ] = None
     runs_dir: Annotated[Path, "Gets a directory for each run."] = Path("runs")
     lease_timeout: Annotated[
@@ -36,6 +36,10 @@ class _Engine:
     ] = False
     engine_python: Annotated[Path | None, "The interpreter that has your SGLang."] = None
     sglang_src: Annotated[Path | None, "An SGLang checkout, in place of the installed one."] = None
+    start_timeout: Annotated[
+        float | None,
+        Option(min=1, max=86400, help="Seconds for engines to start, and to compile kernels."),
+    ] = None
 
 
 @dataclasses.dataclass

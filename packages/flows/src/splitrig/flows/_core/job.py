@@ -14,7 +14,7 @@ from splitrig.flows._core.flags import flag, flags_of, fleet_fields
 from splitrig.flows._core.flow import Flow
 from splitrig.flows._core.profiles import Profile, checked_fleet, layered, read_project
 from splitrig.pdserver import FleetSpec
-from splitrig.pdserver.seams import Plugin, ProcessPlan, engine_of, gpu_roles, spec_from
+from splitrig.pdserver.seams import Plugin, ProcessPlan, cards_for, engine_of, gpu_roles, spec_from
 
 if TYPE_CHECKING:
     from splitrig.flows._core.run import Run
@@ -91,6 +91,10 @@ class Job:
         roles = {role: n for part in self._parts for role, n in part.gpus().items() if n}
         return roles | (gpu_roles(self.spec) if self._flow.fleet is not None else {})
 
+    @cached_property
+    def _cards(self) -> dict[str, int]:
+        return cards_for(self._engines, self._gpus)
+
 
 @dataclass
 class Part:
@@ -112,6 +116,10 @@ class Part:
     def gpus(self) -> Mapping[str, int]:
         """How many it takes, by a role of its own naming. ``run.placement.gpus`` then has them."""
         return {}
+
+    def gpu_bytes(self, model: Path) -> int:
+        """What it needs of a card that it shares with the engines of this model."""
+        return 0
 
     def lacks(self) -> Sequence[str]:
         """Why this host cannot run it, whatever were installed beside splitrig."""

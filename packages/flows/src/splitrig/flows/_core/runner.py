@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import InputError, UnfitError, visible_devices
-from splitrig.flows._assets.models import locate_model, prepare_model
+from splitrig.flows._assets.models import TINY, locate_model, prepare_model
 from splitrig.flows._core import settle
 from splitrig.flows._core.evidence import encode, judge, untaken
 from splitrig.flows._core.flags import COMMON, passed_on
@@ -114,6 +114,29 @@ def prepare(job: Job, progress: Callable[[str], None]) -> Path | None:
     return model
 
 
+def build_kernels(job: Job, model: Path | None, progress: Callable[[str], None]) -> None:
+    """Start the job's fleet once, which compiles what later starts would have to."""
+    if job._flow.fleet is None or job.spec.device == "cpu" or model is None:
+        raise InputError(
+            f"{job._flow.name} has no GPU fleet under the profile {job.profile.name}, and so no "
+            "kernels to build; give --profile gpu1 or gpu, or leave --kernels out"
+        )
+    settle.settle([job])
+    # A flow that writes its own model has not yet. The slow kernels are those of any model.
+    spec = dataclasses.replace(job.spec, model=model if model.exists() else prepare_model(TINY))
+
+    def listener(event: dict[str, Any]) -> None:
+        if event["event"] in ("step", "progress", "warning"):
+            progress(event["text"])
+
+    with Rig(environ=job.environ, listener=listener) as rig:
+        try:
+            with rig.fleet(spec, lease_timeout=job.flags["lease_timeout"]):
+                progress("the kernels are built")
+        except FleetError as error:
+            raise UnfitError(f"the fleet that was to build the kernels failed: {error}") from error
+
+
 def _record(flow: Flow, named: Named, listener: Callable[[ev.Event], None]) -> Record:
     return Record(named.get("runs_dir", COMMON["runs_dir"].default), flow.name, listener)
 
@@ -142,6 +165,7 @@ def _reserved(
         plugins=[plugin for part in job._parts for plugin in part.plugins()],
         shared=job.work if "weights" in job._flow.needs else None,
         dry=job.dry,
+        beside=sum(part.gpu_bytes(model) for part in job._parts) if model else 0,
     )
 
 

@@ -14,7 +14,7 @@ from splitrig.flows._core.flow import Flow
 from splitrig.flows._core.job import Job
 from splitrig.flows._core.profiles import Profile, Project
 from splitrig.pdserver import Rig
-from splitrig.pdserver.seams import engine_of, placement_of
+from splitrig.pdserver.seams import engine_of, placement_of, sharing_problems
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -72,7 +72,8 @@ def lacks(job: Job) -> list[str]:
     placement = placement_of(job._engines)
     for need in sorted(job._flow.needs - placement.capabilities):
         missing.append(f"does not offer {need!r} where it puts the engines")
-    roles = placement.own_gpus(job._gpus)
+    missing += sharing_problems(job._engines, job._gpus)
+    roles = placement.own_gpus(job._cards)
     devices = visible_devices(job.environ) if roles else []
     try:
         split_devices(devices, roles)
@@ -84,7 +85,7 @@ def lacks(job: Job) -> list[str]:
         missing.append("must be named on a host without GPUs")
     if job._engines and not job.dry:
         memory = min(psutil.virtual_memory().total, cgroup_limit() or math.inf)
-        missing += engine_of(job.spec).lacks(job.spec, devices, memory)
+        missing += engine_of(job.spec).lacks(job.spec, devices, memory, job.environ)
     return missing
 
 

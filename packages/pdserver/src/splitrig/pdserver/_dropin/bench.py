@@ -13,18 +13,30 @@ from splitrig.envhelpers import Device, InputError, UnfitError, visible_devices
 from splitrig.pdserver._dropin.server import Server, Sinks
 from splitrig.pdserver._engines.base import engine_of
 from splitrig.pdserver._fleet.client import Client
+from splitrig.pdserver._fleet.compiles import reporting_compiles
 from splitrig.pdserver._fleet.fleet import FIRST_TOKEN_SECONDS
 from splitrig.pdserver._fleet.member import PROBE_SECONDS, healthy
 from splitrig.pdserver._fleet.plan import FleetPlan, ProcessPlan
 from splitrig.pdserver._fleet.rig import Rig, model_argument
-from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, Role, engine_gpus, flag_value, spec_from
+from splitrig.pdserver._fleet.spec import (
+    ROLES,
+    FleetSpec,
+    Role,
+    engine_gpus,
+    flag_value,
+    sharing_problems,
+    spec_from,
+)
 from splitrig.pdserver._fleet.watch import MemberDied
 from splitrig.pdserver._placement.base import placement_of
 
 _BOOTSTRAP, _NCCL = "--disaggregation-bootstrap-port", "--nccl-port"
 _MODE, _BACKEND = "--disaggregation-mode", "--disaggregation-transfer-backend"
 _BASE_GPU = "--base-gpu-id"
-_FIRST_REQUEST = {"input_ids": [7, 5, 3], "sampling_params": {"max_new_tokens": 2}}
+_FIRST_REQUEST = {
+    "input_ids": [7, 5, 3],
+    "sampling_params": {"max_new_tokens": 2, "temperature": 1},
+}
 
 
 @cache
@@ -59,14 +71,17 @@ def _address(url: str) -> tuple[str, int]:
 
 
 class Bench:
-    """It leases every visible GPU, as a class shows how many it needs only launch by launch."""
+    """It leases every visible GPU, as a class shows how many it needs only launch by launch.
+
+    With ``share_gpus``, which a host of one GPU gets by default, it leases one for all.
+    """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         fields = {"model": "", **options, "router": "mini"}
         if "device" not in fields:
             fields["device"] = "cuda" if visible_devices() else "cpu"
-        self._spec = spec = spec_from(fields)
-        gpus = len(visible_devices()) if spec.device == "cuda" else 0
+        gpus = len(visible_devices()) if fields["device"] == "cuda" else 0
+        self._spec = spec = spec_from({"share_gpus": gpus == 1, **fields})
         if "engine" not in placement_of(spec).capabilities:
             raise InputError(
                 "this class launches on this host; use the pd_fleet fixture for a cluster"
@@ -158,6 +173,9 @@ class Bench:
             reply = Client(router_url).post("/generate", _FIRST_REQUEST)
             return bool(reply["meta_info"]["finish_reason"]["type"] != "abort")
 
+        members = [server._member for server in self.servers.values() if server.poll() is None]
+        with reporting_compiles(self.site, members):
+            self.fleet._warm_up(members, self._spec.start_timeout)
         what = "a token to pass through router, prefill and decode"
         self.watch.until(ask, FIRST_TOKEN_SECONDS, what)
 
@@ -192,6 +210,10 @@ class Bench:
         if not ranks:
             return ()
         gpus: Sequence[Device] = self.site.lease.gpus
+        if spec.share_gpus:
+            for problem in sharing_problems(spec, {}):
+                raise UnfitError(f"this class {problem}")
+            return gpus
         if (mask := env.get("CUDA_VISIBLE_DEVICES")) not in (
             None,
             os.getenv("CUDA_VISIBLE_DEVICES"),

@@ -26,6 +26,7 @@ class Host:
     scratch: str = ""
     fabric: Fabric | None = None  # None: KV moves over TCP
     fork: bool = False
+    beside: int = 0  # bytes of a shared card that are not for the engines
     overlay: str | None = None
     plugins: tuple[Plugin, ...] = ()
     peers: tuple[str, ...] = ()  # the addresses of the fleet's other hosts
@@ -66,8 +67,10 @@ class Engine(ABC):
     problems: Callable[[int], list[tuple[str, str]]] | None = None
 
     @abstractmethod
-    def lacks(self, spec: FleetSpec, gpus: Sequence[Device], memory: float) -> list[str]:
-        """What a host with these GPUs and bytes of memory lacks, whatever is installed on it."""
+    def lacks(
+        self, spec: FleetSpec, gpus: Sequence[Device], memory: float, environ: Mapping[str, str]
+    ) -> list[str]:
+        """What a host with these GPUs and bytes of memory lacks, whatever pip installs on it."""
 
     @abstractmethod
     def extras(self, spec: FleetSpec, environ: Mapping[str, str]) -> list[str]:
@@ -101,6 +104,10 @@ class Engine(ABC):
     @abstractmethod
     def _adapt(self, plan: ProcessPlan, host: Host) -> ProcessPlan:
         """A plan that was made for SGLang, as this engine runs it."""
+
+    @abstractmethod
+    def _warm_up(self, plan: ProcessPlan) -> dict[str, Any] | None:
+        """A request for this engine alone, on which it compiles what its start has left."""
 
     @abstractmethod
     def _seconds_to_forget(self, decode: ProcessPlan) -> float:

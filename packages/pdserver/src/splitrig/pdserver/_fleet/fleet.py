@@ -14,7 +14,8 @@ from typing import Any
 
 from splitrig.envhelpers import InputError, split_host_port
 from splitrig.pdserver._engines.base import engine_of
-from splitrig.pdserver._fleet.client import REQUEST_SECONDS, Generation
+from splitrig.pdserver._fleet.client import REQUEST_SECONDS, Generation, RequestError
+from splitrig.pdserver._fleet.compiles import reporting_compiles
 from splitrig.pdserver._fleet.member import Member, awake, healthy, idle_probe, listed_workers
 from splitrig.pdserver._fleet.plan import FleetPlan, ProcessPlan
 from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, Role, role_args, role_count, role_env
@@ -22,7 +23,7 @@ from splitrig.pdserver._fleet.watch import MemberDied
 from splitrig.pdserver._fleet.work import in_background
 from splitrig.pdserver._placement.base import Tap
 
-# Engines turn healthy after their warm-up, so a first token need not get all of `start_timeout`.
+# The engines have compiled their kernels by then, so it need not get all of `start_timeout`.
 FIRST_TOKEN_SECONDS = 120.0
 _STOP_SECONDS = 120.0  # a process that outlasts this is reported when its lease is released
 _SLACK_SECONDS = 5.0  # so that a request's own timeout, which says more, comes first
@@ -245,14 +246,19 @@ class Fleet:
 
         def pass_token(via: tuple[str, str] | None, through: str) -> None:
             until(
-                lambda: self.generate(_GREETING, max_new_tokens=2, via=via).output_ids,
+                lambda: all(
+                    self.generate(_GREETING, max_new_tokens=2, temperature=heat, via=via).output_ids
+                    for heat in (0.0, 1.0)
+                ),
                 f"a token to pass through {through}",
                 FIRST_TOKEN_SECONDS,
             )
 
-        for member in started:
-            until(partial(healthy, member), f"{member.name} to be healthy (see {member.log})")
-            self._watch.emit("healthy", name=member.name)
+        with reporting_compiles(self._placement, started):
+            for member in started:
+                until(partial(healthy, member), f"{member.name} to be healthy (see {member.log})")
+                self._watch.emit("healthy", name=member.name)
+            self._warm_up(started, max(0.0, deadline - time.monotonic()))
         if self._planned.router is None:  # each engine stands alone
             for member in started:
                 until(partial(member.client.generate, _GREETING), f"a token from {member.name}")
@@ -272,6 +278,17 @@ class Fleet:
             until(lambda: all(map(self.listed().get, names)), "the router to list its engines")
         if whole:  # or the router might choose an engine that was killed on purpose
             pass_token(None, "router, prefill and decode")
+
+    def _warm_up(self, members: Sequence[Member], timeout: float) -> None:
+        """Each engine is asked alone, so that no limit of a router or a peer ends a compile."""
+
+        def ask(member: Member) -> None:
+            if body := engine_of(self.spec)._warm_up(member._plan):
+                with contextlib.suppress(RequestError):  # it is for the real token to judge
+                    member.client.post("/generate", body, timeout=timeout + _SLACK_SECONDS)
+
+        calls = [partial(ask, member) for member in members]
+        self._watch.gather(calls, timeout, "the engines to sample a token")
 
     def _pairs(self, engines: Sequence[Member]) -> list[tuple[str, str]]:
         prefill, decode = (

@@ -13,7 +13,7 @@ from splitrig.pdserver._engines.base import Host, engine_of
 from splitrig.pdserver._engines.sglang.preload import Templates
 from splitrig.pdserver._fleet.fleet import Fleet
 from splitrig.pdserver._fleet.plan import FleetPlan, Plugin
-from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, gpu_roles, role_count
+from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, gpu_roles, role_count, sharing_problems
 from splitrig.pdserver._fleet.watch import Listener
 from splitrig.pdserver._placement.base import Order, Placement, guardian_for, placement_of
 
@@ -100,14 +100,19 @@ class Rig:
         shared: Path | None = None,
         dry: bool = False,
         share: bool = False,
+        beside: int = 0,
     ) -> Iterator[Placement]:
         """Hold room for engines of ``spec``, if any, and for whatever runs beside them.
 
         ``gpus`` is by role, and by default the fleet's. Every host must see the directory
         ``shared``. With ``share``, the imported SGLang stays with the rig for later fleets.
+        ``beside`` is the bytes that the engines must leave free on a card that they share.
         """
         if self._guardian is None:
             raise InputError("this rig is not open: use it as `with Rig() as rig`")
+        roles = (gpu_roles(spec) if spec else {}) if gpus is None else gpus
+        for problem in sharing_problems(spec, roles):
+            raise UnfitError(f"this fleet {problem}")
         if spec and not dry:
             self.require(spec)
         if share and not self._templates:
@@ -115,13 +120,14 @@ class Rig:
         order = Order(
             spec=spec,
             host=self._survey(spec) if spec else None,
-            gpus=(gpu_roles(spec) if spec else {}) if gpus is None else gpus,
+            gpus=roles,
             logs=Path(logs).expanduser().absolute() if logs else None,
             timeout=lease_timeout,
             label=label,
             plugins=plugins,
             shared=shared,
             dry=dry,
+            beside=beside,
             environ=self._environ,
             listener=self._listener,
             guardian=self._guardian,

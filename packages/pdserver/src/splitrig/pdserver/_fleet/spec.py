@@ -55,6 +55,7 @@ class FleetSpec:
     ray_address: str | None = None  # the engines run on this cluster; the router stays here
     spread: bool = False  # prefill and decode on different nodes of it
     overlap: bool | None = None  # SGLang's overlap scheduler; by default on for a GPU only
+    share_gpus: bool = False  # every role on one card
 
     def __post_init__(self) -> None:
         for entry in fields(self):
@@ -152,3 +153,26 @@ def gpu_roles(spec: FleetSpec) -> dict[str, int]:
     roles: dict[str, int] = {r: engine_gpus(spec, r) * role_count(spec, r) for r in ROLES}
     roles["spare"] = spec.spare_gpus if spec.device == "cuda" else 0
     return {role: count for role, count in roles.items() if count}
+
+
+def shares_a_card(spec: FleetSpec | None) -> bool:
+    return spec is not None and spec.share_gpus and spec.device == "cuda"
+
+
+def cards_for(spec: FleetSpec | None, roles: Mapping[str, int]) -> dict[str, int]:
+    """What must be leased for the GPUs of these roles, of the fleet and of what runs beside it."""
+    return {"shared": 1} if shares_a_card(spec) and any(roles.values()) else dict(roles)
+
+
+def sharing_problems(spec: FleetSpec | None, roles: Mapping[str, int]) -> list[str]:
+    """NCCL refuses two ranks of one group on one card."""
+    if spec is None or not shares_a_card(spec):
+        return []
+    ranks = {role: count for role, count in roles.items() if role not in ENGINE_ROLES}
+    ranks |= {role: engine_gpus(spec, role) for role in ROLES}
+    problems = [
+        f"shares one GPU, where {role} needs {count} of its own"
+        for role, count in ranks.items()
+        if count > 1
+    ]
+    return problems + ["shares one GPU of this host, not of a cluster"] * bool(spec.ray_address)

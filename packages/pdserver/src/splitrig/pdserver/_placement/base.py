@@ -4,6 +4,7 @@ import contextlib
 import pkgutil
 import sys
 from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,7 @@ from splitrig.envhelpers import (
 from splitrig.pdserver._engines.base import Host
 from splitrig.pdserver._engines.sglang.preload import Templates
 from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan, child_env
-from splitrig.pdserver._fleet.spec import FleetSpec, Role
+from splitrig.pdserver._fleet.spec import FleetSpec, Role, cards_for
 from splitrig.pdserver._fleet.watch import Listener, Watch
 
 T = TypeVar("T")
@@ -49,6 +50,7 @@ class Order:
     plugins: Sequence[Plugin] = ()
     shared: Path | None = None
     dry: bool = False
+    beside: int = 0
     templates: Templates | None = None
 
 
@@ -77,14 +79,18 @@ class Placement(ABC):
     def __init__(self, order: Order) -> None:
         self._order, self.watch = order, Watch(order.listener)
         roles = self.own_gpus(order.gpus)
-        if count := 0 if order.dry else sum(roles.values()):
+        cards = cards_for(order.spec, roles)
+        if count := 0 if order.dry else sum(cards.values()):
             self.watch.emit("step", text="leasing GPUs")
         self.lease = order.guardian.lease(
             count, 0, order.timeout, order.label, lambda t: self.watch.emit("progress", text=t)
         )
         planned = order.dry and any(roles.values())
         devices = visible_devices(order.environ) if planned else self.lease.gpus
-        self.gpus = split_devices(devices, roles)
+        self.gpus = split_devices(devices, cards)
+        if cards != roles:
+            self.gpus = {role: self.gpus["shared"] * count for role, count in roles.items()}
+        self._leases = [self.lease]
         if any(device.vendor == "sim" for device in devices):
             self.watch.emit("simulated", part="GPUs")
         self.logs = order.logs or self.lease.scratch() / "logs"
@@ -199,10 +205,14 @@ class Placement(ABC):
         """End everything. Returns what each host had, and what of that it still shows."""
         for process in self.watch.processes():
             self.watch.excuse(process)
-        released = self.lease.release()
-        had = {"processes": released.pids, "ports": released.ports, "gpus": released.gpus}
-        remains = {**released.remains(), "leaks": list(released.leaks)}
-        return {"": {**{kind: len(held) for kind, held in had.items()}, "remains": remains}}
+        had, remains = Counter[str](), defaultdict[str, list[Any]](list)
+        for released in (lease.release() for lease in self._leases):
+            had.update(
+                processes=len(released.pids), ports=len(released.ports), gpus=len(released.gpus)
+            )
+            for kind, found in {**released.remains(), "leaks": released.leaks}.items():
+                remains[kind] += found
+        return {"": {**had, "remains": dict(remains)}}
 
 
 def guardian_for(environ: Mapping[str, str]) -> Guardian:

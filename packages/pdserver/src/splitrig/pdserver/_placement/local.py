@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
-from splitrig.envhelpers import Device, Process, Template, UnfitError
+from splitrig.envhelpers import Device, Lease, Process, Template, UnfitError
 from splitrig.pdserver._engines.base import Host, engine_of
 from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS, ROUTER_PORTS
 from splitrig.pdserver._engines.sglang.overlay import FLEET_PLUGINS
@@ -14,7 +15,14 @@ from splitrig.pdserver._engines.sglang.plugin import FORK_VARIABLE
 from splitrig.pdserver._engines.sglang.preload import Templates
 from splitrig.pdserver._fleet.logs import Follower
 from splitrig.pdserver._fleet.plan import ProcessPlan
-from splitrig.pdserver._fleet.spec import ENGINE_ROLES, FleetSpec, Role, engine_gpus
+from splitrig.pdserver._fleet.spec import (
+    ENGINE_ROLES,
+    ROLES,
+    FleetSpec,
+    Role,
+    engine_gpus,
+    sharing_problems,
+)
 from splitrig.pdserver._placement.base import Counters, Order, Placement, Tap
 from splitrig.rdma import Fabric, diagnose_log, read_counters
 
@@ -38,6 +46,7 @@ class Local(Placement):
             scratch=str(self.lease.scratch()),
             overlay=str(self._templates.overlay(plugins)) if found.install.foreign else None,
             plugins=plugins,
+            beside=self._order.beside,
             inherited=self._order.environ,
         )
 
@@ -53,8 +62,16 @@ class Local(Placement):
     @classmethod
     @contextlib.contextmanager
     def reserved(cls, order: Order) -> Iterator[Self]:
-        placement = cls(order)
-        with placement.lease:
+        with contextlib.ExitStack() as exits:
+            early: list[Lease] = []
+            if not order.dry and any(order.gpus.get(role) for role in ENGINE_ROLES):
+                if order.templates is None:
+                    early = [exits.enter_context(order.guardian.lease(label=order.label))]
+                    order = dataclasses.replace(order, templates=Templates(*early))
+                cls._rehearse(order)
+            placement = cls(order)
+            exits.enter_context(placement.lease)
+            placement._leases += early
             if order.spec and (found := order.host):
                 placement.watch.emit("host", **found.describe(order.spec))
                 for topic, text in found.notes.items():
@@ -64,13 +81,32 @@ class Local(Placement):
             yield placement
 
     @classmethod
+    def _rehearse(cls, order: Order) -> None:
+        """Before a GPU is leased, see that the engines fit, and import SGLang."""
+        assert order.spec
+        assert order.templates
+        logs = order.logs or order.templates.lease.scratch()
+        trial = cls(dataclasses.replace(order, dry=True, logs=logs))
+        with trial.lease:
+            for role in ROLES:
+                plan = trial.plan_engine(order.spec, role, role)
+                trial.give_back(plan)
+                if (template := trial.preload(plan)) and not template.ready.done():
+                    trial.watch.emit("step", text="importing SGLang")
+                    trial.watch.done(template.ready, _PRELOAD_SECONDS)
+
+    @classmethod
     def survey(cls, spec: FleetSpec, environ: Mapping[str, str]) -> Host:
         return engine_of(spec)._survey(spec, environ, None)
 
     def plan_engine(self, spec: FleetSpec, name: str, role: Role) -> ProcessPlan:
         host = self._host_for(spec)
-        count, taken = engine_gpus(spec, role), [g for own in self._taken.values() for g in own]
-        free = [gpu for r in ENGINE_ROLES for gpu in self.gpus.get(r, ()) if gpu not in taken]
+        for problem in sharing_problems(spec, {}):
+            raise UnfitError(f"this fleet {problem}")
+        # A shared card counts once for each engine that it has room for.
+        places = Counter(gpu for r in ENGINE_ROLES for gpu in self.gpus.get(r, ()))
+        places.subtract(gpu for own in self._taken.values() for gpu in own)
+        count, free = engine_gpus(spec, role), list(places.elements())
         if count > len(free):
             raise UnfitError(
                 f"{name} needs {count} GPUs and the fleet has {len(free)} to spare; "

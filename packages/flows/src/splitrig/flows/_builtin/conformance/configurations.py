@@ -15,6 +15,10 @@ RUNNING = 6  # requests at once
 ADMIN_KEY = secrets.token_hex(16)  # without one, SGLang 1.0 refuses pauses and updates
 ROUTER_ARGS = ("--disable-retries", "--disable-circuit-breaker")  # either would hide errors
 
+_SPECULATION = (
+    *("--speculative-algorithm", "EAGLE", "--speculative-eagle-topk", "1"),
+    *("--speculative-num-steps", "3", "--speculative-num-draft-tokens", "4"),
+)
 _KV = ("lengths", "prefixes")
 _TRANSFER = (*_KV, "batches", "fragments", "aborts")
 
@@ -33,8 +37,9 @@ class Configuration:
     fields: Mapping[str, Any] = field(default_factory=dict)  # of its FleetSpec
     other_backend: bool = False  # than the run's own
     experts: bool = False  # it serves the tiny mixture of experts
-    thorough: bool = False
-    cannot: str = ""  # why no CPU fleet can run it
+    draft: bool = False  # it decodes speculatively, with a draft of the tiny model
+    usual_on: Sequence[str] = ("cpu", "cuda")  # elsewhere it takes --thorough
+    not_on_cpu: str = ""  # why no CPU fleet can run it
 
     def runs(self, scenario: str) -> bool:
         return scenario not in self.but and (self.scenarios is None or scenario in self.scenarios)
@@ -45,6 +50,10 @@ class Configuration:
             *("--page-size", str(self.page), "--chunked-prefill-size", str(self.chunk)),
             *("--max-running-requests", str(RUNNING), "--constrained-json-disable-any-whitespace"),
         ]
+        if base.device == "cuda":
+            both += ["--dtype", "bfloat16"]
+        if self.draft:
+            both += [*_SPECULATION, "--speculative-draft-model-path", str(model.with_name("draft"))]
         prefill = [*both, "--max-total-tokens", str(self.prefill_pool)]
         prefill += [] if self.prefill_cache else ["--disable-radix-cache"]
         decode = [
@@ -61,18 +70,21 @@ class Configuration:
         return dataclasses.replace(base, **fields)
 
 
-def engine_env() -> dict[str, str]:
+def engine_env(device: str) -> dict[str, str]:
     """The same for every configuration, so that all fork from one import of SGLang."""
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    on_cpu = {
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * 8),  # or no second rank starts
+        "TORCH_COMPILE_DISABLE": "1",  # each engine would take longer to compile than to serve
+    }
     return {
+        **(on_cpu if device == "cpu" else {}),
         census.VARIABLE: "1",
         "SGLANG_ADMIN_API_KEY": ADMIN_KEY,
-        "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * 8),  # or no second rank starts
         "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
         # Seconds, which must stay below those after which a still fleet counts as hung.
         "SGLANG_REQUEST_STATE_WAIT_TIMEOUT": "1",
         "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": "4",
-        "TORCH_COMPILE_DISABLE": "1",  # each engine would take longer to compile than to serve
     }
 
 
@@ -92,8 +104,15 @@ CONFIGURATIONS = {
         ),
         Configuration("tp_1_to_2", ["lengths"], fields={"decode_tp": 2}),
         Configuration("tp_2_to_1", ["lengths"], fields={"prefill_tp": 2}),
+        Configuration(
+            "speculative",
+            (*_KV, "batches", "stops", "sampling", "grammars", "streaming"),
+            draft=True,
+            usual_on=["cuda"],
+            not_on_cpu="SGLang's speculative decoding needs GPU kernels",
+        ),
         *(
-            dataclasses.replace(one, thorough=True)
+            dataclasses.replace(one, usual_on=())
             for one in (
                 Configuration("other_backend_caches", decode_cache=True, other_backend=True),
                 Configuration(
@@ -110,10 +129,10 @@ CONFIGURATIONS = {
                 Configuration("experts", ("lengths", "batches"), experts=True),
                 Configuration("pipeline", _KV, fields={"prefill_args": ["--pp-size", "2"]}),
                 Configuration(
-                    "data_parallel", cannot="a CPU fleet with data parallelism dies as it starts"
-                ),
-                Configuration(
-                    "speculative", cannot="SGLang's speculative decoding needs GPU kernels"
+                    "data_parallel",
+                    _KV,
+                    fields={"decode_args": ["--dp-size", "2"]},
+                    not_on_cpu="a CPU fleet with data parallelism dies as it starts",
                 ),
                 Configuration(
                     "mini_router", (*_KV, "batches", "streaming"), fields={"router": "mini"}

@@ -51,10 +51,9 @@ class Conformance(Part):
     replay: Annotated[Path | None, "Play one file from a run's replays folder."] = None
 
     needs = frozenset({"admin", "weights", "engine"})
-    devices = ("cpu",)
 
     def fleet(self) -> dict[str, Any]:
-        env = engine_env()
+        env = engine_env(self.job.asked.device)
         return {
             "model": self.job.work / "model",
             "prefill_env": env,
@@ -115,7 +114,11 @@ class Conformance(Part):
             if self.saved
             else _among(self.configuration, CONFIGURATIONS, "configuration")
         )
-        usual = [one for one in CONFIGURATIONS.values() if self.thorough or not one.thorough]
+        usual = [
+            one
+            for one in CONFIGURATIONS.values()
+            if self.thorough or self.job.spec.device in one.usual_on
+        ]
         return list(filter(self.checks_in, [CONFIGURATIONS[name] for name in named] or usual))
 
 

@@ -34,13 +34,16 @@ class Stage:
     ) -> None:
         self.configuration, self._run = configuration, run
         self._model = run.work / "experts" if configuration.experts else run.model
-        if configuration.cannot:
-            raise UnfitError(configuration.cannot)
-        if configuration.experts and "model" in run.job.named:
+        if configuration.not_on_cpu and run.spec.device == "cpu":
+            raise UnfitError(configuration.not_on_cpu)
+        if (configuration.experts or configuration.draft) and "model" in run.job.named:
             raise UnfitError("it serves a model of its own, and --model names another")
         if not self._model.exists():
             write_tiny(self._model, experts=True)
+        if configuration.draft and not (draft := self._model.with_name("draft")).exists():
+            write_tiny(draft, draft=True)
         spec = configuration.spec(run.spec, self._model)
+        self.overlap = spec.device != "cpu" if spec.overlap is None else spec.overlap
         self.backend = run.placement.host.backend.removesuffix("_tcp")
         if configuration.other_backend:
             if spec.transfer != "auto":

@@ -58,7 +58,7 @@ def try_round(stage: Stage, reference: Reference, steps: list[Step]) -> Trial:
     found += [(n, fault) for n, flight in enumerate(flights) for fault in _faults_of(flight)]
     found += [(fault.answer, fault) for fault in played.faults]
     of_fleet = {stage.backend, stage.configuration.name}
-    of_fleet |= {"overlap"} if stage.configuration.fields.get("overlap") else set()
+    of_fleet |= {"overlap"} if stage.overlap else set()
     problems = []
     for number, fault in found:
         sends = sends_in(steps) if number is None else [flights[number].send]
@@ -133,6 +133,8 @@ def _triggers_of(flight: Flight) -> Iterator[str]:
     for meta in metas:
         if _ending(meta) == "stop" and meta.get("completion_tokens") in (1, 2):
             yield f"stop at token {meta['completion_tokens'] - 1}"
+        if 0 < meta.get("spec_verify_ct", 0) < meta.get("completion_tokens", 0) - 1:
+            yield "accepted draft"
         if meta.get("num_retractions") and _ending(meta) != "abort":
             yield "resumption"
             yield from (f"resumption with a {tag}" for tag in tags & {"grammar", "penalty"})

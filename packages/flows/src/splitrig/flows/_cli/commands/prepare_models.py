@@ -1,5 +1,6 @@
 """``splitrig prepare-models``."""
 
+import functools
 import os
 import sys
 from typing import Annotated, Any
@@ -14,18 +15,24 @@ DEFAULT_FLOW = "external_pd"
 def prepare_models(
     named: dict[str, Any],
     flow: Annotated[str, typer.Option(help="The flow to prepare for.")] = DEFAULT_FLOW,
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="Also lease a GPU, and compile SGLang's kernels.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Fetch and verify what a flow needs, so that it runs without the network."""
     from splitrig.flows._core.discovery import find_flow
-    from splitrig.flows._core.runner import jobs_for, prepare
+    from splitrig.flows._core.runner import build_kernels, jobs_for, prepare
     from splitrig.flows._core.settle import settle, validate
 
     jobs = jobs_for(find_flow(flow), named, os.environ)
     # A machine without the GPUs may fill the cache of one that has them.
     job = jobs[0] if len(jobs) == 1 else settle(jobs)[0]
     validate(job)
-    model = prepare(job, lambda line: print(line, file=sys.stderr, flush=True))
+    say = functools.partial(print, file=sys.stderr, flush=True)
+    model = prepare(job, say)
+    if kernels:
+        build_kernels(job, model, say)
     if as_json:
         print_json({"flow": flow, "profile": job.profile.name, "model": model and str(model)})
     else:

@@ -27,7 +27,8 @@ class TorchPolicy:
     """Adam updates float32 master weights; the model holds them rounded to the checkpoint's dtypes.
 
     So the model that is trained is exactly the one that the engines serve, while steps that are
-    too small for bfloat16 still add up.
+    too small for bfloat16 still add up. The masters and Adam's moments stay on the host: on a
+    GPU they would take more than all else.
     """
 
     def __init__(self, base: Path, device: str, lr: float | None = None) -> None:
@@ -41,7 +42,7 @@ class TorchPolicy:
             raise InputError(f"Transformers cannot load {base}: {error}") from error
         self._stored = _stored_parameters(self._model, base)
         self._dtypes = dict(self._stored.values())
-        self._masters = {weight: weight.detach().clone() for weight in self._dtypes}
+        self._masters = {weight: weight.detach().to("cpu", copy=True) for weight in self._dtypes}
         self.lr = lr or _default_lr(list(self._masters.values()))
         self._optimizer = torch.optim.AdamW(
             self._masters.values(), lr=self.lr, betas=BETAS, weight_decay=WEIGHT_DECAY, fused=True
@@ -116,7 +117,7 @@ class TorchPolicy:
         if not math.isfinite(norm):
             raise FloatingPointError(f"the gradient's norm is {norm}; lower --lr")
         for weight, master in self._masters.items():
-            master.grad, weight.grad = weight.grad, None
+            master.grad, weight.grad = None if weight.grad is None else weight.grad.cpu(), None
         self._optimizer.step()
         self._optimizer.zero_grad()
         with torch.no_grad():

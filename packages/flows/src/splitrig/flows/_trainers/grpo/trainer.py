@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import InputError, Process, UnfitError
+from splitrig.flows._assets.models import read_config
 from splitrig.flows._checks.reference import TORCH_ENV
 from splitrig.flows._core.run import Run
 from splitrig.flows._trainers.base import Flags, Trainer, as_argv, refusals, train_flags
@@ -19,9 +21,11 @@ from splitrig.flows._trainers.ray_job import RayHead
 from splitrig.flows._trainers.reports import Adam, Sample, Training
 from splitrig.pdserver import FleetError
 from splitrig.pdserver.seams import ProcessPlan, engine_of
+from splitrig.weightsync import DeltaError, read_checkpoint
 
 _TUNABLE = ("--lr", "--max-new-tokens", "--seed", "--timeout")
 _SILENCE_SECONDS = 1800
+_ACTIVATION_BYTES = 13 * 2**28  # of one pass, with the CUDA context
 _RELAY_SECONDS = 0.1
 
 
@@ -33,6 +37,16 @@ class Grpo(Trainer):
     @property
     def exports(self) -> Path:
         return self.job.work / "exports"
+
+    def gpu_bytes(self, model: Path) -> int:
+        """Weights and gradients in float32."""
+        types: dict[str, str] = {}
+        with contextlib.suppress(OSError, DeltaError):  # a dry run has not fetched it
+            types |= read_checkpoint(model).types
+        if read_config(model).get("tie_word_embeddings"):
+            types.pop("lm_head.weight", None)
+        shapes = (json.loads(kind[kind.index("[") :]) for kind in types.values())
+        return 8 * sum(map(math.prod, shapes)) + _ACTIVATION_BYTES
 
     def validate(self) -> None:
         if self.job.profile.train_ranks != 1:

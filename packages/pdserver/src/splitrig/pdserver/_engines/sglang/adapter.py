@@ -4,31 +4,38 @@ import dataclasses
 import importlib.util
 import json
 import platform
+import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from splitrig.envhelpers import Device, UnfitError, pinned_address
+from splitrig.envhelpers import Device, UnfitError, pinned_address, visible_devices
 from splitrig.pdserver._engines.base import Engine, Host
 from splitrig.pdserver._engines.sglang import argv
 from splitrig.pdserver._engines.sglang.install import Install, find_install
 from splitrig.pdserver._engines.sglang.kv import kv_bytes
 from splitrig.pdserver._engines.sglang.survey import choose_launch, choose_transfer
+from splitrig.pdserver._engines.sglang.toolkit import cuda_tools
 from splitrig.pdserver._fleet.plan import ProcessPlan
-from splitrig.pdserver._fleet.spec import FleetSpec, Role
+from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, Role
 
 _INSTALL_HINT = "run it through ci/nox, install splitrig[engine], or name --engine-python"
 _CPU_MEMORY = 11 * 2**30  # a 16 GB machine reports less than 16
+_NO_PEER = "2.2.2.2"  # SGLang's word for a request that moves no KV; nothing is sent there
 
 
 class Sglang(Engine):
-    def lacks(self, spec: FleetSpec, gpus: Sequence[Device], memory: float) -> list[str]:
+    def lacks(
+        self, spec: FleetSpec, gpus: Sequence[Device], memory: float, environ: Mapping[str, str]
+    ) -> list[str]:
         missing = []
         for vendor in {gpu.vendor for gpu in gpus} - {"nvidia"}:
             if vendor == "sim":
                 missing.append("needs real GPUs, and SPLITRIG_SIM_GPUS is set: add --engine sim")
             else:
                 missing.append(f"needs nvidia GPUs, not {vendor} ones")
+        if not spec.ray_address:  # each node's own survey says
+            missing += _cuda_problems(spec, gpus, environ)
         if spec.device == "cpu" and platform.machine() != "x86_64":
             missing.append(f"needs an x86-64 processor, not {platform.machine()}")
         if spec.device == "cpu" and memory < _CPU_MEMORY:
@@ -55,6 +62,10 @@ class Sglang(Engine):
         if spec.device == "cpu" and not release.cpu:
             raise UnfitError(f"SGLang {release.version} cannot serve on a CPU; use 0.5.23 or later")
         problems += _router_problems(install) if address is None else ()
+        if spec.device == "cuda":
+            problems += [
+                f"this host {p}" for p in _cuda_problems(spec, visible_devices(environ), environ)
+            ]
         optional = spec.device == "cpu" and not spec.require_rdma
         no_rdma = "a CPU fleet uses RDMA only when that is required" if optional else None
         found = choose_transfer(spec, install, environ, address, no_rdma)
@@ -90,11 +101,29 @@ class Sglang(Engine):
     def _adapt(self, plan: ProcessPlan, host: Host) -> ProcessPlan:
         return plan
 
+    def _warm_up(self, plan: ProcessPlan) -> dict[str, Any] | None:
+        """SGLang's own warm-up is greedy, and only a cut-off brings in FlashInfer's sampler."""
+        if not plan.gpus:
+            return None
+        sampling = {"temperature": 0.8, "top_p": 0.9, "max_new_tokens": 3, "ignore_eos": True}
+        body = {"input_ids": [10, 11, 12], "sampling_params": sampling}
+        alone = {"bootstrap_host": _NO_PEER, "bootstrap_room": secrets.randbits(63)}
+        return body | (alone if plan.role in ROLES else {})
+
     def _seconds_to_forget(self, decode: ProcessPlan) -> float:
         """A decode keeps a prefill's addresses until enough heartbeats to it have failed."""
         interval = float(decode.env.get("SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL") or 5)
         failures = int(decode.env.get("SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE") or 2)
         return max(interval, 2) * failures + 1
+
+
+def _cuda_problems(
+    spec: FleetSpec, gpus: Sequence[Device], environ: Mapping[str, str]
+) -> list[str]:
+    if spec.device != "cuda" or all(gpu.vendor != "nvidia" for gpu in gpus):
+        return []
+    tools = cuda_tools(spec.engine_python, environ)
+    return [f"needs a working {tool}" for tool in tools if tool.remedy and tool.vital]
 
 
 def _router_problems(install: Install) -> tuple[str, ...]:

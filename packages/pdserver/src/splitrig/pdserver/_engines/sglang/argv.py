@@ -8,6 +8,7 @@ from pathlib import Path
 
 from splitrig.envhelpers import Device, join_host_port
 from splitrig.pdserver._engines.base import Host
+from splitrig.pdserver._engines.sglang.memory import shared_card_args
 from splitrig.pdserver._engines.sglang.plugin import FORK_VARIABLE, PLATFORM
 from splitrig.pdserver._fleet.plan import ProcessPlan, extended, is_loopback
 from splitrig.pdserver._fleet.spec import FleetSpec, Role, role_args, role_env, role_tp
@@ -31,6 +32,7 @@ _CPU_ARGS = (
 )
 _CPU_DECODE_ARGS = ("--disaggregation-decode-retraction-backup", "cpu_tensor")  # needs no CUDA
 _CUDA_ARGS = ("--mem-fraction-static", "0.6")
+_WATCHDOG_SECONDS = 300  # SGLang's own
 
 # The router's own defaults suit production: it takes minutes to notice a change.
 _ROUTER_ARGS = (
@@ -102,6 +104,8 @@ def plan_server(
 def plan_engine(
     spec: FleetSpec, host: Host, name: str, role: Role, port: int, gpus: Sequence[Device]
 ) -> ProcessPlan:
+    if len(gpus) > 1 and spec.launch == "auto":  # a fork of several ranks has never run
+        host = replace(host, fork=False)
     args = [
         *("--nccl-port", str(port + _NCCL), "--tp-size", str(role_tp(spec, role))),
         *("--disaggregation-mode", role, "--disaggregation-transfer-backend", host.backend),
@@ -112,7 +116,9 @@ def plan_engine(
     if spec.device == "cpu":
         args += [*_CPU_ARGS, *(_CPU_DECODE_ARGS if role == "decode" else ())]
     else:
-        args += _CUDA_ARGS
+        args += shared_card_args(spec, gpus[0], host.beside) if spec.share_gpus else _CUDA_ARGS
+        # SGLang would take a scheduler that compiles a kernel for a hung one.
+        args += ["--watchdog-timeout", f"{max(spec.start_timeout, _WATCHDOG_SECONDS):.0f}"]
     if not (spec.device != "cpu" if spec.overlap is None else spec.overlap):
         args.append("--disable-overlap-schedule")
     if host.fork:  # it sleeps, then fakes a transfer; the fleet passes a real token instead

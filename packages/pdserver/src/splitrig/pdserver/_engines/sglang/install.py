@@ -5,9 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from splitrig.envhelpers import InputError
 from splitrig.pdserver._engines.sglang.releases import DEFAULT_RELEASE, Release, nearest_release
@@ -43,26 +44,12 @@ def find_install(
 ) -> Install:
     """Ask an interpreter (ours by default) what it has. This takes a fraction of a second."""
     env = dict(os.environ if environ is None else environ)
-    interpreter = _interpreter(python, env)
+    interpreter = find_interpreter(python, env)
     tree = _source_tree(Path(source).expanduser()) if source else None
     if tree:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [tree, env.get("PYTHONPATH")]))
-    try:
-        done = subprocess.run(
-            [interpreter, str(_PROBE)],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=_PROBE_SECONDS,
-        )
-        facts = json.loads(done.stdout.rstrip().rpartition("\n")[2])
-        version, path = facts["version"], facts["path"]
-    except (OSError, ValueError, KeyError, TypeError, subprocess.TimeoutExpired) as error:
-        raise InputError(
-            f"{interpreter} did not answer as Python 3.10 or later does; "
-            "give the path of the python that has SGLang"
-        ) from error
+    facts = ask_interpreter(interpreter, [str(_PROBE)], env)
+    version, path = facts["version"], facts["path"]
     commit = _commit(path) if path else None
     if path and not version:
         # A fresh checkout states no version, and the metadata describes the copy that it hides.
@@ -72,7 +59,26 @@ def find_install(
     return Install(interpreter, tree, version, path, commit, facts["router"], facts["transfers"])
 
 
-def _interpreter(python: str | Path | None, environ: Mapping[str, str]) -> str:
+def ask_interpreter(python: str, script: Sequence[str], env: Mapping[str, str]) -> dict[str, Any]:
+    """The JSON object on the last line that a script of ours prints."""
+    try:
+        done = subprocess.run(
+            [python, *script],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_PROBE_SECONDS,
+        )
+        return dict(json.loads(done.stdout.rstrip().rpartition("\n")[2]))
+    except (OSError, ValueError, TypeError, subprocess.TimeoutExpired) as error:
+        raise InputError(
+            f"{python} did not answer as Python 3.10 or later does; "
+            "give the path of the python that has SGLang"
+        ) from error
+
+
+def find_interpreter(python: str | Path | None, environ: Mapping[str, str]) -> str:
     if python is None:
         return sys.executable
     found = shutil.which(Path(python).expanduser(), path=environ.get("PATH"))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-_BYTES = {"float32": 4, "float": 4, "bfloat16": 2, "bf16": 2, "float16": 2, "half": 2}
+BYTES = {"float32": 4, "float": 4, "bfloat16": 2, "bf16": 2, "float16": 2, "half": 2}
 
 
 def kv_bytes(config: Mapping[str, Any], server: Mapping[str, Any]) -> int | None:
@@ -11,7 +11,7 @@ def kv_bytes(config: Mapping[str, Any], server: Mapping[str, Any]) -> int | None
     config = {**config, **(config.get("text_config") or {})}
     names = (server.get("kv_cache_dtype"), server.get("dtype"))
     dtype = str(next((name for name in names if name not in (None, "auto")), "half"))
-    width = 1 if dtype.startswith("fp8") else _BYTES.get(dtype)
+    width = 1 if dtype.startswith("fp8") else BYTES.get(dtype)
     # Hybrid models keep KV in only some layers, and each family says which in its own way.
     hybrid = any(word in key for key in config for word in ("mamba", "linear_", "hybrid"))
     try:

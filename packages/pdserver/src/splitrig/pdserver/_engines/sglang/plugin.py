@@ -6,6 +6,7 @@ sets one of the two variables below.
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import multiprocessing
@@ -103,6 +104,13 @@ def _load_once(load: Any, name: str, *args: Any, **options: Any) -> Any:
     return _tokenizers[key]
 
 
+def _cuda_started() -> bool:
+    with contextlib.suppress(OSError):  # the driver is not loaded
+        cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        return bool(cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+    return False
+
+
 def _fork_workers(_result: None, server_args: Any) -> None:
     """Undo SGLang's choice of ``spawn``, under which each worker imports everything again."""
     # Loaded now, the workers inherit it. If it does not load, SGLang's own attempt says why.
@@ -113,7 +121,7 @@ def _fork_workers(_result: None, server_args: Any) -> None:
             **{option: getattr(server_args, option) for option in options},
         )
     threads = len(list(Path("/proc/self/task").iterdir()))
-    if threads > 1 or sys.modules["torch"].cuda.is_initialized():
+    if threads > 1 or _cuda_started():
         print("splitrig: workers are spawned, as a thread or CUDA context exists", file=sys.stderr)
     else:
         multiprocessing.set_start_method("fork", force=True)

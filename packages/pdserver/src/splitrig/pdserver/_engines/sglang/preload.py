@@ -1,13 +1,18 @@
 """Fast launch: interpreters that have imported SGLang, kept for every fleet of a rig."""
 
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 from splitrig.envhelpers import Lease, Template
+from splitrig.pdserver._engines.sglang import unstarted_cuda
 from splitrig.pdserver._engines.sglang.overlay import write_overlay
 from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan
 
-_MODULES = (
+# Or importing numpy and pyarrow starts threads, which no fork keeps.
+_NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
+_IN_OVERLAY = "splitrig_unstarted_cuda"
+_MODULES: tuple[str, ...] = (
     "sglang.srt.entrypoints.http_server",
     "sglang.srt.managers.scheduler",
     "sglang.srt.managers.tp_worker",
@@ -38,14 +43,19 @@ class Templates:
         """A template that this engine can fork from, and whether it was started just now.
 
         SGLang reads many variables as it is imported, so engines share a template only when
-        their environments agree in all but the scratch folder and our own variables.
+        their environments agree in all but the scratch folder, our own variables, and which cards
+        of one model they see.
         """
         env = {k: v for k, v in plan.env.items() if k != "TMPDIR" and not k.startswith("SPLITRIG_")}
-        key = (plan.argv[0], frozenset(env.items()))
+        cards = tuple(gpu.name for gpu in plan.gpus)
+        key = (plan.argv[0], cards, frozenset({**env, "CUDA_VISIBLE_DEVICES": None}.items()))
         known = self._templates.get(key)
         if known is not None and known.process.poll() is None:
             return known, False
-        env["OPENBLAS_NUM_THREADS"] = "1"  # or importing numpy starts threads, which no fork keeps
-        env["TMPDIR"] = str(self.lease.scratch())
-        self._templates[key] = self.lease.preload("preload", plan.argv[0], _MODULES, env, log)
+        env |= {**_NO_THREADS, "TMPDIR": str(self.lease.scratch())}
+        modules = _MODULES
+        if cards:
+            own = unstarted_cuda.__name__ if plan.argv[0] == sys.executable else _IN_OVERLAY
+            modules = (f"{own}:install", *_MODULES)
+        self._templates[key] = self.lease.preload("preload", plan.argv[0], modules, env, log)
         return self._templates[key], True

@@ -1,4 +1,4 @@
-"""Prints what an interpreter has for serving, as one line of JSON, without importing torch.
+"""Prints what an interpreter has for serving, as one line of JSON.
 
 It is run by path in the engine's interpreter (Python 3.10 or later), so it imports nothing of ours.
 """
@@ -32,9 +32,16 @@ def _installed_version() -> str:
         return "unknown"
 
 
-def _mooncake_problem() -> str | None:
+def _problem(module: str) -> str | None:
     try:
-        importlib.import_module("mooncake.engine")
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            if "libcudart" not in str(error):
+                raise
+            # An engine has imported torch by then, which loads the CUDA runtime that pip installed.
+            importlib.import_module("torch")
+            importlib.import_module(module)
     except Exception as error:
         return str(error)
     return None
@@ -47,10 +54,7 @@ def main() -> None:
         "version": _own_version(folder) if folder else None,
         "installed_version": _installed_version(),
         "router": _folder("sglang_router") is not None,
-        "transfers": {
-            "mooncake": _mooncake_problem(),
-            "nixl": None if _folder("nixl") else "No module named 'nixl'",
-        },
+        "transfers": {"mooncake": _problem("mooncake.engine"), "nixl": _problem("nixl._api")},
     }
     print("\n" + json.dumps(facts))
 

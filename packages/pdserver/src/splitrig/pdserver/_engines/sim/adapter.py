@@ -27,7 +27,9 @@ class Sim(Sglang):
     logits = staticmethod(model.logits)
     problems = staticmethod(model.problems)
 
-    def lacks(self, spec: FleetSpec, gpus: Sequence[Device], memory: float) -> list[str]:
+    def lacks(
+        self, spec: FleetSpec, gpus: Sequence[Device], memory: float, environ: Mapping[str, str]
+    ) -> list[str]:
         return []
 
     def extras(self, spec: FleetSpec, environ: Mapping[str, str]) -> list[str]:
@@ -53,6 +55,9 @@ class Sim(Sglang):
             program += [] if plugin in FLEET_PLUGINS else ["--sim-plugin", str(plugin.file)]
         argv = (sys.executable, "-m", str(__package__), *program, *flags)
         return dataclasses.replace(plan, argv=argv)
+
+    def _warm_up(self, plan: ProcessPlan) -> None:
+        return None
 
     def _seconds_to_forget(self, decode: ProcessPlan) -> float:
         return 0

@@ -108,7 +108,8 @@ class Agent:
                 "every node needs the model and splitrig at the same paths as the driver"
             )
         devices = visible_devices(self._environ) if gpus else []
-        return problems + [f"it {lack}" for lack in engine.lacks(spec, devices, math.inf)]
+        lacks = engine.lacks(spec, devices, math.inf, self._environ)
+        return problems + [f"it {lack}" for lack in lacks]
 
     def open(
         self,

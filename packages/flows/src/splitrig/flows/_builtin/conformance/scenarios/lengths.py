@@ -16,4 +16,5 @@ def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:
     # Alone, a prompt is cut at multiples of the chunk. Among others, wherever the batch is full.
     alone = [step for n in (fleet.chunk, fleet.chunk + 1) for step in (draw.send(n, 3), Wait())]
     sends = [draw.send(length, 5, temperature=length % 2 * 0.8) for length in lengths]
-    yield Round([*alone, *sends, draw.send(fleet.page + 1, fleet.page + 2)], ["chunked prompt"])
+    triggers = ["chunked prompt", *["accepted draft"] * fleet.draft]
+    yield Round([*alone, *sends, draw.send(fleet.page + 1, fleet.page + 2)], triggers)

@@ -1,0 +1,90 @@
+"""Lets SGLang be imported, and its arguments be resolved, without starting CUDA.
+
+A process that has started CUDA cannot fork, and SGLang starts it merely by asking which GPU it has.
+So a child asks, and its answers stand in until CUDA really starts. Any other question starts CUDA
+as ever; the fork is then refused, and the engines start the stock way.
+
+This file runs inside the engine's interpreter, so it imports nothing of ours.
+"""
+
+import functools
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+# These differ between two cards of one model, and the import may be made before the lease.
+_OF_ONE_CARD = ("uuid", "pci_")
+
+
+class _Properties:
+    def __init__(self, known: dict[str, Any], ask: Callable[[], Any]) -> None:
+        vars(self).update(known, _ask=ask)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ask(), name)
+
+
+def _ask_a_child(cuda: Any) -> list[dict[str, Any]]:
+    """The properties of each visible GPU. Reading them creates no context."""
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            cards = map(cuda.get_device_properties, range(cuda.device_count()))
+            found = [
+                {
+                    name: value
+                    for name in dir(card)
+                    if not name.startswith(("_", *_OF_ONE_CARD))
+                    and isinstance(value := getattr(card, name), int | str)
+                }
+                for card in cards
+            ]
+            with os.fdopen(writing, "w") as pipe:
+                json.dump(found, pipe)
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with os.fdopen(reading) as pipe:
+        answer = pipe.read()
+    os.waitpid(child, 0)
+    return list(json.loads(answer or "[]"))
+
+
+def install() -> None:
+    import torch
+
+    cuda = torch.cuda
+    if not (cards := _ask_a_child(cuda)):
+        raise RuntimeError("torch sees no GPU")
+    # FlashInfer's import has the CuTe DSL ask the driver for this, unless it is told.
+    major, minor = cards[0]["major"], cards[0]["minor"]
+    os.environ.setdefault("CUTE_DSL_ARCH", f"sm_{major}{minor}{'a' * (major >= 9)}")
+    ask = cuda.get_device_properties
+
+    def properties(device: Any = None) -> Any:
+        index = cuda._get_device_index(device, optional=True) if device is not None else 0
+        return _Properties(cards[index], functools.partial(ask, index))
+
+    def no_nvml(_device: Any) -> int:
+        raise RuntimeError("NVML would start threads")  # SGLang then asks for the properties
+
+    # torch derives a GPU's name and capability from its properties.
+    answers: dict[str, Callable[..., Any]] = {
+        "is_available": lambda: True,
+        "device_count": lambda: len(cards),
+        "current_device": lambda: 0,
+        "get_device_properties": properties,
+        "_get_nvml_device_index": no_nvml,
+    }
+    originals = {name: getattr(cuda, name) for name in answers}
+
+    def stand_in(name: str) -> Callable[..., Any]:
+        @functools.wraps(originals[name])
+        def answer(*args: Any, **options: Any) -> Any:  # modules may keep it after it is replaced
+            return (originals if cuda.is_initialized() else answers)[name](*args, **options)
+
+        return answer
+
+    vars(cuda).update({name: stand_in(name) for name in answers})
+    cuda._lazy_call(lambda: vars(cuda).update(originals))

@@ -1,0 +1,95 @@
+"""Real SGLang with every role on one GPU: green when it is right, red when it is not."""
+
+import json
+from pathlib import Path
+
+import pytest
+from driving import Running, alive, eventually, finished, held_by
+from planted_bugs import BUGS, plant
+
+from splitrig.envhelpers import Guardian, visible_devices
+
+pytestmark = [pytest.mark.device, pytest.mark.timeout(3600)]
+
+MODEL = "--model=HuggingFaceTB/SmolLM2-135M-Instruct"
+GIB = 2**30
+
+
+def run_flow(folder, flow, *args, env=None):
+    return finished(folder, "run", flow, "--profile=gpu1", *args, env=env)
+
+
+def failed(run):
+    assert run.result["error"] is None, run.stderr
+    assert run.result["simulated"] is False
+    return [name for name, ok in run.checks.items() if ok is False]
+
+
+def test_a_node_with_empty_kernel_caches_passes(tmp_path):
+    home = tmp_path / "caches"
+    env = {"SGLANG_CACHE_DIR": str(home), "SGLANG_JIT_CACHE_DIR": str(home / "jit")}
+    run = run_flow(tmp_path, "pd_smoke", MODEL, env=env)
+    assert failed(run) == []
+    assert any("compiling the kernel sampling" in e["text"] for e in run.events("progress"))
+    assert list(home.rglob("sampling.so"))
+
+
+@pytest.mark.parametrize("flow", ["external_pd", "pd_faults", "elastic_pd"])
+def test_a_serving_flow_passes(tmp_path, flow):
+    run = run_flow(tmp_path, flow, MODEL)
+    assert failed(run) == []
+    assert {e["forked"] for e in run.events("process") if e["name"].endswith("-0")} == {True}
+
+
+def test_pd_conformance_passes(tmp_path):
+    assert failed(run_flow(tmp_path, "pd_conformance")) == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lone_page_of_a_later_chunk_is_another",
+        "neighbours_trade_first_tokens",
+        "resumed_without_its_last_keys",
+    ],
+)
+def test_pd_conformance_catches_a_planted_bug(tmp_path, name):
+    bug, env = BUGS[name], plant(tmp_path / "plugin", name)
+    flags = [f"--only={bug.scenario}", f"--configuration={bug.configuration}", "--shrink=0"]
+    run = run_flow(tmp_path, "pd_conformance", *flags, env=env)
+    assert failed(run) == [bug.scenario]
+    assert json.loads((run.dir / "replays" / f"{bug.scenario}.json").read_text())["steps"]
+
+
+def test_pd_smoke_catches_a_doubled_rope_theta(tmp_path):
+    theta = {"rope_theta": 200_000}
+    override = json.dumps({**theta, "rope_parameters": {**theta, "rope_type": "default"}})
+    run = run_flow(
+        tmp_path, "pd_smoke", MODEL, f"--decode-arg=--json-model-override-args {override}"
+    )
+    assert failed(run) == ["kv_transfer"]
+
+
+def test_after_sigkill_the_card_is_free_and_nothing_is_left(tmp_path):
+    def used():
+        return sum(device.memory_used for device in visible_devices())
+
+    def shared_memory():
+        return {path.name for path in Path("/dev/shm").iterdir()} - {"splitrig"}
+
+    before, files = used(), shared_memory()
+    with Running(tmp_path, "run", "external_pd", "--profile=gpu1", MODEL) as run:
+        run.wait_for_step("rollout 1")
+        processes, ports = run.footprint()
+        during = used()
+        assert len(held_by(processes, ports)) >= 3
+        assert during > before + 4 * GIB
+        run.process.kill()
+        eventually(lambda: not alive(processes), "the run's processes to end", 60)
+    print(f"{len(processes)} processes; bytes used: {before}, then {during}, then {used()}")
+    assert used() < before + GIB // 4
+    scratch = {e["env"]["TMPDIR"] for e in run.events("process") if e["name"].endswith("-0")}
+    assert [Path(folder).exists() for folder in scratch] == [False]
+    assert shared_memory() <= files
+    with Guardian() as guardian, guardian.lease(len(visible_devices()), timeout=0) as lease:
+        assert lease.gpus
