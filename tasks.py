@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from invoke.context import Context
@@ -42,13 +43,17 @@ def fullest() -> Path:
     return light()
 
 
-def splitrig(venv: Path, command: str, **options: str | bool) -> None:
-    """Outside nox, which would turn each failing status into 1."""
+def as_flags(options: Mapping[str, str | bool]) -> list[str]:
     flags = []
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
         flags += [flag] if value is True else [f"{flag}={value}"] if value else []
-    call(venv / "bin" / "splitrig", command, *flags)
+    return flags
+
+
+def splitrig(venv: Path, command: str, **options: str | bool) -> None:
+    """Outside nox, which would turn each failing status into 1."""
+    call(venv / "bin" / "splitrig", command, *as_flags(options))
 
 
 @task
@@ -65,20 +70,17 @@ def prepare_models(
     kernels: bool = False,
 ) -> None:
     """Fetch and verify what a flow needs, so that it runs without the network."""
-    chosen = [f"--profile={profile}"] if profile else []
-    splitrig(
-        installed(flow or "external_pd", *chosen) if kernels else light(),
-        "prepare-models",
-        profile=profile,
-        flow=flow,
-        model=model,
-        slime_dir=slime_dir,
-        slime_python=slime_python,
-        megatron_dir=megatron_dir,
-        models_dir=models_dir,
-        datasets_dir=datasets_dir,
-        kernels=kernels,
-    )
+    options = {
+        "profile": profile,
+        "model": model,
+        "slime_dir": slime_dir,
+        "slime_python": slime_python,
+        "megatron_dir": megatron_dir,
+        "models_dir": models_dir,
+        "datasets_dir": datasets_dir,
+    }
+    venv = installed(flow or "external_pd", *as_flags(options)) if kernels else light()
+    splitrig(venv, "prepare-models", flow=flow, kernels=kernels, **options)
 
 
 @task

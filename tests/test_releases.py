@@ -32,6 +32,8 @@ def calls():
     for flow in built_in_flows():
         transfers = [{"transfer": name} for name in ("mooncake", "nixl")]
         for profile in filter(flow.takes, read_project().profiles.values()) if flow.serves else ():
+            if flow.fleet is None and profile.fleet.get("share_gpus"):
+                continue  # its ranks cannot share a card
             for variant in flow.variants.get(profile.device, [{}]):
                 for transfer in transfers if "transfer" in flow.flags() else [{}]:
                     if variant.get("engine") != "sim":

@@ -56,6 +56,9 @@ jobs:
           ARGS: ${{ join(matrix.args, ' ') }}
         run: |
           read -ra args <<< "$ARGS"
+          ci/nox -s "$SESSION" --install-only -- --profile "$PROFILE" "${args[@]}"
+          # FlashInfer builds a kernel again if the install is newer than the cache.
+          find .nox \( -path '*/flashinfer/data/*' -o -path '*/tvm_ffi/*' \) -type f -exec touch -t 200001010000 {} +
           ci/nox -s "$SESSION" -- --profile "$PROFILE" "${args[@]}"
       - if: always()
         uses: actions/upload-artifact@v4

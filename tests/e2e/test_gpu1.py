@@ -42,7 +42,11 @@ def test_a_serving_flow_passes(tmp_path, flow):
 
 
 def test_pd_conformance_passes(tmp_path):
-    assert failed(run_flow(tmp_path, "pd_conformance")) == []
+    run = run_flow(tmp_path, "pd_conformance")
+    assert failed(run) == []
+    (found,) = (check for check in run.result["checks"] if check["name"] == "configurations")
+    assert found["evidence"]["not_run"].keys() == {"tp_1_to_2", "tp_2_to_1"}
+    assert found["evidence"]["ran"].keys() > {"other_backend", "speculative"}
 
 
 @pytest.mark.parametrize(

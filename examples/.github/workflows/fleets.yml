@@ -60,6 +60,9 @@ jobs:
           ARGS: ${{ join(matrix.args, ' ') }}
         run: |
           read -ra args <<< "$ARGS"
+          .venv/bin/nox -s "$SESSION" --install-only -- "${args[@]}"
+          # FlashInfer builds a kernel again if the install is newer than the cache.
+          find .nox \( -path '*/flashinfer/data/*' -o -path '*/tvm_ffi/*' \) -type f -exec touch -t 200001010000 {} +
           .venv/bin/nox -s "$SESSION" -- "${args[@]}"
       - if: always()
         uses: actions/upload-artifact@v4

@@ -2,11 +2,16 @@
 
 import json
 import os
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from fake_drivers import GIB, cards, fake_nvml
 from flow_support import enter_project, events_of, splitrig
 
+from splitrig.flows._core import settle
+from splitrig.flows._core.discovery import find_flow
+from splitrig.flows._core.runner import jobs_for
 from splitrig.flows._trainers.grpo.trainer import Grpo
 
 ON_SIM = ("--engine=sim", "--profile=gpu1")
@@ -24,7 +29,42 @@ def test_the_trainer_and_the_engines_take_one_card():
     assert done.status == 0, done.stderr
     seen = {e["name"]: e["env"].get("CUDA_VISIBLE_DEVICES") for e in events_of("process")}
     assert [seen[name] for name in ("prefill-0", "decode-0", "trainer")] == ["0"] * 3
+    assert "--offload" in events_of("process")[0]["argv"]
     assert "1 GPUs" in done.json["checks"][-1]["evidence"]["summary"]
+
+
+@pytest.mark.parametrize(
+    ("card", "host", "flow", "profile"),
+    [
+        (16, 16, "pd_smoke", "gpu1"),
+        (12, 64, "pd_smoke", "cpu"),
+        (16, 16, "external_pd", "cpu"),
+        (16, 32, "external_pd", "gpu1"),
+    ],
+)
+def test_a_host_that_is_too_small_keeps_its_cpu(monkeypatch, card, host, flow, profile):
+    fake_nvml(monkeypatch, cards(1, total=card * GIB))
+    monkeypatch.setattr(settle, "cgroup_limit", lambda: None)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=host * GIB))
+    jobs = jobs_for(find_flow(flow), {}, os.environ, dry=True)
+    assert settle.settle(jobs)[0].profile.name == profile
+    named = jobs_for(find_flow(flow), {"profile": "gpu1"}, os.environ, dry=True)
+    assert settle.settle(named)[0].profile.name == "gpu1"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "leased", "spare"),
+    [
+        (2, {"profile": "gpu"}, 2, 0),
+        (8, {"profile": "gpu"}, 3, 1),
+        (8, {"profile": "gpu", "thorough": True}, 4, 2),
+        (1, {"profile": "gpu1"}, 1, 0),
+        (1, {"profile": "gpu1", "thorough": True}, 1, 2),
+    ],
+)
+def test_pd_conformance_keeps_room_for_its_largest_fleet(gpus, flags, leased, spare):
+    (job,) = jobs_for(find_flow("pd_conformance"), flags, {"SPLITRIG_SIM_GPUS": str(gpus)})
+    assert (sum(job._cards.values()), job.spec.spare_gpus) == (leased, spare)
 
 
 def test_the_trainers_need_counts_against_the_card(monkeypatch):

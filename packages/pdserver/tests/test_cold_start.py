@@ -1,5 +1,6 @@
 """A start that compiles kernels, and an import that must not start CUDA."""
 
+import itertools
 import shutil
 import subprocess
 import sys
@@ -8,11 +9,17 @@ from types import SimpleNamespace
 import pytest
 from fleet_support import fleet_environ
 from guardian_support import eventually
+from rdma_machines import hgx
 
-from splitrig.pdserver import Fleet, FleetError, FleetSpec, Rig
-from splitrig.pdserver._engines.sglang import unstarted_cuda
+from splitrig.pdserver import Client, Fleet, FleetError, FleetSpec, Rig
+from splitrig.pdserver._engines.sglang import preload, survey, unstarted_cuda
+from splitrig.pdserver._engines.sglang.adapter import Sglang
+from splitrig.pdserver._engines.sim.adapter import Sim
 from splitrig.pdserver._fleet import compiles
 from splitrig.pdserver._fleet.plan import ProcessPlan
+from splitrig.pdserver._fleet.spec import flag_value
+from splitrig.pdserver._placement import local
+from splitrig.rdma import Fabric, read_inventory
 
 
 def test_a_fleet_that_only_answers_greedily_is_not_ready(tmp_path, monkeypatch):
@@ -29,6 +36,23 @@ def test_a_fleet_that_only_answers_greedily_is_not_ready(tmp_path, monkeypatch):
         pass
 
 
+def test_each_gpu_engine_first_samples_alone_within_the_start_limit(tmp_path, monkeypatch):
+    post, asked = Client.post, []
+
+    def listen(client, path, body=None, **options):
+        asked.extend([(body, options["timeout"])] if path == "/generate" else [])
+        return {} if "top_p" in str(body) else post(client, path, body, **options)
+
+    monkeypatch.setattr(Sim, "_warm_up", Sglang._warm_up)
+    monkeypatch.setattr(Client, "post", listen)
+    spec = FleetSpec(model="m", engine="sim", device="cuda", start_timeout=3000)
+    with Rig(environ=fleet_environ(tmp_path, SPLITRIG_SIM_GPUS="2")) as rig, rig.fleet(spec) as up:
+        assert flag_value(up["decode-0"]._plan.argv, "--watchdog-timeout") == "3000"
+    for body, timeout in asked[:2]:
+        assert (body["sampling_params"]["top_p"], timeout > 2900) == (0.9, True)
+        assert "bootstrap_host" in body
+
+
 @pytest.mark.parametrize("folder", ["sampling", "sampling/build-1a/.staging-2b"])
 def test_a_compile_is_shown_and_named_when_time_runs_out(tmp_path, monkeypatch, folder):
     monkeypatch.setattr(compiles, "_LOOK_SECONDS", 0.02)
@@ -41,7 +65,8 @@ def test_a_compile_is_shown_and_named_when_time_runs_out(tmp_path, monkeypatch, 
         rig.reserve(None) as placement,
     ):
         process = placement.start(ProcessPlan("decode-0", argv, {}))
-        engine = SimpleNamespace(name="decode-0", _process=process, _plan=SimpleNamespace(gpus=[0]))
+        engine = SimpleNamespace(name="decode-0", _process=process, _placement=placement)
+        engine._plan = SimpleNamespace(gpus=[0])
 
         def wait():
             with compiles.reporting_compiles(placement, [engine]):
@@ -73,6 +98,7 @@ vars(cuda).update(
     get_device_properties=lambda device: start() or card,
 )
 """
+STARTS_A_THREAD = "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()"
 IMPORT = """
 import os, runpy, sys, pytest, torch
 runpy.run_path(sys.argv[1])["install"]()
@@ -91,3 +117,44 @@ def test_a_childs_answers_stand_in_until_cuda_really_starts(tmp_path):
     argv = [sys.executable, "-c", IMPORT, unstarted_cuda.__file__]
     done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def start_stand_ins(folder, monkeypatch, on_import):
+    """The steps and processes of two engines of an SGLang that only sleeps, on an RDMA node."""
+    sources = {"torch": TORCH, "sglang/__init__": on_import, "sglang_router/__init__": ""}
+    sources |= {"sglang/launch_server": "import signal; signal.pause()", "nixl/_api": ""}
+    sources |= {"sglang/_version": "__version__ = version = '0.5.23'"}
+    for name, source in sources.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / f"{name}.py").write_text(source)
+    inventory = read_inventory(hgx(folder / "sys").root, {})
+    monkeypatch.setattr(preload, "_MODULES", ("sglang",))
+    monkeypatch.setattr(survey, "read_inventory", lambda **_: inventory)
+    monkeypatch.setattr(survey, "host_address", lambda _: "127.0.0.1")
+    nics = map(str, itertools.count())
+    monkeypatch.setattr(Fabric, "environment", lambda *_: {"UCX_NET_DEVICES": next(nics)})
+    events, spec = [], FleetSpec(model="m", device="cuda", transfer="nixl")
+    environ = fleet_environ(folder, SPLITRIG_SIM_GPUS="2", PYTHONPATH=str(folder))
+    with Rig(environ=environ, listener=events.append) as rig, rig.reserve(spec) as placement:
+        for plan in rig.plan(spec, on=placement).engines:
+            placement.start_server(plan)
+    shown = (e for e in events if e["event"] in ("step", "process"))
+    return [e.get("text") or (e["name"], e.get("forked")) for e in shown]
+
+
+@pytest.mark.parametrize(("on_import", "forked"), [("", True), (STARTS_A_THREAD, False)])
+def test_one_import_before_the_lease_serves_every_card(tmp_path, monkeypatch, on_import, forked):
+    assert start_stand_ins(tmp_path, monkeypatch, on_import) == [
+        ("preload", None),
+        "importing SGLang",
+        "leasing GPUs",
+        ("prefill-0", forked),
+        ("decode-0", forked),
+    ]
+
+
+def test_an_import_that_hangs_is_given_up_before_the_lease(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "_PRELOAD_SECONDS", 0.2)
+    monkeypatch.setattr(local.Local, "plan_router", None)  # that comes after the lease
+    with pytest.raises(FleetError, match="SGLang to be imported"):
+        start_stand_ins(tmp_path, monkeypatch, "import signal; signal.pause()")

@@ -6,6 +6,7 @@ import pytest
 from fleet_support import fleet_environ
 
 from splitrig.envhelpers import UnfitError, holders, visible_devices
+from splitrig.envhelpers._vendors.sim import take_memory
 from splitrig.pdserver import FleetSpec, Rig
 from splitrig.pdserver._engines.sglang.memory import shared_card_args
 from splitrig.pdserver._fleet.spec import flag_value
@@ -62,6 +63,16 @@ def test_a_model_that_cannot_fit_is_refused_before_the_lease(host, tmp_path):
     with pytest.raises(UnfitError, match=said), rig.fleet(shared(model=model(tmp_path, 40))):
         pass
     assert {event["event"] for event in events} == {"simulated"}
+
+
+def test_what_strangers_hold_of_the_card_counts(host, tmp_path):
+    rig, _, environ = host
+    with (
+        take_memory(visible_devices(environ)[0].uuid, 10 * GIB, environ),
+        pytest.raises(UnfitError, match=r"with 10\.0 GiB for what runs beside them"),
+        rig.fleet(shared(model=model(tmp_path, 36))),
+    ):
+        pass
 
 
 @pytest.mark.parametrize(

@@ -63,4 +63,6 @@ def test_nvcc_is_found_as_sglang_finds_it(tmp_path):
     wrapper, named = nvcc(), nvcc(CUDA_HOME=str(tmp_path / "b"))
     assert (wrapper.found[:4], "libcudart.so" in wrapper.remedy) == ("13.1", True)
     assert (named.found[:4], named.remedy) == ("13.2", None)
-    assert nvcc(CUDA_HOME=os.devnull).found.startswith("none at")
+    assert nvcc(CUDA_HOME=os.devnull).found.startswith("none runs")
+    (tmp_path / "a" / "bin" / "nvcc").write_bytes(b"\x7fELF, of another processor")
+    assert nvcc(CUDA_PATH="").found.startswith("none runs")

@@ -4,6 +4,7 @@ from splitrig.pdserver._engines.base import Engine, engine_of
 from splitrig.pdserver._engines.sglang.elastic_ep import ElasticEp, Scaling
 from splitrig.pdserver._engines.sglang.install import find_install
 from splitrig.pdserver._engines.sglang.toolkit import cuda_tools
+from splitrig.pdserver._fleet.compiles import compiling
 from splitrig.pdserver._fleet.logs import log_tail
 from splitrig.pdserver._fleet.plan import FleetPlan, Plugin, ProcessPlan, is_loopback
 from splitrig.pdserver._fleet.secrets import masked, scrubbed
@@ -22,6 +23,7 @@ __all__ = [
     "Scaling",
     "Watch",
     "cards_for",
+    "compiling",
     "cuda_tools",
     "engine_of",
     "find_install",

@@ -21,7 +21,9 @@ def _entry(
     named, ci = {"profile": profile.name, **variant}, profile.ci
     for name in sorted(variant.keys() - flow.flags().keys()):
         raise InputError(f"a variant of {flow.name} has {name!r}, which is not one of its flags")
-    gpus = sum(Job(flow, profile, named, {}, dry=True)._cards.values())
+    job = Job(flow, profile, named, {}, dry=True)
+    gpus = sum(job._cards.values())
+    compiling = job.spec.start_timeout / 60 if gpus and flow.serves else 0
     runner = ci.get("runner") or (
         ["self-hosted", "linux", f"gpu-{gpus}"] if gpus else "ubuntu-24.04"
     )
@@ -32,7 +34,7 @@ def _entry(
         "args": [word for name, value in named.items() for word in _words(name, value)],
         "gpus": gpus,
         "runner": [*([runner] if isinstance(runner, str) else runner), *ci.get("labels", ())],
-        "timeout": math.ceil(flow.minutes * ci.get("factor", 1)) + _INSTALL_MINUTES,
+        "timeout": math.ceil(flow.minutes * ci.get("factor", 1) + compiling) + _INSTALL_MINUTES,
     }
 
 

@@ -114,16 +114,19 @@ def prepare(job: Job, progress: Callable[[str], None]) -> Path | None:
     return model
 
 
-def build_kernels(job: Job, model: Path | None, progress: Callable[[str], None]) -> None:
-    """Start the job's fleet once, which compiles what later starts would have to."""
-    if job._flow.fleet is None or job.spec.device == "cpu" or model is None:
+def build_kernels(job: Job, progress: Callable[[str], None]) -> Path:
+    """Prepare the job and start its fleet once, which compiles what later starts would have to."""
+    if job._flow.fleet is None or job.spec.device == "cpu":
+        way = "give --profile gpu1 or gpu, or " * (job._flow.fleet is not None)
         raise InputError(
             f"{job._flow.name} has no GPU fleet under the profile {job.profile.name}, and so no "
-            "kernels to build; give --profile gpu1 or gpu, or leave --kernels out"
+            f"kernels to build; {way}leave --kernels out"
         )
-    settle.settle([job])
+    model = prepare(job, progress)
+    assert model
     # A flow that writes its own model has not yet. The slow kernels are those of any model.
     spec = dataclasses.replace(job.spec, model=model if model.exists() else prepare_model(TINY))
+    logs = job.flags["runs_dir"] / "kernels"
 
     def listener(event: dict[str, Any]) -> None:
         if event["event"] in ("step", "progress", "warning"):
@@ -131,10 +134,11 @@ def build_kernels(job: Job, model: Path | None, progress: Callable[[str], None])
 
     with Rig(environ=job.environ, listener=listener) as rig:
         try:
-            with rig.fleet(spec, lease_timeout=job.flags["lease_timeout"]):
+            with rig.fleet(spec, logs=logs, lease_timeout=job.flags["lease_timeout"]):
                 progress("the kernels are built")
         except FleetError as error:
             raise UnfitError(f"the fleet that was to build the kernels failed: {error}") from error
+    return model
 
 
 def _record(flow: Flow, named: Named, listener: Callable[[ev.Event], None]) -> Record:

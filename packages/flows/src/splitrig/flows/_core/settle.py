@@ -1,14 +1,14 @@
 """Chooses a run's profile, and says what a host lacks for one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from splitrig.envhelpers import InputError, UnfitError, split_devices, visible_devices
+from splitrig.envhelpers import Device, InputError, UnfitError, split_devices, visible_devices
 from splitrig.flows._core.flags import flag
 from splitrig.flows._core.flow import Flow
 from splitrig.flows._core.job import Job
@@ -17,6 +17,8 @@ from splitrig.pdserver import Rig
 from splitrig.pdserver.seams import engine_of, placement_of, sharing_problems
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+_SHARED_CARD, _TRAINING_HOST = 14.5 * 2**30, 22 * 2**30  # each reports less than it is sold as
 
 
 def cgroup_limit() -> int | None:
@@ -84,9 +86,23 @@ def lacks(job: Job) -> list[str]:
     if unasked and not visible_devices(job.environ):
         missing.append("must be named on a host without GPUs")
     if job._engines and not job.dry:
-        memory = min(psutil.virtual_memory().total, cgroup_limit() or math.inf)
-        missing += engine_of(job.spec).lacks(job.spec, devices, memory, job.environ)
+        missing += engine_of(job.spec).lacks(job.spec, devices, _memory(), job.environ)
+    if "shared" in job._cards and "profile" not in job.named:
+        missing += _too_small_unasked(job, devices)
     return missing
+
+
+def _memory() -> float:
+    return min(psutil.virtual_memory().total, cgroup_limit() or math.inf)
+
+
+def _too_small_unasked(job: Job, devices: Sequence[Device]) -> list[str]:
+    """The model may not be here to be sized, and a host that it would not fit has its CPU."""
+    if any((device.memory_total or math.inf) < _SHARED_CARD for device in devices):
+        return ["must be named on a GPU of under 16 GB"]
+    if "train" in job._gpus and not engine_of(job.spec).simulated and _memory() < _TRAINING_HOST:
+        return ["must be named to train on a host of under 24 GB"]
+    return []
 
 
 def validate(job: Job) -> None:

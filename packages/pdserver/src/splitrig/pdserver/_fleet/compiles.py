@@ -29,6 +29,11 @@ def being_built(process: Process) -> list[str]:
     return sorted(names)
 
 
+def compiling(engine: Member) -> list[str]:
+    """The kernels that it is compiling now."""
+    return engine._placement._beside(engine._process, being_built) if engine._plan.gpus else []
+
+
 @contextlib.contextmanager
 def reporting_compiles(placement: Placement, engines: Sequence[Member]) -> Iterator[None]:
     """Show each compile as progress, and name it if the block runs out of time."""
@@ -39,8 +44,7 @@ def reporting_compiles(placement: Placement, engines: Sequence[Member]) -> Itera
             found = [
                 f"{engine.name} is compiling the kernel {name}"
                 for engine in engines
-                if engine._plan.gpus
-                for name in placement._beside(engine._process, being_built)
+                for name in compiling(engine)
             ]
             for text in (text for text in found if text not in current and not over.is_set()):
                 placement.watch.emit("progress", text=text)

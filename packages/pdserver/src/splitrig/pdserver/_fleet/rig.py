@@ -13,7 +13,13 @@ from splitrig.pdserver._engines.base import Host, engine_of
 from splitrig.pdserver._engines.sglang.preload import Templates
 from splitrig.pdserver._fleet.fleet import Fleet
 from splitrig.pdserver._fleet.plan import FleetPlan, Plugin
-from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, gpu_roles, role_count, sharing_problems
+from splitrig.pdserver._fleet.spec import (
+    ROLES,
+    FleetSpec,
+    gpu_roles,
+    refuse_unshareable,
+    role_count,
+)
 from splitrig.pdserver._fleet.watch import Listener
 from splitrig.pdserver._placement.base import Order, Placement, guardian_for, placement_of
 
@@ -111,8 +117,7 @@ class Rig:
         if self._guardian is None:
             raise InputError("this rig is not open: use it as `with Rig() as rig`")
         roles = (gpu_roles(spec) if spec else {}) if gpus is None else gpus
-        for problem in sharing_problems(spec, roles):
-            raise UnfitError(f"this fleet {problem}")
+        refuse_unshareable(spec, roles)
         if spec and not dry:
             self.require(spec)
         if share and not self._templates:

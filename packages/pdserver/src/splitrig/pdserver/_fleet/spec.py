@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from splitrig.envhelpers import InputError, split_host_port
+from splitrig.envhelpers import InputError, UnfitError, split_host_port
 
 Role = Literal["prefill", "decode"]
 
@@ -176,3 +176,8 @@ def sharing_problems(spec: FleetSpec | None, roles: Mapping[str, int]) -> list[s
         if count > 1
     ]
     return problems + ["shares one GPU of this host, not of a cluster"] * bool(spec.ray_address)
+
+
+def refuse_unshareable(spec: FleetSpec | None, roles: Mapping[str, int]) -> None:
+    for problem in sharing_problems(spec, roles):
+        raise UnfitError(f"this fleet {problem}")

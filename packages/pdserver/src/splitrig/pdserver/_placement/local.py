@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
-from splitrig.envhelpers import Device, Lease, Process, Template, UnfitError
+from splitrig.envhelpers import Device, Lease, Process, Template, UnfitError, visible_devices
 from splitrig.pdserver._engines.base import Host, engine_of
 from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS, ROUTER_PORTS
 from splitrig.pdserver._engines.sglang.overlay import FLEET_PLUGINS
@@ -21,7 +21,8 @@ from splitrig.pdserver._fleet.spec import (
     FleetSpec,
     Role,
     engine_gpus,
-    sharing_problems,
+    refuse_unshareable,
+    shares_a_card,
 )
 from splitrig.pdserver._placement.base import Counters, Order, Placement, Tap
 from splitrig.rdma import Fabric, diagnose_log, read_counters
@@ -36,6 +37,10 @@ class Local(Placement):
         self._templates = order.templates or Templates(self.lease)
         self._preloading = threading.Lock()
         self._taken: dict[str, Sequence[Device]] = {}  # by engine
+        # The bytes that others have on the leased card, such as a desktop's.
+        leased = {gpu.uuid for gpu in self.lease.gpus} if shares_a_card(order.spec) else set()
+        cards = visible_devices(order.environ) if leased else []
+        self._strangers = sum(card.memory_used or 0 for card in cards if card.uuid in leased)
         if found := order.host:
             self.host = self._settled(found)
 
@@ -46,7 +51,7 @@ class Local(Placement):
             scratch=str(self.lease.scratch()),
             overlay=str(self._templates.overlay(plugins)) if found.install.foreign else None,
             plugins=plugins,
-            beside=self._order.beside,
+            beside=self._order.beside + self._strangers,
             inherited=self._order.environ,
         )
 
@@ -64,7 +69,7 @@ class Local(Placement):
     def reserved(cls, order: Order) -> Iterator[Self]:
         with contextlib.ExitStack() as exits:
             early: list[Lease] = []
-            if not order.dry and any(order.gpus.get(role) for role in ENGINE_ROLES):
+            if order.spec and not order.dry and any(map(order.gpus.get, ROLES)):
                 if order.templates is None:
                     early = [exits.enter_context(order.guardian.lease(label=order.label))]
                     order = dataclasses.replace(order, templates=Templates(*early))
@@ -93,7 +98,8 @@ class Local(Placement):
                 trial.give_back(plan)
                 if (template := trial.preload(plan)) and not template.ready.done():
                     trial.watch.emit("step", text="importing SGLang")
-                    trial.watch.done(template.ready, _PRELOAD_SECONDS)
+                    with contextlib.suppress(UnfitError):  # each engine's start tells of it
+                        trial.watch.wait(template.ready, _PRELOAD_SECONDS, "SGLang to be imported")
 
     @classmethod
     def survey(cls, spec: FleetSpec, environ: Mapping[str, str]) -> Host:
@@ -101,8 +107,7 @@ class Local(Placement):
 
     def plan_engine(self, spec: FleetSpec, name: str, role: Role) -> ProcessPlan:
         host = self._host_for(spec)
-        for problem in sharing_problems(spec, {}):
-            raise UnfitError(f"this fleet {problem}")
+        refuse_unshareable(spec, {})
         # A shared card counts once for each engine that it has room for.
         places = Counter(gpu for r in ENGINE_ROLES for gpu in self.gpus.get(r, ()))
         places.subtract(gpu for own in self._taken.values() for gpu in own)

@@ -11,6 +11,7 @@ import aiohttp
 from splitrig.flows._builtin.conformance import census
 from splitrig.flows._builtin.conformance.configurations import ADMIN_KEY
 from splitrig.pdserver import Member
+from splitrig.pdserver.seams import compiling
 
 _ANSWER_SECONDS = 120
 _HEADERS = {"Authorization": f"Bearer {ADMIN_KEY}"}
@@ -81,16 +82,23 @@ class Engines:
         return whole
 
     async def _call(self, member: Member, path: str, body: object = None, fine: int = 200) -> Any:
-        method, call = "GET" if body is None else "POST", f"{path} of {member.name}"
-        try:
-            async with (
-                asyncio.timeout(_ANSWER_SECONDS),
-                self._http.request(method, member.url + path, json=body, headers=_HEADERS) as reply,
-            ):
+        call = f"{path} of {member.name}"
+
+        async def ask() -> Any:
+            method, url = "GET" if body is None else "POST", member.url + path
+            async with self._http.request(method, url, json=body, headers=_HEADERS) as reply:
                 if reply.status not in (200, fine):
                     raise Broken("refused", f"{call} gave {reply.status} {await reply.text():.300}")
                 return await (reply.json() if body is None else reply.read())
-        except TimeoutError:
-            raise Broken("stuck", f"{call} got no answer in {_ANSWER_SECONDS} s") from None
+
+        task = asyncio.create_task(ask())
+        try:
+            # A scheduler answers nothing while it compiles a kernel that a request needs.
+            while not (await asyncio.wait([task], timeout=_ANSWER_SECONDS))[0]:
+                if not compiling(member):
+                    raise Broken("stuck", f"{call} got no answer in {_ANSWER_SECONDS} s")
+            return task.result()
         except aiohttp.ClientError as error:
             raise Broken("refused", f"{call} failed: {error!r}") from None
+        finally:
+            task.cancel()

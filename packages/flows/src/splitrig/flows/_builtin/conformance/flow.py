@@ -1,6 +1,7 @@
 """``pd_conformance``: its flags, and the order of its work."""
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from splitrig.envhelpers import InputError
+from splitrig.envhelpers import InputError, visible_devices
 from splitrig.flows import Part, Run, flow
 from splitrig.flows._builtin.conformance import census
 from splitrig.flows._builtin.conformance.configurations import (
@@ -23,7 +24,7 @@ from splitrig.flows._builtin.conformance.results import Results, configurations,
 from splitrig.flows._builtin.conformance.scenarios import FUZZ, KNOWN_FAULTS, SCENARIOS
 from splitrig.flows._builtin.conformance.steps import Round, sends_in
 from splitrig.flows.checks import Exchange, Reference, write_tiny
-from splitrig.pdserver.seams import Plugin, engine_of, find_install
+from splitrig.pdserver.seams import Plugin, engine_of, find_install, gpu_roles, sharing_problems
 
 _CHECKS = (*SCENARIOS, KNOWN_FAULTS, FUZZ)
 
@@ -59,7 +60,19 @@ class Conformance(Part):
             "prefill_env": env,
             "decode_env": env,
             "router_args": ROUTER_ARGS,
+            "spare_gpus": self._spare_gpus(),
         }
+
+    def _spare_gpus(self) -> int:
+        """For the largest configuration that this host has the cards for."""
+        asked = self.job.asked
+        if asked.device == "cpu":
+            return 0
+        specs = [one.spec(asked, self.job.work / "model") for one in self.stages()]
+        cards = math.inf if asked.share_gpus else len(visible_devices(self.job.environ))
+        needs = [sum(gpu_roles(s).values()) for s in specs if not sharing_problems(s, {})]
+        least = sum(gpu_roles(asked).values())
+        return asked.spare_gpus + max([least, *(n for n in needs if n <= cards)]) - least
 
     def lacks(self) -> list[str]:
         return (
@@ -71,10 +84,6 @@ class Conformance(Part):
         if (spec.prefill, spec.decode, spec.prefill_tp, spec.decode_tp) != (1, 1, 1, 1):
             raise InputError(
                 "pd_conformance shapes its own fleets; choose among them with --configuration"
-            )
-        if self.replay and (self.only or self.configuration or self.fuzz):
-            raise InputError(
-                "a replay names its own scenario and configuration; give --replay alone"
             )
         if self.against:
             find_install(spec.engine_python, self.against, self.job.environ)
@@ -94,6 +103,10 @@ class Conformance(Part):
 
     @cached_property
     def saved(self) -> Replay | None:
+        if self.replay and (self.only or self.configuration or self.fuzz):
+            raise InputError(
+                "a replay names its own scenario and configuration; give --replay alone"
+            )
         replay = read_replay(self.replay) if self.replay else None
         if replay:
             _among([replay.scenario], _CHECKS, "scenario")
@@ -117,7 +130,7 @@ class Conformance(Part):
         usual = [
             one
             for one in CONFIGURATIONS.values()
-            if self.thorough or self.job.spec.device in one.usual_on
+            if self.thorough or self.job.asked.device in one.usual_on
         ]
         return list(filter(self.checks_in, [CONFIGURATIONS[name] for name in named] or usual))
 

@@ -30,9 +30,7 @@ def prepare_models(
     job = jobs[0] if len(jobs) == 1 else settle(jobs)[0]
     validate(job)
     say = functools.partial(print, file=sys.stderr, flush=True)
-    model = prepare(job, say)
-    if kernels:
-        build_kernels(job, model, say)
+    model = (build_kernels if kernels else prepare)(job, say)
     if as_json:
         print_json({"flow": flow, "profile": job.profile.name, "model": model and str(model)})
     else:

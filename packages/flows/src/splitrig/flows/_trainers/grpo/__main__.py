@@ -32,6 +32,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--export-dir", type=path, required=True, help="gets v<N>/; the last two are kept")
     add("--events", type=path, required=True, help="a JSONL file to append to")
     add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--offload", action="store_true", help="keep the optimizer in host memory")
     add("--policy", choices=("torch", "sim"), default="torch")
     add("--rollouts", type=int, default=3)
     add("--max-new-tokens", type=int, help=f"default: {DEFAULT_NEW_TOKENS}")
@@ -86,7 +87,7 @@ def _policy(args: argparse.Namespace, base: Path) -> Policy:
     except ImportError as error:
         raise UnfitError(f"{error}; training needs `splitrig[engine]` installed") from error
     transformers.logging.disable_progress_bar()
-    return TorchPolicy(base, args.device, args.lr)
+    return TorchPolicy(base, args.device, args.lr, args.offload)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -27,11 +27,13 @@ class TorchPolicy:
     """Adam updates float32 master weights; the model holds them rounded to the checkpoint's dtypes.
 
     So the model that is trained is exactly the one that the engines serve, while steps that are
-    too small for bfloat16 still add up. The masters and Adam's moments stay on the host: on a
-    GPU they would take more than all else.
+    too small for bfloat16 still add up. With ``offload`` the masters and Adam's moments stay on
+    the host, which is slower, and saves more of the GPU than all else takes.
     """
 
-    def __init__(self, base: Path, device: str, lr: float | None = None) -> None:
+    def __init__(
+        self, base: Path, device: str, lr: float | None = None, offload: bool = False
+    ) -> None:
         if device == "cuda" and not torch.cuda.is_available():
             raise UnfitError("the trainer was given --device cuda, but torch sees no GPU")
         self._base = base
@@ -42,7 +44,8 @@ class TorchPolicy:
             raise InputError(f"Transformers cannot load {base}: {error}") from error
         self._stored = _stored_parameters(self._model, base)
         self._dtypes = dict(self._stored.values())
-        self._masters = {weight: weight.detach().to("cpu", copy=True) for weight in self._dtypes}
+        home = "cpu" if offload else device
+        self._masters = {weight: weight.detach().to(home, copy=True) for weight in self._dtypes}
         self.lr = lr or _default_lr(list(self._masters.values()))
         self._optimizer = torch.optim.AdamW(
             self._masters.values(), lr=self.lr, betas=BETAS, weight_decay=WEIGHT_DECAY, fused=True
@@ -117,7 +120,8 @@ class TorchPolicy:
         if not math.isfinite(norm):
             raise FloatingPointError(f"the gradient's norm is {norm}; lower --lr")
         for weight, master in self._masters.items():
-            master.grad, weight.grad = None if weight.grad is None else weight.grad.cpu(), None
+            master.grad = None if weight.grad is None else weight.grad.to(master.device)
+            weight.grad = None
         self._optimizer.step()
         self._optimizer.zero_grad()
         with torch.no_grad():

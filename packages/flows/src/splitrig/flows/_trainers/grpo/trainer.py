@@ -88,7 +88,8 @@ class Grpo(Trainer):
             "--policy": engine_of(run.spec).policy,
         }
         argv += [item for pair in named.items() for item in pair]
-        command = (*map(str, argv), *["--learn"] * self.learn, *as_argv(self._tuning()))
+        argv += ["--learn"] * self.learn + ["--offload"] * run.spec.share_gpus
+        command = (*map(str, argv), *as_argv(self._tuning()))
         gpus = run.placement.gpus.get("train", ())
         env = run.placement.env(gpus) | TORCH_ENV
         self._head = RayHead(run, sys.executable, env, gpus) if self.launcher == "ray" else None

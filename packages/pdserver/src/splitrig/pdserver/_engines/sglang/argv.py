@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from splitrig.envhelpers import Device, join_host_port
 from splitrig.pdserver._engines.base import Host
 from splitrig.pdserver._engines.sglang.memory import shared_card_args
@@ -32,6 +34,7 @@ _CPU_ARGS = (
 )
 _CPU_DECODE_ARGS = ("--disaggregation-decode-retraction-backup", "cpu_tensor")  # needs no CUDA
 _CUDA_ARGS = ("--mem-fraction-static", "0.6")
+_MEMORY_A_COMPILER = 7 * 2**30  # one takes 2.5 GiB, and both roles compile at once
 _WATCHDOG_SECONDS = 300  # SGLang's own
 
 # The router's own defaults suit production: it takes minutes to notice a change.
@@ -63,6 +66,9 @@ def engine_env(spec: FleetSpec, host: Host, gpus: Sequence[Device]) -> dict[str,
     if spec.device == "cpu":
         env["SGLANG_PLATFORM"] = PLATFORM
         defaults["OMP_NUM_THREADS"] = "1"
+    else:  # or FlashInfer runs a compiler on every core
+        jobs = min(psutil.virtual_memory().total // _MEMORY_A_COMPILER, os.cpu_count() or 1)
+        defaults["MAX_JOBS"] = str(max(1, jobs))
     if host.fork:
         env[FORK_VARIABLE] = "1"
     if is_loopback(host.address):

@@ -37,7 +37,7 @@ def _pool_tokens(spec: FleetSpec, card: Device, beside: int) -> int:
         raise UnfitError(
             f"{sum(counts.values())} engines of {spec.model}{others} need {format_size(least)}, "
             f"and the {card.name} that they share has {format_size(card.memory_total)}; "
-            "take a smaller model, or a GPU for each role"
+            "take a smaller model, a larger card in CUDA_VISIBLE_DEVICES, or another profile"
         )
     # Half of what is left stays free, since the sizes above are estimates.
     more = (card.memory_total - least) // 2 // per_token if per_token else 0

@@ -11,6 +11,7 @@ from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan
 
 # Or importing numpy and pyarrow starts threads, which no fork keeps.
 _NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
+_OF_NICS = ("NCCL_IB_HCA", "UCX_NET_DEVICES", "MC_GID_INDEX", "MC_IB_PORT")  # no import reads them
 _IN_OVERLAY = "splitrig_unstarted_cuda"
 _MODULES: tuple[str, ...] = (
     "sglang.srt.entrypoints.http_server",
@@ -44,13 +45,15 @@ class Templates:
 
         SGLang reads many variables as it is imported, so engines share a template only when
         their environments agree in all but the scratch folder, our own variables, and which cards
-        of one model they see.
+        of one model they see, with those cards' NICs.
         """
-        env = {k: v for k, v in plan.env.items() if k != "TMPDIR" and not k.startswith("SPLITRIG_")}
+        later = ("TMPDIR", "SPLITRIG_", *(_OF_NICS if plan.nics else ()))
+        env = {name: value for name, value in plan.env.items() if not name.startswith(later)}
         cards = tuple(gpu.name for gpu in plan.gpus)
         key = (plan.argv[0], cards, frozenset({**env, "CUDA_VISIBLE_DEVICES": None}.items()))
         known = self._templates.get(key)
-        if known is not None and known.process.poll() is None:
+        refused = known and known.ready.done() and known.ready.exception()  # as it would be again
+        if known and (refused or known.process.poll() is None):
             return known, False
         env |= {**_NO_THREADS, "TMPDIR": str(self.lease.scratch())}
         modules = _MODULES

@@ -82,7 +82,7 @@ def _driver(facts: Mapping[str, Any], wanted: int) -> Tool:
 def _nvcc(facts: Mapping[str, Any], wanted: int) -> Tool:
     remedy = f"install the CUDA {wanted} toolkit, and name its directory in CUDA_HOME"
     if (cuda := facts["nvcc_cuda"]) is None:
-        return Tool("nvcc", f"none at {facts['nvcc']}", f"SGLang compiles kernels: {remedy}")
+        return Tool("nvcc", f"none runs at {facts['nvcc']}", f"SGLang compiles kernels: {remedy}")
     found = f"{cuda} at {facts['nvcc']}"
     if _major(cuda) > max(wanted, _major(facts["driver_cuda"] or cuda)):
         return Tool("nvcc", found, f"the driver cannot run what it builds: {remedy}")

@@ -49,9 +49,10 @@ def _nvcc() -> str:
 
 
 def _release(nvcc: str) -> str | None:
-    if shutil.which(nvcc) is None:
+    try:
+        said = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    except OSError:
         return None
-    said = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
     return next(iter(re.findall(r"release (\d+\.\d+)", said)), None)
 
 
