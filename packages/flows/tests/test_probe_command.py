@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from splitrig import probes
+from splitrig.envhelpers import InputError
 from splitrig.flows._cli import build_app
 
 
@@ -61,7 +62,7 @@ def test_an_unwritable_out_is_refused_before_the_run(invoke, tmp_path, name):
 def test_output_and_status(invoke, monkeypatch, tmp_path, ok):
     result = {"ok": ok, "cases": [{"case": "accepted", "ok": ok}], "device": "a GPU"}
 
-    def probe_refusals(lease, on_case):
+    def probe_refusals(lease, handoff, on_case):
         if on_case:
             on_case(*result["cases"])
         return result
@@ -72,3 +73,19 @@ def test_output_and_status(invoke, monkeypatch, tmp_path, ok):
     assert run.stdout == f"{json.dumps(*result['cases'])}\nRESULT {json.dumps(result)}\n"
     assert (tmp_path / "out.json").read_text() == json.dumps(result, indent=1) + "\n"
     assert json.loads(invoke("--json").stdout) == result
+
+
+def test_a_hand_off_that_is_not_there_is_refused_before_the_lease(invoke, tmp_path):
+    run = invoke("--handoff", tmp_path / "mine.py:Mine")
+    assert isinstance(run.exception, InputError)
+    assert "there is no file" in str(run.exception)
+    assert not (tmp_path / "locks").exists()
+
+
+def test_the_users_hand_off_is_probed_and_cases_that_did_not_run_are_told(invoke, monkeypatch):
+    def probe_refusals(lease, handoff, on_case):
+        return {"ok": True, "cases": [{"case": "proxy_start", "ok": None, "not_run": handoff}]}
+
+    monkeypatch.setattr(probes, "probe_refusals", probe_refusals)
+    run = invoke("--handoff", "json:Mine")
+    assert (run.exit_code, run.stderr) == (0, "proxy_start was not run: json:Mine\n")

@@ -1,1 +1,1 @@
-from probes_fixtures import client, driver, gpu, standin, worker  # noqa: F401
+from probes_fixtures import client, driver, gpu, probe, standin, worker  # noqa: F401

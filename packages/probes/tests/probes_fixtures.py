@@ -1,6 +1,7 @@
 """Fixtures that run a test on the stand-in driver, and again on a real GPU under `-m device`."""
 
 import contextlib
+import dataclasses
 import mmap
 import os
 import sys
@@ -9,13 +10,26 @@ from pathlib import Path
 import pytest
 from standin_cuda import StandIn
 
-from splitrig.envhelpers import Guardian, visible_devices
+from splitrig.envhelpers import Guardian, Lease, visible_devices
+from splitrig.probes import probe_refusals
 from splitrig.probes._cuda.driver import Driver
 from splitrig.probes._cuda.region import address_of
+from splitrig.probes._refusals import probe as _probe
+from splitrig.probes._refusals.cases import CASES
 from splitrig.probes._refusals.worker import Client, Worker
 
 BOTH = ["stand-in", pytest.param("gpu", marks=pytest.mark.device)]
 PAGE = mmap.PAGESIZE
+NAMES = [
+    "register_refused",
+    "hostflag_refused",
+    "selftest_refused",
+    "proxy_start",
+    "accepted",
+    "driver_refused",
+    "proxy_killed",
+    "accepted_released",
+]
 
 
 @pytest.fixture
@@ -59,6 +73,29 @@ def worker():
         yield started
 
 
+@pytest.fixture
+def probe(request, monkeypatch, tmp_path):
+    """Runs some of the probe's cases, each after `code`, on the stand-in unless told otherwise."""
+    standin = getattr(request, "param", "stand-in") == "stand-in"
+
+    def run(code="", only=NAMES, handoff=None):
+        in_each_case(monkeypatch, tmp_path, code, standin=standin)
+        monkeypatch.setattr(_probe, "CASES", [name for name in CASES if name in only])
+        if standin:
+            monkeypatch.setenv("SPLITRIG_LOCK_DIR", str(tmp_path / "locks"))
+            monkeypatch.setenv("SPLITRIG_SIM_GPUS", "1")
+        with Guardian() as guardian, guardian.lease(gpus=1, timeout=600) as lease:
+            if standin:
+                disguised = dataclasses.replace(lease.gpus[0], vendor="nvidia")
+                monkeypatch.setattr(Lease, "gpus", (disguised,))
+            try:
+                return probe_refusals(lease, handoff=handoff)
+            finally:
+                assert lease.release().remains() == {"processes": [], "ports": [], "leases": []}
+
+    return run
+
+
 def shared_pages(count=1):
     """A mapping of a memfd, and its address."""
     descriptor = os.memfd_create("test")
@@ -73,7 +110,8 @@ def in_each_case(monkeypatch, folder, code, *, standin):
     lines = ["import sys", "if 'splitrig.probes._refusals.cases' in sys.orig_argv:"]
     if standin:
         code = (
-            "import standin_cuda\n"
+            "import standin_cuda, types\n"
+            "for name in ('cuda', 'cuda.bindings'): sys.modules[name] = types.ModuleType(name)\n"
             f"api = sys.modules['cuda.bindings.driver'] = standin_cuda.StandIn()\n{code}"
         )
     lines += [f"    {line}" for line in ["case = sys.orig_argv[-2]", *code.splitlines()]]

@@ -1,44 +1,8 @@
-import dataclasses
-
 import pytest
-from probes_fixtures import BOTH, in_each_case
+from probes_fixtures import BOTH, NAMES
 
-from splitrig.envhelpers import Guardian, Lease, UnfitError
-from splitrig.probes import probe_refusals
+from splitrig.envhelpers import UnfitError
 from splitrig.probes._refusals import probe as _probe
-
-NAMES = [
-    "register_refused",
-    "hostflag_refused",
-    "selftest_refused",
-    "proxy_start",
-    "accepted",
-    "driver_refused",
-    "proxy_killed",
-    "accepted_released",
-]
-
-
-@pytest.fixture
-def probe(request, monkeypatch, tmp_path):
-    """Runs some of the probe's cases, each after `code`, on the stand-in unless told otherwise."""
-    standin = getattr(request, "param", "stand-in") == "stand-in"
-
-    def run(code="", only=NAMES):
-        in_each_case(monkeypatch, tmp_path, code, standin=standin)
-        monkeypatch.setattr(_probe, "CASES", [name for name in _probe.CASES if name in only])
-        if standin:
-            monkeypatch.setenv("SPLITRIG_LOCK_DIR", str(tmp_path / "locks"))
-            monkeypatch.setenv("SPLITRIG_SIM_GPUS", "1")
-        with Guardian() as guardian, guardian.lease(gpus=1, timeout=600) as lease:
-            if standin:
-                disguised = dataclasses.replace(lease.gpus[0], vendor="nvidia")
-                monkeypatch.setattr(Lease, "gpus", (disguised,))
-            result = probe_refusals(lease)
-        assert lease.release().remains() == {"processes": [], "ports": [], "leases": []}
-        return result
-
-    return run
 
 
 @pytest.mark.parametrize("probe", BOTH, indirect=True)
@@ -48,7 +12,11 @@ def test_all_eight_cases_pass(probe):
     assert {name: case["problems"] for name, case in cases.items()} == {name: [] for name in NAMES}
     assert (list(cases), result["ok"]) == (NAMES, True)
     assert [case["region_held"] for case in cases.values()].count([0, 0]) == 7
-    assert cases["accepted"]["region_held"] == [2, 1]
+    assert all(case["ok"] for case in cases.values())
+    counts = ("region_held", "registered", "proxy_held")
+    assert [cases["accepted"][count] for count in counts] == [[2, 1], 1, [2, 1]]
+    assert cases["hostflag_refused"]["held_at_fault"] == [2, 1, 1]
+    assert "died" in cases["proxy_killed"]["async_fallback_reason"]
     fields = ("async_after_start", "watchdog_running", "statuses", "ok_rounds")
     assert [cases["proxy_start"][field] for field in fields] == [False, False, [0, 0, 0], 3]
 
@@ -56,7 +24,10 @@ def test_all_eight_cases_pass(probe):
 @pytest.mark.parametrize("probe", BOTH, indirect=True)
 @pytest.mark.parametrize("step", ["unregister", "unmap", "close"])
 def test_a_release_step_that_is_left_out_is_named(probe, step):
-    code = f"from splitrig.probes._cuda.region import Region\nRegion._{step} = lambda self: None"
+    code = (
+        "from splitrig.probes._handoff import channel\n"
+        f"channel.Region = type('Region', (channel.Region,), dict(_{step}=lambda self: None))"
+    )
     result = probe(code, only=["selftest_refused", "accepted_released"])
     assert not result["ok"]
     for case in result["cases"]:
@@ -69,13 +40,14 @@ def test_a_release_step_that_is_left_out_is_named(probe, step):
         ("accepted", "proxy.Link.exchange = lambda self: None", "replies were wrong"),
         ("proxy_start", "proxy.Link.exchange = lambda self: None", "replies were wrong"),
         ("selftest_refused", "api.cuGetProcAddress = lambda *_: (500, 0, 0)", "should name"),
-        (
+        pytest.param(
             "accepted_released",
             "channel.Channel.free_stream = lambda self: None\n"
             "channel.Channel.hang_up = lambda self: None\n"
             "channel.Channel.watch = lambda self, _: self._words and threading.Event().wait(999)\n"
             "handoff.Handoff.close = lambda self: self._release()",
             "the proxy is still running, and holds [2, 1]",
+            marks=pytest.mark.slow,
         ),
         (
             "proxy_killed",
@@ -83,8 +55,28 @@ def test_a_release_step_that_is_left_out_is_named(probe, step):
             "channel.Channel.watch = lambda *a: (watch(*a), threading.Event().wait(1.2))[0]",
             "stayed parked",
         ),
+        pytest.param(
+            "proxy_killed",
+            "channel.Channel.watch = lambda *_: threading.Event().wait()",
+            "stayed parked for 5",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "proxy_killed",
+            "handoff.Handoff.wait = lambda self: None",
+            "0 of 3 lost rounds were reported",
+            marks=pytest.mark.slow,
+        ),
     ],
-    ids=["refused", "wrong replies", "another refusal", "proxy left", "late watchdog"],
+    ids=[
+        "refused",
+        "wrong replies",
+        "another refusal",
+        "proxy left",
+        "late watchdog",
+        "no watchdog",
+        "silent loss",
+    ],
 )
 def test_other_faults_fail_their_case(probe, case, fault, problem):
     imports = "import threading\nfrom splitrig.probes._handoff import channel, handoff, proxy\n"
@@ -98,9 +90,9 @@ def test_other_faults_fail_their_case(probe, case, fault, problem):
 def test_a_crash_or_a_hang_fails_one_case_and_the_rest_run(probe, monkeypatch):
     run_case = _probe.run_case
 
-    def impatient(lease, name, logs):
+    def impatient(lease, name, argv):
         monkeypatch.setattr(_probe, "CASE_LIMIT", 0.3 if name == "hostflag_refused" else 60)
-        return run_case(lease, name, logs)
+        return run_case(lease, name, argv)
 
     monkeypatch.setattr(_probe, "run_case", impatient)
     code = (

@@ -3,7 +3,7 @@
 import importlib.util
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from splitrig.envhelpers import UnfitError, device_environment, visible_devices
 from splitrig.flows import Finding, Part, Run, flow
@@ -30,6 +30,9 @@ class Probe(Part):
             return [] if self.job.dry else ["needs a real GPU, and SPLITRIG_SIM_GPUS is set"]
         return [f"needs nvidia GPUs, not {vendor} ones" for vendor in vendors]
 
+    def validate(self) -> None:
+        refusal_commands(Path(), self.job.flags["handoff"])
+
     def extras(self) -> list[str]:
         return ["cuda"]
 
@@ -41,12 +44,18 @@ class Probe(Part):
         gpus = run.placement.gpus["probe"]
         return [
             ProcessPlan(name, argv, device_environment(gpus), gpus=gpus)
-            for name, argv in refusal_commands(run.logs).items()
+            for name, argv in refusal_commands(run.logs, self.job.flags["handoff"]).items()
         ]
 
 
 @flow(uses=[Probe], minutes=10)
-def refusal_probe(run: Run) -> None:
+def refusal_probe(
+    run: Run,
+    *,
+    handoff: Annotated[
+        str | None, "Your hand-off, as FILE.py:NAME or MODULE:NAME. Default: splitrig's."
+    ] = None,
+) -> None:
     """Every refusal of a GPU hand-off releases its shared, CUDA-registered region."""
     upcoming = iter(CASES)
 
@@ -56,13 +65,15 @@ def refusal_probe(run: Run) -> None:
             run.step(name)
 
     run.step(next(upcoming))
-    probe_refusals(run.placement.lease, logs=run.logs, on_case=record)
+    probe_refusals(run.placement.lease, handoff=handoff, logs=run.logs, on_case=record)
 
 
 def _add_check(name: str) -> None:
     def case_passed(seen: list[Case]) -> Finding:
         if not (case := next((c.report for c in seen if c.report["case"] == name), None)):
             return Finding(False, "not reached: the run ended before this case", {"reached": False})
+        if "not_run" in case:
+            return Finding.skipped(case["not_run"], case)
         if not case["ok"]:
             return Finding(False, "; ".join(case["problems"]), case)
         descriptors, mappings = case["region_held"]

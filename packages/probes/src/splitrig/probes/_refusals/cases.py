@@ -1,248 +1,302 @@
-"""The probe's cases. Run as a module with ``CASE FILE``, this runs one and writes FILE."""
+"""The probe's cases. Run as a module with ``HANDOFF CASE FILE``, this runs one and writes FILE."""
 
 import contextlib
+import faulthandler
 import gc
+import inspect
 import json
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from splitrig.envhelpers import UnfitError
-from splitrig.probes._cuda import holdings
-from splitrig.probes._cuda.driver import ALREADY_REGISTERED, INVALID_VALUE, CudaError, Driver
-from splitrig.probes._cuda.region import NAME, Region
-from splitrig.probes._handoff.channel import Channel, Refusal, wait_until
-from splitrig.probes._handoff.handoff import WATCHDOG, Handoff, HandoffError
+from splitrig.envhelpers import InputError, UnfitError
+from splitrig.probes._cuda.driver import Driver
+from splitrig.probes._handoff.channel import wait_until
+from splitrig.probes._refusals.protocol import MANUAL, Fault, Probed, describe, load
+from splitrig.probes._refusals.witness import Witness
 from splitrig.probes._refusals.worker import Client, Worker
 
 ROUNDS = 3
 PARKED_LIMIT = 1.0
-PATIENCE = 10.0
+PATIENCE = 5.0
+IMPORT = "the import"
+
+
+class Misfit(Exception):
+    """The class turned out not to fit the protocol."""
 
 
 class Case:
     """Watches a hand-off from outside: it believes only /proc, the driver and device memory."""
 
-    def __init__(self, driver: Driver, worker: Worker, stack: contextlib.ExitStack) -> None:
+    def __init__(self, name: str, kind: Any, driver: Driver, file: Path) -> None:
+        self.name = name
+        self.kind = kind
         self.driver = driver
-        self.worker = worker
+        self.worker = Worker()
         self.client = Client(driver)
+        self.witness = Witness(driver)
         self.fields: dict[str, Any] = {}
         self.problems: list[str] = []
-        # Kept alive here, so that no finaliser can stand in for a release that is missing.
-        self.regions: dict[Region, int] = {}  # with their inodes
-        self.channels: list[Channel] = []
-        self._stack = stack
+        self.not_run: str | None = None
+        self.closable = False
+        self._file = file
+        self._stage = "the probe"
 
-    def start(self, fault: contextlib.AbstractContextManager[object] | None = None) -> Handoff:
-        make_region, make_channel = Region.__init__, Channel.__init__
+    def report(self) -> dict[str, Any]:
+        return {"fields": self.fields, "problems": self.problems, "not_run": self.not_run}
 
-        def record_region(region: Region, *arguments: Any) -> None:
-            make_region(region, *arguments)
-            self.regions[region] = os.fstat(region.descriptor).st_ino
+    def enter(self, stage: str) -> None:
+        """Say what comes next, in case it never returns."""
+        self._stage = stage
+        save(self._file, self.report() | {"stage": stage})
 
-        def record_channel(channel: Channel, *arguments: Any) -> None:
-            make_channel(channel, *arguments)
-            self.channels.append(channel)
+    @contextlib.contextmanager
+    def calling(self, stage: str) -> Iterator[None]:
+        self.enter(stage)
+        yield
+        self.enter("the probe")
 
-        self._stack.enter_context(mock.patch.object(Region, "__init__", record_region))
-        self._stack.enter_context(mock.patch.object(Channel, "__init__", record_channel))
-        with fault or contextlib.nullcontext():
-            self.handoff = self.client.connect(self.worker.address)
-        self._stack.callback(self.handoff.close)
-        self.expect(bool(self.regions), "no region was ever made")
-        return self.handoff
+    def attempt(self, step: Callable[["Case"], None]) -> None:
+        try:
+            step(self)
+        except Misfit:
+            raise
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            self.problems.append(f"{self._stage} raised {describe(error)}")
 
-    def expect(self, condition: bool, problem: str) -> None:
+    def start(self) -> None:
+        size = self.client.size
+        with self.calling(f"{self.kind.__name__}()"):
+            self.handoff: Probed = self.kind(
+                self.worker.address, self.client.stream, request_bytes=size, reply_bytes=size
+            )
+        self.closable = True
+        if not hasattr(self.handoff, "fallback_reason") or callable(self.handoff.fallback_reason):
+            lack = "it needs an attribute fallback_reason, which is None until it is refused"
+            raise Misfit(f"{self.kind.__name__} cannot be probed: {lack}; {MANUAL}")
+
+    def close(self) -> None:
+        if self.closable:
+            self.closable = False
+            with self.calling("close()"):
+                self.handoff.close()
+
+    @contextlib.contextmanager
+    def injecting(self, fault: Fault) -> Iterator[None]:
+        """Also counts around each call, which shows that the refusal had something to release."""
+        real, looking = getattr(fault.owner, fault.name), threading.local()
+
+        def look() -> None:
+            looking.now = True
+            held = [*self.witness.held(), self.witness.registered()]
+            looking.now = False
+            self.fields["held_at_fault"] = max(held, self.fields.get("held_at_fault", held))
+
+        def replacement(*arguments: Any, **named: Any) -> Any:
+            if getattr(looking, "now", False):  # the witness may use the same function
+                return real(*arguments, **named)
+            look()
+            try:
+                return fault.instead(real, *arguments, **named)
+            finally:
+                look()
+
+        method = inspect.isfunction(inspect.getattr_static(fault.owner, fault.name, None))
+        unbound = (
+            inspect.isclass(fault.owner) and not method and not inspect.ismethoddescriptor(real)
+        )
+        new = staticmethod(replacement) if unbound else replacement
+        with mock.patch.object(fault.owner, fault.name, new):
+            yield
+
+    def expect(self, condition: object, problem: str) -> None:
         if not condition:
             self.problems.append(problem)
 
-    def expect_reason(self, part: str | None) -> None:
-        reason = self.fields["async_fallback_reason"] = self.handoff.fallback_reason
-        if part is None:
-            self.expect(reason is None, f"the hand-off was refused: {reason}")
-        else:
-            self.expect(part in (reason or ""), f"the reason should name {part!r}, not {reason!r}")
+    def reason(self) -> str | None:
+        given = self.handoff.fallback_reason
+        reason = self.fields["async_fallback_reason"] = str(given) if given else None
+        return reason
+
+    def expect_accepted(self) -> bool:
+        reason = self.reason()
+        self.expect(reason is None, f"the hand-off was refused: {reason}")
+        return reason is None
 
     def expect_right_rounds(self) -> None:
-        right = self.client.run(self.handoff, ROUNDS)
+        right = []
+        if hasattr(self.kind, "submit"):
+            with self.calling("submit() or wait()"):
+                right = self.client.run(self.handoff, ROUNDS)
         self.fields |= {"statuses": [int(not each) for each in right], "ok_rounds": sum(right)}
         self.expect(all(right), f"{right.count(False)} of {ROUNDS} replies were wrong")
 
-    def held_by(self, pid: int) -> list[int]:
-        """[descriptors, mappings] of this case's regions in one process."""
-        inodes = set(self.regions.values())
-        try:
-            listings = (holdings.descriptors(pid), holdings.mappings(pid))
-        except (FileNotFoundError, ProcessLookupError):
-            return [0, 0]
-        return [
-            sum(each.inode in inodes and NAME in each.path for each in listing)
-            for listing in listings
-        ]
-
-    def proxies(self) -> list[int]:
-        pids = [channel.proxy.pid for channel in self.channels if hasattr(channel, "proxy")]
-        return [pid for pid in pids if Path(f"/proc/{pid}").exists()]
+    def watchdog_running(self) -> bool | None:
+        name = getattr(self.kind, "watchdog", None)
+        return any(thread.name == name for thread in threading.enumerate()) if name else None
 
     def count(self) -> tuple[list[int], int, list[int]]:
-        here = self.held_by(os.getpid())
-        registered = sum(
-            any(map(self.driver.host_range, range(r.address, r.address + r.size, holdings.PAGE)))
-            for r in self.regions
-        )
-        there = [self.held_by(pid) for pid in self.proxies()]
+        here, registered = self.witness.held(), self.witness.registered()
+        there = [self.witness.held(process.pid) for process in self.witness.processes()]
         proxy = [sum(each[0] for each in there), sum(each[1] for each in there)]
         self.fields |= {"region_held": here, "registered": registered, "proxy_held": proxy}
         return here, registered, proxy
 
-    def expect_released(self) -> None:
+    def expect_held(self) -> None:
+        """Shows that each of the counts which must be zero elsewhere can see something."""
+        (_, mappings), registered, _ = self.count()
+        self.expect(mappings, "it maps no new memfd, /dev/shm file or System V segment")
+        self.expect(registered, "it has registered nothing with the driver")
+        self.expect(self.watchdog_running() is not False, "no watchdog is running")
+
+    def expect_released(self, *, late: bool = False) -> None:
+        """A ``late`` release is another thread's work, which takes time. So does a signal."""
+        witness = self.witness
+        if late:
+            wait_until(lambda: not (any(witness.held()) or self.watchdog_running()), PATIENCE)
+        wait_until(lambda: not witness.processes(), PATIENCE if late else PARKED_LIMIT)
         (descriptors, mappings), registered, proxy = self.count()
         self.expect(not registered, "unregister was left out: the driver still has the region")
         self.expect(not mappings, "unmap was left out: the region is still mapped")
         # Python's mmap keeps a descriptor of its own for as long as it lasts.
         self.expect(descriptors <= mappings, "close was left out: the memfd is still open")
-        self.expect(not self.proxies(), f"the proxy is still running, and holds {proxy}")
-        self.fields["watchdog_running"] = watchdog_running()
+        self.problems += [f"unlink was left out: {file} is still there" for file in witness.files()]
+        self.expect(not witness.processes(), f"the proxy is still running, and holds {proxy}")
+        self.fields["watchdog_running"] = self.watchdog_running()
         self.expect(not self.fields["watchdog_running"], "the watchdog is still running")
 
-    def expect_fallback(self, part: str) -> None:
-        self.expect_reason(part)
-        self.fields["async_after_start"] = self.handoff.fallback_reason is None
-        self.expect_released()
+    def expect_fallback(self, part: str = "", *, late: bool) -> None:
+        reason = self.reason()
+        self.fields["async_after_start"] = reason is None
+        if reason is None:
+            self.problems.append("the hand-off was not refused: it has no fallback_reason")
+            return
+        self.expect(part in reason, f"the reason should name {part!r}, not {reason!r}")
+        self.expect_released(late=late)
         self.expect_right_rounds()
 
 
-def watchdog_running() -> bool:
-    return any(thread.name == WATCHDOG for thread in threading.enumerate())
-
-
-def register_refused(case: Case) -> None:
-    refusal = CudaError("cuMemHostRegister (injected)", INVALID_VALUE)
-    case.start(mock.patch.object(Driver, "register", side_effect=refusal))
-    case.expect_fallback("injected")
-
-
-def hostflag_refused(case: Case) -> None:
-    find = Driver.find_stream_waits
-
-    def find_nonexistent(driver: Driver) -> None:
-        case.expect(case.count()[1] == 1, "the region was not registered before the lookup")
-        with mock.patch(f"{Driver.__module__}.STREAM_WAIT_CALLS", ["cuStreamWaitNonexistent"]):
-            find(driver)
-
-    case.start(mock.patch.object(Driver, "find_stream_waits", find_nonexistent))
-    case.expect_fallback("lookup of cuStreamWaitNonexistent")
-
-
-def selftest_refused(case: Case) -> None:
-    self_test = Channel._self_test
-
-    def run_then_fail(channel: Channel) -> None:
-        self_test(channel)
-        raise Refusal("self-test: passed, but reported as failed (injected)")
-
-    case.start(mock.patch.object(Channel, "_self_test", run_then_fail))
-    case.expect_fallback("injected")
-
-
-def proxy_start(case: Case) -> None:
-    command = (sys.executable, "-I", "-S", "-c", "raise SystemExit(3)")
-    case.start(mock.patch(f"{Channel.__module__}.PROXY_COMMAND", command))
-    case.expect_fallback("status 3")
+def refused(case: Case) -> None:
+    if not (fault := case.kind.faults.get(case.name)):
+        case.not_run = f"{case.kind.__name__}.faults has no {case.name}"
+        return
+    with case.injecting(fault):
+        case.start()
+        late = not case.reason()
+        wait_until(lambda: bool(case.reason()), PATIENCE)
+    held = case.fields.get("held_at_fault")
+    case.expect(held, f"the fault was never reached: nothing called {fault.name}")
+    if held and not any(held):
+        case.not_run = f"nothing was held around {fault.name}, so no release was put to the test"
+    case.expect_fallback(fault.reason, late=late)
 
 
 def accepted(case: Case) -> None:
-    """Also shows that each of the counts which must be zero elsewhere can see something."""
     case.start()
     case.expect_right_rounds()
-    case.expect_reason(None)
-    held = case.count()
-    case.expect(held == ([2, 1], 1, [2, 1]), f"held {held}, not ([2, 1], 1, [2, 1])")
-    case.expect(watchdog_running(), "no watchdog is running")
-
-
-def driver_refused(case: Case) -> None:
-    register = Driver.register
-
-    def register_twice(driver: Driver, address: int, size: int) -> None:
-        register(driver, address, size)
-        try:
-            register(driver, address, size)
-        finally:
-            driver.unregister(address)
-
-    case.start(mock.patch.object(Driver, "register", register_twice))
-    case.expect_fallback(f"CUresult {ALREADY_REGISTERED}")
+    if case.expect_accepted():
+        case.expect_held()
 
 
 def proxy_killed(case: Case) -> None:
-    handoff, stream = case.start(), case.client.stream
-    if handoff.fallback_reason:
-        case.expect_reason(None)
+    if not hasattr(case.kind, "submit"):
+        case.not_run = f"{case.kind.__name__} has no submit, so the stream cannot be parked"
         return
+    case.start()
+    case.expect_right_rounds()  # by the end of which a proxy has the region
+    if not case.expect_accepted():
+        return
+    case.expect_held()
+    if not (proxies := case.witness.proxies()):
+        case.not_run = "no process that it started maps the region, so there is no proxy to kill"
+        return
+    stream = case.client.stream
     case.worker.hold()
-    case.client.submit(handoff, ROUNDS)
+    with case.calling("submit(), which must not wait for the reply"):
+        case.client.submit(case.handoff, ROUNDS)
     reached = case.worker.holding.wait(PATIENCE)
     case.expect(reached and not case.driver.is_idle(stream), "the stream never parked")
 
     killed = time.monotonic()
-    case.channels[-1].proxy.send_signal(signal.SIGKILL)
-    wait_until(lambda: case.driver.is_idle(stream), PATIENCE)
+    for proxy in proxies:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(proxy.pid, signal.SIGKILL)
+    freed = wait_until(lambda: case.driver.is_idle(stream), PATIENCE)
     parked = case.fields["parked_seconds"] = round(time.monotonic() - killed, 4)
     case.expect(parked <= PARKED_LIMIT, f"the stream stayed parked for {parked} s")
+    if not freed:
+        case.closable = False  # anything more would wait for the stream
+        return
     case.worker.resume()
-    lost: tuple[int, ...] = ()
-    try:
-        handoff.wait()
-    except HandoffError as error:
-        lost = error.rounds
-    case.expect(len(lost) == ROUNDS, f"{len(lost)} of {ROUNDS} lost rounds were reported")
-    wait_until(lambda: not watchdog_running(), PATIENCE)
-    case.expect_fallback("died")
+    lost = 0
+    with case.calling("wait()"):
+        try:
+            case.handoff.wait()
+        except Exception as error:
+            lost = len(error.rounds) if hasattr(error, "rounds") else ROUNDS
+    case.expect(lost == ROUNDS, f"{lost} of {ROUNDS} lost rounds were reported")
+    wait_until(lambda: bool(case.reason()), PATIENCE)
+    case.expect_fallback(late=True)
 
 
 def accepted_released(case: Case) -> None:
-    handoff = case.start()
-    case.expect_right_rounds()
-    handoff.close()
-    case.expect_reason(None)
+    accepted(case)
+    case.close()
     case.expect_released()
 
 
 CASES: dict[str, Callable[[Case], None]] = {
-    case.__name__: case
-    for case in (
-        register_refused,
-        hostflag_refused,
-        selftest_refused,
-        proxy_start,
-        accepted,
-        driver_refused,
-        proxy_killed,
-        accepted_released,
-    )
+    "register_refused": refused,
+    "hostflag_refused": refused,
+    "selftest_refused": refused,
+    "proxy_start": refused,
+    "accepted": accepted,
+    "driver_refused": refused,
+    "proxy_killed": proxy_killed,
+    "accepted_released": accepted_released,
 }
 
 
-def run(name: str) -> dict[str, Any]:
+def save(file: Path, report: dict[str, Any]) -> None:
+    draft = file.with_suffix(".part")
+    draft.write_text(json.dumps(report))
+    draft.replace(file)
+
+
+def run(handoff: str, name: str, file: Path) -> dict[str, Any]:
     try:
         driver = Driver()
         device = driver.open_device()
+        save(file, {"stage": IMPORT})
+        kind = load(handoff, [each for each, step in CASES.items() if step is refused])
+        save(file, {"stage": "the probe"})
+        case = Case(name, kind, driver, file)
+        try:
+            case.attempt(CASES[name])
+        finally:
+            case.attempt(Case.close)
+            for left in case.witness.files():
+                left.unlink(missing_ok=True)
     except UnfitError as error:
         return {"unfit": str(error)}
-    with Worker() as worker, contextlib.ExitStack() as stack:
-        case = Case(driver, worker, stack)
-        CASES[name](case)
-    return {"device": device, "fields": case.fields, "problems": case.problems}
+    except (InputError, Misfit) as error:
+        return {"misfit": str(error)}
+    return {"device": device, **case.report()}
 
 
 if __name__ == "__main__":
-    gc.disable()
-    Path(sys.argv[2]).write_text(json.dumps(run(sys.argv[1])))
+    gc.disable()  # so that no collection can stand in for a release that is missing
+    faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)  # shows where it hangs
+    _handoff, _name, _file = sys.argv[1:]
+    save(Path(_file), run(_handoff, _name, Path(_file)))
+    sys.stdout.flush()
+    os._exit(0)  # without waiting for the hand-off's threads

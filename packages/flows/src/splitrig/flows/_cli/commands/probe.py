@@ -14,6 +14,13 @@ _LEASE_SECONDS = 3600.0
 
 
 def refusal(
+    handoff: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE.py:NAME",
+            help="Your hand-off; MODULE:NAME works too. Default: splitrig's.",
+        ),
+    ] = None,
     allow_device: Annotated[
         str | None,
         typer.Option(
@@ -32,7 +39,7 @@ def refusal(
         raise typer.Exit(BAD_INPUT)
 
     from splitrig.envhelpers import Guardian
-    from splitrig.probes import probe_refusals
+    from splitrig.probes import probe_refusals, refusal_commands
 
     if out and out.exists():
         # An earlier pass must not outlive a run that never reaches a result.
@@ -40,11 +47,15 @@ def refusal(
             _write(out, {"ok": False, "cases": [], "device": None})
     elif out and not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
         stop(BAD_INPUT, f"cannot write {out}: {out.parent} is not a writable directory")
+    refusal_commands(Path(), handoff)  # a wrong name must not wait for a GPU
     with Guardian() as guardian:
         lease = guardian.lease(1, 0, _LEASE_SECONDS, "splitrig probe refusal", _note)
-        result = probe_refusals(lease, on_case=None if as_json else print_json)
+        result = probe_refusals(lease, handoff=handoff, on_case=None if as_json else print_json)
         for leak in lease.release().leaks:
             _note(leak)
+    for case in result["cases"]:
+        if "not_run" in case:
+            _note(f"{case['case']} was not run: {case['not_run']}")
     print(json.dumps(result) if as_json else f"RESULT {json.dumps(result)}", flush=True)
     if out:
         _write(out, result)
