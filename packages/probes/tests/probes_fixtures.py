@@ -5,6 +5,7 @@ import dataclasses
 import mmap
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -82,7 +83,7 @@ def probe(request, monkeypatch, tmp_path):
         in_each_case(monkeypatch, tmp_path, code, standin=standin)
         monkeypatch.setattr(_probe, "CASES", [name for name in CASES if name in only])
         if standin:
-            monkeypatch.setenv("SPLITRIG_LOCK_DIR", str(tmp_path / "locks"))
+            monkeypatch.setenv("SPLITRIG_LOCK_DIR", f"{locks}/locks")
             monkeypatch.setenv("SPLITRIG_SIM_GPUS", "1")
         with Guardian() as guardian, guardian.lease(gpus=1, timeout=600) as lease:
             if standin:
@@ -93,7 +94,8 @@ def probe(request, monkeypatch, tmp_path):
             finally:
                 assert lease.release().remains() == {"processes": [], "ports": [], "leases": []}
 
-    return run
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as locks:  # where they are by default
+        yield run
 
 
 def shared_pages(count=1):
