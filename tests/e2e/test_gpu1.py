@@ -79,7 +79,9 @@ def test_after_sigkill_the_card_is_free_and_nothing_is_left(tmp_path):
         return sum(device.memory_used for device in visible_devices())
 
     def shared_memory():
-        return {path.name for path in Path("/dev/shm").iterdir()} - {"splitrig"}
+        """Lock files stay after any lease, since deleting one can give it two owners."""
+        files = set(Path("/dev/shm").iterdir()) - set(Path("/dev/shm").glob("custom_gpu_lock_*"))
+        return files - {Path("/dev/shm/splitrig")}
 
     before, files = used(), shared_memory()
     with Running(tmp_path, "run", "external_pd", "--profile=gpu1", MODEL) as run:
