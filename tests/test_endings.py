@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -104,6 +105,31 @@ def test_up_serves_until_interrupted_or_a_member_dies(tmp_path, ending, status):
         assert run.process.wait(30) == status
     assert alive(processes) == []
     assert ("decode-1" in run.stderr) == (ending == "death")
+
+
+def test_keep_holds_a_failed_fleet_until_ctrl_c(tmp_path):
+    wrong = "--decode-arg=--sim-fault other-weights"
+    with Running(tmp_path, "run", "pd_smoke", "--engine=sim", "--keep", wrong) as run:
+        run.wait_for_step("holding the fleet")
+        notes = {note["topic"]: note["text"] for note in run.events("note")}
+        assert notes["failed"].startswith("kv_transfer")
+        processes, _ = run.footprint()
+        assert any(f"pid {process.pid}," in notes["decode-0"] for process in processes)
+        *_, url, _, body = shlex.split(notes["try"])
+        assert httpx.post(url, json=json.loads(body), trust_env=False).json()["text"]
+        run.process.send_signal(signal.SIGINT)
+        assert run.process.wait(30) == 1
+    assert alive(processes) == []
+    assert run.result["error"] is None
+    assert run.checks == {"kv_transfer": False, "nothing_left": True}
+
+
+def test_keep_holds_the_survivors_of_a_death(tmp_path):
+    crash = "--decode-arg=--sim-fault crash-on=3"
+    with Running(tmp_path, "run", "pd_smoke", "--engine=sim", "--keep", crash) as run:
+        run.wait_for_step("holding the fleet")
+        notes = {note["topic"]: note["text"] for note in run.events("note")}
+        assert ("ended" in notes["decode-0"], "pid" in notes["prefill-0"]) == (True, True)
 
 
 def test_a_full_disk_does_not_hide_a_death(tmp_path):

@@ -20,9 +20,9 @@ from splitrig.pdserver import Client, Generation
 from splitrig.pdserver._engines.sim.model import write_model
 
 
-def passing_record(name, folder):
+def passing_record(name, folder, **flags):
     events = []
-    result = run_flow(name, folder, events.append, **SIM)
+    result = run_flow(name, folder, events.append, **SIM, **flags)
     assert (result["verdict"], result["simulated"]) == ("pass", True), result
     evidence = {event["key"]: event["value"] for event in events if event["event"] == "seen"}
     return SimpleNamespace(flow=find_flow(name), evidence=evidence, result=result)
@@ -141,14 +141,29 @@ def test_each_check_of_elastic_pd_fails_on_its_fault(elastic, spoil, checks):
     assert list(spoilt(elastic, spoil)) == checks
 
 
-def test_pd_faults_fails_when_an_engine_comes_back_with_other_weights(tmp_path, monkeypatch):
+@pytest.mark.parametrize("decode", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_pd_faults_fails_when_an_engine_comes_back_with_other_weights(
+    tmp_path, monkeypatch, decode
+):
     monkeypatch.setattr(pd_faults, "FAULTS", pd_faults.FAULTS[:1])
     other = write_model(tmp_path / "other", seed=1) / "model.safetensors"
     model = write_model(tmp_path / "model")
     plant = decode_restarts_on(other, model)
-    result = run_flow("pd_faults", tmp_path, plant, **SIM, model=str(model))
+    result = run_flow("pd_faults", tmp_path, plant, **SIM, model=str(model), decode=decode)
     assert (result["verdict"], result["error"]) == ("fail", None)
-    assert list(failures(result)) == ["answers_right", "same_after_repair"]
+    spare = {"answers_right"} if decode > 1 else set()  # it may have given every answer
+    assert {*failures(result), *spare} == {"answers_right", "same_after_repair"}
+
+
+@pytest.mark.slow
+def test_in_a_larger_fleet_the_other_engines_must_take_over(tmp_path):
+    record = passing_record("pd_faults", tmp_path, prefill=2, decode=2)
+
+    def lose_one(seen):
+        late = (r for r in requests(seen) if r["began"] > fault(seen, 0)["noticed"])
+        next(late).update(error="503")
+
+    assert "did not take over after kill decode-0" in spoilt(record, lose_one)["recovered"]
 
 
 def test_elastic_pd_fails_on_a_joiner_that_never_serves(tmp_path, monkeypatch):

@@ -172,10 +172,24 @@ def test_an_argument_with_its_value_in_one_string_is_split_as_a_flags_is():
     assert job["gpus"] == 3
 
 
-def test_pd_faults_keeps_no_spare_engine_that_would_answer_for_the_repaired_one():
-    save(A + "extends = 'cpu'\nfleet = { decode = 2 }")
-    dry = ("run", "pd_faults", "--profile=a", "--engine=sim", "--dry-run", "--json")
-    names = [process["name"] for process in splitrig(*dry).json["processes"]]
-    assert ("decode-0" in names, "decode-1" in names) == (True, False)
-    refused = splitrig(*dry, "--decode=2")
-    assert (refused.status, "runs 1 + 1 engines" in refused.stderr) == (2, True)
+def test_flags_reach_the_router_and_one_role_and_keep_their_secrets():
+    flags = ["--router-arg=--policy random", "--prefill-env=A=b=c", "--decode-env=HF_TOKEN=hu sh"]
+    done = splitrig("run", "pd_smoke", "--engine=sim", "--keep", *flags)
+    assert done.status == 0, done.stderr
+    router, prefill, decode = events_of("process")
+    assert router["argv"][-2:] == ["--policy", "random"]
+    assert (prefill["env"]["A"], "A" in decode["env"], decode["env"]["HF_TOKEN"]) == (
+        "b=c",
+        False,
+        "***",
+    )
+    assert events_of("start")[0]["options"]["decode_env"] == ["HF_TOKEN=***"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "said"), [("--decode-env=hush", "--decode-env NAME=VALUE"), ("--keep", "CI is set")]
+)
+def test_a_flag_that_cannot_be_followed_is_exit_2(monkeypatch, flag, said):
+    monkeypatch.setenv("CI", "true")
+    done = splitrig("run", "pd_smoke", "--engine=sim", flag)
+    assert (done.status, said in done.stderr, "hush" in done.stderr) == (2, True, False)

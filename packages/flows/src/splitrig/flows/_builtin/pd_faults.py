@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from splitrig.envhelpers import InputError
 from splitrig.flows import Finding, Job, Run, flow
 from splitrig.flows.checks import (
     Baseline,
@@ -22,6 +21,7 @@ from splitrig.pdserver.seams import engine_of
 
 FAULTS = (("kill", "decode-0"), ("kill", "prefill-0"), ("freeze", "decode-0"))
 _NOTICE_SECONDS = 60.0
+_SPARED = 4  # requests for the other engines of a role to answer
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Fault:
     noticed: float = math.inf
     repair_began: float = math.inf
     after: list[Generation] | None = None  # the baseline's prompts, once it is repaired
+    spared: bool = False  # its role has other engines, which must serve in the meantime
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,6 @@ class Faults:
 
 def _impatient(job: Job) -> dict[str, Any]:
     """SGLang's own limits are 300 s for a transfer and 1800 s for a request."""
-    if job.flags["prefill"] > 1 or job.flags["decode"] > 1:
-        raise InputError("pd_faults runs 1 + 1 engines, as a spare would hide a failed repair")
     limit = engine_of(job.asked).request_seconds
     transfer, health = math.ceil(limit * 2 / 3), math.ceil(limit / 5)
     env = {
@@ -58,8 +57,7 @@ def _impatient(job: Job) -> dict[str, Any]:
         *("--health-failure-threshold", "1", "--health-success-threshold", "1"),
         *("--cb-timeout-duration-secs", "2"),
     )
-    alone = {"prefill": 1, "decode": 1}
-    return {**alone, "prefill_env": env, "decode_env": env, "router_args": router_args}
+    return {"prefill_env": env, "decode_env": env, "router_args": router_args}
 
 
 @flow(fleet=_impatient, uses=[Reference], needs={"faults"}, minutes=20)
@@ -69,9 +67,10 @@ def pd_faults(run: Run) -> None:
     with run.fleet() as fleet, steady_traffic(run, fleet, 2 * limit) as traffic:
         try:
             for verb, name in FAULTS:
-                faults.append(Fault(f"{verb} {name}"))
+                spared = sum(engine.role == fleet[name].role for engine in fleet.engines) > 1
+                faults.append(Fault(f"{verb} {name}", spared=spared))
                 _break(run, fleet, traffic, faults[-1])
-                _repair(fleet, traffic, faults[-1])
+                _repair(run, fleet, traffic, faults[-1])
         finally:
             run.see(Faults(faults, limit))
     traffic.score()
@@ -89,13 +88,13 @@ def _break(run: Run, fleet: Fleet, traffic: Traffic, fault: Fault) -> None:
     traffic.until(
         lambda sent: (
             all(r.seconds is not None for r in sent.requests if r.began <= fault.noticed)
-            and any(r.began > fault.noticed for r in sent.ended)
+            and sum(r.began > fault.noticed for r in sent.ended) >= (_SPARED if fault.spared else 1)
         ),
         "the requests under way to end",
     )
 
 
-def _repair(fleet: Fleet, traffic: Traffic, fault: Fault) -> None:
+def _repair(run: Run, fleet: Fleet, traffic: Traffic, fault: Fault) -> None:
     verb, name = fault.fault.split()
     traffic.begin(f"{'restart' if verb == 'kill' else 'thaw'} {name}")
     fault.repair_began = traffic.now()
@@ -104,7 +103,10 @@ def _repair(fleet: Fleet, traffic: Traffic, fault: Fault) -> None:
         lambda sent: any(request.began > fault.repair_began for request in sent.answered),
         f"an answer after the repair of {name}",
     )
-    fault.after = traffic.ask_baseline()
+    if fault.spared:  # their answers say nothing of this engine
+        what = f"the router to take {name} back"
+        run.watch.until(lambda: fleet.listed().get(name), _NOTICE_SECONDS, what)
+    fault.after = traffic.ask_baseline(("prefill-0", "decode-0") if fault.spared else None)
 
 
 def _caught(request: Request, fault: Fault) -> bool:
@@ -145,19 +147,25 @@ def no_hang(before: Baseline, sent: Sent, seen: Faults) -> Finding:
 
 @pd_faults.check
 def recovered(sent: Sent, seen: Faults) -> Finding:
-    """Each fault broke requests, and each repair brought answers back."""
+    """Each fault broke requests, or others of its role served on; each repair brought answers."""
     times, lines = {}, []
     for fault in (fault for fault in seen.faults if fault.after is not None):
         name = fault.fault
         failures = [r.end for r in sent.ended if r.error is not None and _caught(r, fault)]
         answers = [r.end for r in sent.answered if r.began > fault.repair_began]
-        if not failures:
+        meanwhile = [
+            r for r in sent.ended if fault.noticed < r.began and r.end < fault.repair_began
+        ]
+        if fault.spared and (lost := [r.error for r in meanwhile if r.error is not None]):
+            why = f"{len(lost)} of {len(meanwhile)} requests failed, the first with {lost[0]}"
+            return Finding(False, f"the other engines did not take over after {name}: {why}")
+        if not (failures or fault.spared):
             return Finding(False, f"{name} broke no request, so it tested nothing")
         if not answers:
             return Finding(False, f"no request was answered after the repair of {name}")
         times[name] = spent = {
             "router_noticed": round(fault.noticed - fault.began, 3),
-            "first_error": round(min(failures) - fault.began, 3),
+            "first_error": round(min(failures) - fault.began, 3) if failures else None,
             "recovered": round(min(answers) - fault.repair_began, 3),
         }
         lines.append(

@@ -108,9 +108,9 @@ class Traffic:
         """Wait until there is a request of this phase for each lane."""
         self.until(lambda sent: self._of_phase(sent.requests) >= _LANES, "new requests")
 
-    def ask_baseline(self) -> list[Generation]:
+    def ask_baseline(self, via: tuple[str, str] | None = None) -> list[Generation]:
         """The baseline's prompts again, one at a time; a request that fails is sent again."""
-        return [self._ask(answer.input_ids) for answer in self._baseline]
+        return [self._ask(answer.input_ids, via) for answer in self._baseline]
 
     def score(self) -> None:
         """Record a ``Review`` of the answers. Call it once the fleet has gone, to save memory."""
@@ -122,8 +122,8 @@ class Traffic:
     def _of_phase(self, requests: Sequence[Request]) -> int:
         return sum(request.phase == self._phase for request in requests)
 
-    def _ask(self, prompt: str | Sequence[int]) -> Generation:
-        ask = partial(self._fleet.generate, prompt, max_new_tokens=TOKENS)
+    def _ask(self, prompt: str | Sequence[int], via: tuple[str, str] | None = None) -> Generation:
+        ask = partial(self._fleet.generate, prompt, max_new_tokens=TOKENS, via=via)
         return self._run.watch.until(ask, _PATIENCE_SECONDS, "an answer")
 
     def _lane(self) -> None:

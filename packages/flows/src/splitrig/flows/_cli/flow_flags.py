@@ -50,7 +50,7 @@ def _hide(parameter: inspect.Parameter) -> inspect.Parameter:
 def flags_for(args: Sequence[str]) -> tuple[Flags, Flags, str]:
     """The flags of the flow that ``args`` name, those of the built-in flows, and its help."""
     from splitrig.flows._core.discovery import built_in_flows, find_flow, list_flows
-    from splitrig.flows._core.flags import COMMON, FLEET
+    from splitrig.flows._core.flags import COMMON, FLEET, HANDLING
 
     others = {name: found for flow in built_in_flows() for name, found in flow.flags().items()}
     valued = {flag(name) for name, parameter in others.items() if parameter.default is not False}
@@ -63,7 +63,7 @@ def flags_for(args: Sequence[str]) -> tuple[Flags, Flags, str]:
             return flow.flags(), others, inspect.getdoc(flow.drive) or ""
     for word in words[:1] if words and not words[0].startswith("-") else ():
         find_flow(word)  # says that there is none, which tells more than its unknown flags would
-    return COMMON | FLEET, others, ""
+    return COMMON | FLEET | HANDLING, others, ""
 
 
 def _refuse_odd_types(flow: str, flags: Mapping[str, inspect.Parameter]) -> None:

@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
+from splitrig.envhelpers import InputError
+
 Flags = dict[str, inspect.Parameter]
 
 
@@ -19,6 +21,7 @@ class _Common:
         str | None,
         "cpu, gpu1, gpu, slime, slime-cpu or one of yours. Default: the largest that fits.",
     ] = None
+    name: Annotated[str | None, "A label for this configuration, in every view of the run."] = None
     runs_dir: Annotated[Path, "Gets a directory for each run."] = Path("runs")
     lease_timeout: Annotated[
         float, Option(min=0, help="Seconds to wait for GPUs that others hold.")
@@ -48,6 +51,9 @@ class _Fleet(_Engine):
     decode: Annotated[int, "How many decode engines."] = 1
     prefill_arg: Annotated[list[str] | None, "Passed to each prefill engine; repeatable."] = None
     decode_arg: Annotated[list[str] | None, "Passed to each decode engine; repeatable."] = None
+    router_arg: Annotated[list[str] | None, "Passed to the router; repeatable."] = None
+    prefill_env: Annotated[list[str] | None, "NAME=VALUE for prefill engines; repeatable."] = None
+    decode_env: Annotated[list[str] | None, "NAME=VALUE for decode engines; repeatable."] = None
     transfer: Annotated[
         Literal["auto", "mooncake", "nixl"],
         "What moves the KV cache. auto: Mooncake where it loads, else NIXL.",
@@ -59,6 +65,13 @@ class _Fleet(_Engine):
     ray_address: Annotated[str | None, "Run the engines on this Ray cluster, as HOST:PORT."] = None
     spread: Annotated[
         bool, Option("--spread", help="Put prefill and decode on different nodes of the cluster.")
+    ] = False
+
+
+@dataclasses.dataclass
+class _Handling:
+    keep: Annotated[
+        bool, Option("--keep", help="After a failure, hold the fleet until Ctrl-C.")
     ] = False
 
 
@@ -75,15 +88,27 @@ def flags_of(source: Callable[..., object]) -> Flags:
 
 
 COMMON, ENGINE, FLEET = flags_of(_Common), flags_of(_Engine), flags_of(_Fleet)
-RESERVED = {*COMMON, *FLEET, "flow", "dry_run", "json", "as_json", "help", "print_extras", "job"}
+HANDLING = flags_of(_Handling)  # what is done with a fleet, whatever its shape
+RESERVED = {*COMMON, *FLEET, *HANDLING, "flow", "job"}
+RESERVED |= {"dry_run", "json", "as_json", "help", "print_extras"}
 
 
 def fleet_fields(named: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a ``FleetSpec`` that these flags set."""
     fields = {name: named[name] for name in FLEET if name in named}
-    for name in fields.keys() & {"prefill_arg", "decode_arg"}:
+    for name in fields.keys() & {"prefill_arg", "decode_arg", "router_arg"}:
         fields[f"{name}s"] = fields.pop(name) or []
+    for name in fields.keys() & {"prefill_env", "decode_env"}:
+        fields[name] = variables(name, fields[name])
     return fields
+
+
+def variables(name: str, given: Sequence[str] | None) -> dict[str, str]:
+    """Those of the flag ``name``. A wrong one is not shown, as it may be a secret."""
+    pairs = [item.partition("=") for item in given or ()]
+    if not all(key.isidentifier() and equals for key, equals, _ in pairs):
+        raise InputError(f"write {flag(name)} NAME=VALUE, and repeat it for each variable")
+    return {key: value for key, _, value in pairs}
 
 
 def flag(name: str) -> str:

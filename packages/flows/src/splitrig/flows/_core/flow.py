@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from splitrig.envhelpers import InputError
 from splitrig.flows._core.evidence import Check, wanted_by
-from splitrig.flows._core.flags import COMMON, ENGINE, FLEET, RESERVED, Flags, flags_of
+from splitrig.flows._core.flags import COMMON, ENGINE, FLEET, HANDLING, RESERVED, Flags, flags_of
 from splitrig.flows._core.profiles import Profile, checked_fleet, layered
 from splitrig.pdserver.seams import Placement, spec_from
 
@@ -67,7 +67,7 @@ class Flow:
         return self.fleet is not None or "engine" in self.needs
 
     def flags(self) -> Flags:
-        shared = FLEET if self.fleet is not None else ENGINE if self.serves else {}
+        shared = FLEET | HANDLING if self.fleet is not None else ENGINE if self.serves else {}
         kinds = (kind for part in self.uses for kind in part._kinds())
         parts = {name: found for kind in kinds for name, found in flags_of(kind).items()}
         return COMMON | shared | parts | self.parameters

@@ -14,10 +14,11 @@ from splitrig.envhelpers import InputError, UnfitError, visible_devices
 from splitrig.flows._assets.models import TINY, locate_model, prepare_model
 from splitrig.flows._core import settle
 from splitrig.flows._core.evidence import encode, judge, untaken
-from splitrig.flows._core.flags import COMMON, passed_on
+from splitrig.flows._core.flags import COMMON, FLEET, passed_on, variables
 from splitrig.flows._core.flow import Flow
 from splitrig.flows._core.interrupts import Interrupts
 from splitrig.flows._core.job import Job
+from splitrig.flows._core.keep import hold_if_failed
 from splitrig.flows._core.profiles import read_project
 from splitrig.flows._core.run import Run
 from splitrig.flows._core.sampler import sampling_memory
@@ -187,7 +188,7 @@ def _perform(job: Job, record: Record, rig: Rig, interrupts: Interrupts) -> None
             if model and not model.exists() and (write := engine_of(job.spec).write_model):
                 write(model)
             placement = held.enter_context(_reserved(job, record, rig, model))
-        run = Run(job, record, rig, placement, model)
+        run, placement.keeps = Run(job, record, rig, placement, model), bool(job.named.get("keep"))
         try:
             with contextlib.ExitStack() as parts, interrupts.allowed():
                 parts.enter_context(placement.explaining())
@@ -206,6 +207,9 @@ def _perform(job: Job, record: Record, rig: Rig, interrupts: Interrupts) -> None
             event = _error_event(error)
             host = placement.host_of(event.get("process", ""))
             record.add(event | {"host": host} if host else event)
+        if placement.kept:
+            with contextlib.suppress(KeyboardInterrupt), interrupts.allowed():
+                hold_if_failed(run, placement.kept, flow._checks_for(job.named))
         run.step("cleaning up")
         hosts = placement.release()
         here = hosts.pop("")
@@ -244,9 +248,13 @@ def _simulated_parts(job: Job) -> list[str]:
 def _start_event(
     record: Record, flow: Flow, named: Named, job: Job | None, reason: str
 ) -> ev.Start:
-    given = {
-        key: passed_on(value) if key.endswith("_arg") else value for key, value in named.items()
-    }
+    given = dict(named)
+    for key, value in named.items():
+        if key.endswith("_arg"):
+            given[key] = passed_on(value)
+        elif key in FLEET and key.endswith("_env"):
+            hidden = masked(variables(key, value), found=record.secrets)
+            given[key] = [f"{variable}={text}" for variable, text in hidden.items()]
     dists = ("splitrig", "splitrig-flows")
     found = (dist for name in dists for dist in importlib.metadata.distributions(name=name))
     settings = None

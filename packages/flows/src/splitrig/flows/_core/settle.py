@@ -49,8 +49,7 @@ def candidates(flow: Flow, project: Project, named: Mapping[str, Any]) -> list[P
 def settle(jobs: list[Job]) -> tuple[Job, str]:
     """The job to run and why its profile was taken. A named profile never falls back."""
     first = jobs[0]
-    in_ci = first.environ.get("CI", "").lower() not in ("", "0", "false")
-    if len(jobs) > 1 and in_ci and visible_devices(first.environ):
+    if len(jobs) > 1 and _in_ci(first) and visible_devices(first.environ):
         raise InputError(
             "CI is set and this host has GPUs, so name the profile: "
             f"--profile {'|'.join(job.profile.name for job in jobs)}. A runner that lost a GPU "
@@ -66,6 +65,10 @@ def settle(jobs: list[Job]) -> tuple[Job, str]:
             # Why not the next larger one, less the advice that follows the fact.
             return job, passed_over[-1].partition(": ")[0] if passed_over else "the largest"
     raise UnfitError(f"this host cannot run {first._flow.name}: {'; '.join(passed_over)}")
+
+
+def _in_ci(job: Job) -> bool:
+    return job.environ.get("CI", "").lower() not in ("", "0", "false")
 
 
 def lacks(job: Job) -> list[str]:
@@ -106,6 +109,10 @@ def _too_small_unasked(job: Job, devices: Sequence[Device]) -> list[str]:
 
 
 def validate(job: Job) -> None:
+    if job.named.get("keep") and _in_ci(job):
+        raise InputError(
+            "CI is set, and nobody would end the fleet that --keep holds; leave it out"
+        )
     if job._engines and not job.spec.model:
         raise InputError(f"the profile {job.profile.name} names no model; add one, or give --model")
     for part in job._parts:

@@ -44,7 +44,8 @@ class Fleet:
         self._members: dict[str, Member] = {}
         self._numbers = {role: itertools.count(role_count(spec, role)) for role in ROLES}
         self._changing = threading.RLock()
-        self._halts: Callable[[], bool] = lambda: True  # whether a death stops the others
+        # Whether a death stops the others.
+        self._halts: Callable[[], bool] = lambda: not planned.placement.keeps
 
     @property
     def url(self) -> str:
@@ -183,6 +184,9 @@ class Fleet:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         """Ready within the block, and gone after it. A death is raised on the way out."""
+        placement = self._placement
+        if placement.kept:
+            placement.kept._close()
         try:
             self._admit([self._launch(plan) for plan in self._planned.processes])
             with self._watch._answering(self._halt):
@@ -194,10 +198,18 @@ class Fleet:
                     raise
             self.check()
         finally:
-            self._end(self.members)
-            for member in self.engines:
-                if member._plan not in self._planned.engines:  # those may start again
-                    self._placement.give_back(member._plan)
+            if placement.keeps:
+                placement.kept = self
+                for member in self.members:
+                    self._watch.excuse(member._process)
+            else:
+                self._close()
+
+    def _close(self) -> None:
+        self._end(self.members)
+        for member in self.engines:
+            if member._plan not in self._planned.engines:  # those may start again
+                self._placement.give_back(member._plan)
 
     def _halt(self) -> None:
         """Answer a death by stopping the rest, which ends every call to them."""

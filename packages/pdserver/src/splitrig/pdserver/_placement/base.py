@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import psutil
 
@@ -26,6 +26,9 @@ from splitrig.pdserver._engines.sglang.preload import Templates
 from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan, child_env
 from splitrig.pdserver._fleet.spec import FleetSpec, Role, cards_for
 from splitrig.pdserver._fleet.watch import Listener, Watch
+
+if TYPE_CHECKING:
+    from splitrig.pdserver._fleet.fleet import Fleet
 
 T = TypeVar("T")
 Counters = dict[str, int | None]  # bytes by port; None where a counter cannot be read
@@ -75,6 +78,8 @@ class Placement(ABC):
     )
     extras: ClassVar[tuple[str, ...]] = ()  # of splitrig, which it needs installed
     host: Host  # this one; only if the order has a spec
+    keeps = False  # whether a fleet outlasts its block, until the next starts or all is released
+    kept: "Fleet | None" = None
 
     def __init__(self, order: Order) -> None:
         self._order, self.watch = order, Watch(order.listener)

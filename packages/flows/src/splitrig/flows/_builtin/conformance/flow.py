@@ -151,6 +151,7 @@ def pd_conformance(run: Run) -> None:
     """
     # Here, or every other flow would wait for aiohttp to be imported.
     from splitrig.flows._builtin.conformance import explain
+    from splitrig.flows._builtin.conformance.stage import Stage
     from splitrig.flows._builtin.conformance.suite import Suite
 
     asked = run.use(Conformance)
@@ -175,6 +176,9 @@ def pd_conformance(run: Run) -> None:
             explain.compare(suite, asked.against)
         if suite.wrong:
             explain.explain(suite, 0 if asked.saved else asked.shrink)
+            if run.placement.keeps:  # the last fleet is the one that is kept
+                with Stage(run, suite.wrong[0].configuration) as stage:
+                    stage.fleet()
     finally:
         run.see(results)
 

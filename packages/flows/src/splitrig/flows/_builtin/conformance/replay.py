@@ -12,6 +12,7 @@ from splitrig.envhelpers import InputError
 from splitrig.flows._builtin.conformance.census import QUEUES
 from splitrig.flows._builtin.conformance.configurations import CONFIGURATIONS
 from splitrig.flows._builtin.conformance.steps import Step, sends_in, tags_of
+from splitrig.pdserver.seams import masked
 
 FORMAT = 1
 MOST_BYTES = 16 * 2**20
@@ -25,6 +26,9 @@ _CARRIED = (
     "launch",
     "prefill_arg",
     "decode_arg",
+    "router_arg",
+    "prefill_env",
+    "decode_env",
 )
 
 
@@ -43,7 +47,7 @@ def write_replay(path: Path, replay: Replay, named: Mapping[str, Any]) -> str:
     for name in filter(named.get, _CARRIED):
         values = named[name] if isinstance(named[name], list | tuple) else [named[name]]
         words += [f"--{name.replace('_', '-')}={value}" for value in values]
-    return shlex.join(words)
+    return shlex.join(masked(words))
 
 
 def read_replay(path: Path) -> Replay:
