@@ -101,9 +101,22 @@ def test_shrinking_keeps_only_what_the_failure_needs():
     assert shrink(steps, fails, lambda: True) == steps
 
 
-def judged(*outcomes, strict=False, complete=True):
+def judged(*outcomes, strict=False, complete=True, attached=False):
     own = [Outcome("stops", "overlap", "two engines", requests=2, **fields) for fields in outcomes]
-    return scenario_check("stops")(Results(["stops"], strict, own, complete=complete))
+    return scenario_check("stops")(
+        Results(["stops"], strict, own, complete=complete, attached=attached)
+    )
+
+
+def test_on_an_attached_fleet_what_is_out_of_reach_is_listed_and_a_fault_still_fails():
+    met, unmet = {"met": {"prefix hit": 1}}, {"met": {"resumption": 0}}
+    for outcome in (unmet, {"unplayable": "it needs a resumption"}):
+        alone = judged(outcome, attached=True)
+        assert (alone.ran, "resumption" in alone.summary) == (False, True)
+        beside = judged(met, outcome, attached=True)
+        assert (beside.ok, "resumption" in beside.summary) == (True, True)
+    wrong = judged(unmet | {"failures": [Failure("stop", "it goes on", "", 1)]}, attached=True)
+    assert (wrong.ran, wrong.ok) == (True, False)
 
 
 def test_a_scenario_passes_only_when_it_met_its_triggers_and_nothing_new_went_wrong():

@@ -1,7 +1,7 @@
 from ._fleet.client import Client, Generation, RequestError
 from ._fleet.fleet import Fleet
 from ._fleet.member import Member
-from ._fleet.rig import Rig, start_fleet
+from ._fleet.rig import Rig, attach_fleet, start_fleet
 from ._fleet.spec import FleetSpec
 from ._fleet.watch import FleetError, MemberDied
 
@@ -15,5 +15,6 @@ __all__ = [
     "MemberDied",
     "RequestError",
     "Rig",
+    "attach_fleet",
     "start_fleet",
 ]

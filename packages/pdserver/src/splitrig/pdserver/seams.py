@@ -5,6 +5,7 @@ from splitrig.pdserver._engines.sglang.elastic_ep import ElasticEp, Scaling
 from splitrig.pdserver._engines.sglang.install import find_install
 from splitrig.pdserver._engines.sglang.toolkit import cuda_tools
 from splitrig.pdserver._fleet.compiles import compiling
+from splitrig.pdserver._fleet.found import find_fleet, unmet_by
 from splitrig.pdserver._fleet.logs import log_tail
 from splitrig.pdserver._fleet.plan import FleetPlan, Plugin, ProcessPlan, is_loopback
 from splitrig.pdserver._fleet.secrets import masked, scrubbed
@@ -26,6 +27,7 @@ __all__ = [
     "compiling",
     "cuda_tools",
     "engine_of",
+    "find_fleet",
     "find_install",
     "gpu_roles",
     "in_background",
@@ -36,5 +38,6 @@ __all__ = [
     "scrubbed",
     "sharing_problems",
     "spec_from",
+    "unmet_by",
     "when_given_up",
 ]

@@ -1,9 +1,12 @@
 """The reference as a part of a flow."""
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from splitrig.envhelpers import UnfitError
+from splitrig.flows._checks.identity import require_same_model
 from splitrig.flows._checks.model import Model, OfEngine, Served
 from splitrig.flows._checks.oracle import Review, review
 from splitrig.flows._checks.replies import Exchange
@@ -22,6 +25,19 @@ class Reference(Part):
 
     model: Model
 
+    def extras(self) -> list[str]:
+        """Beside engines of our own, it has what they have."""
+        job = self.job
+        own = job.attached and not (job.spec.engine_python or engine_of(job.spec).logits)
+        return ["engine"] if own else []
+
+    def require(self) -> None:
+        if self.extras() and not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+            raise UnfitError(
+                "the reference needs torch and transformers: install splitrig[engine], or name "
+                "an interpreter that has them with --engine-python"
+            )
+
     def plan(self, run: Run) -> list[ProcessPlan]:
         if engine_of(run.spec).logits:
             return []
@@ -37,6 +53,10 @@ class Reference(Part):
         self.model = (
             OfEngine(run.model, own) if own else Served(run.model, _address(run), run.watch)
         )
+        if run.job.attached:
+            run.step("comparing the fleet's model with ours")
+            with run.fleet(run.plan) as fleet:
+                require_same_model(run, fleet, self.model)
         yield
 
     def review(

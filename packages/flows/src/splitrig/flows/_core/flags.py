@@ -73,6 +73,13 @@ class _Handling:
     keep: Annotated[
         bool, Option("--keep", help="After a failure, hold the fleet until Ctrl-C.")
     ] = False
+    attach: Annotated[str | None, "Test the fleet behind this router's URL, and start none."] = None
+    attach_engine: Annotated[
+        list[str] | None, "An engine's URL, if the router lists none that works here; repeatable."
+    ] = None
+    allow: Annotated[
+        list[str] | None, "What may be done to that fleet: admin, weights; repeatable."
+    ] = None
 
 
 def flags_of(source: Callable[..., object]) -> Flags:

@@ -30,6 +30,12 @@ class Job:
     environ: Mapping[str, str]
     work: Path = Path("work")  # the run's folder for large files, which does not exist yet
     dry: bool = False
+    _found: FleetSpec | None = None
+
+    @property
+    def attached(self) -> bool:
+        """Whether its fleet runs already, and so has the shape that somebody else gave it."""
+        return self._found is not None
 
     @cached_property
     def flags(self) -> Mapping[str, Any]:
@@ -44,6 +50,11 @@ class Job:
     @cached_property
     def spec(self) -> FleetSpec:
         """The fleet to run. Its model is still a name, if it was given as one."""
+        return self._spec_with(*self._wishes)
+
+    @cached_property
+    def _wishes(self) -> list[dict[str, Any]]:
+        """The fields of a fleet that each part asks for, and then the flow."""
         own = self._flow.fleet or {}
         if callable(own):
             known = {**self.flags, "job": self}
@@ -56,9 +67,11 @@ class Job:
             except Exception as error:
                 raise InputError(f"the fleet function raised {error!r}") from error
         layers = (*(part.fleet() for part in self._parts), own)
-        return self._spec_with(*(checked_fleet(layer, "fleet") for layer in layers))
+        return [checked_fleet(layer, "fleet") for layer in layers]
 
     def _spec_with(self, *layers: Mapping[str, Any]) -> FleetSpec:
+        if self._found:
+            return dataclasses.replace(self._found, **fleet_fields(self.named))
         below = {"model": self.profile.model or "", **self.profile.fleet}
         spec = spec_from(layered(below, *layers, fleet_fields(self.named)))
         if engine_of(spec).write_model and "model" not in self.named:

@@ -66,7 +66,7 @@ class Run:
     def fleet(self, plan: FleetPlan | None = None) -> Iterator[Fleet]:
         """The flow's fleet: ready within the block, and gone after it."""
         if plan is None:
-            self.step("starting the fleet")
+            self.step("attaching to the fleet" if self.job.attached else "starting the fleet")
         plan = plan or self.plan
         with self._rig.fleet(plan) as fleet, tracing_kv(fleet, plan, self._expect, self.see):
             yield fleet

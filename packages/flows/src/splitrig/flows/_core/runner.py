@@ -12,7 +12,7 @@ from typing import Any
 
 from splitrig.envhelpers import InputError, UnfitError, visible_devices
 from splitrig.flows._assets.models import TINY, locate_model, prepare_model
-from splitrig.flows._core import settle
+from splitrig.flows._core import attach, settle
 from splitrig.flows._core.evidence import encode, judge, untaken
 from splitrig.flows._core.flags import COMMON, FLEET, passed_on, variables
 from splitrig.flows._core.flow import Flow
@@ -35,6 +35,8 @@ Named = Mapping[str, Any]  # the flags that were given
 
 def jobs_for(flow: Flow, named: Named, environ: Mapping[str, str], **more: Any) -> list[Job]:
     profiles = settle.candidates(flow, read_project(), named)
+    if named.keys() & attach.FLAGS:
+        return [attach.job_for(flow, named, environ, **more)]
     return [Job(flow, profile, named, environ, **more) for profile in profiles]
 
 
@@ -53,7 +55,7 @@ def dry_run(flow: Flow, named: Named, environ: Mapping[str, str]) -> dict[str, A
         model = _model(job)
         with _reserved(job, record, rig, model) as placement:
             run = Run(job, record, rig, placement, model)
-            plans = run.plan.processes if flow.fleet is not None else []
+            plans = [] if flow.fleet is None or job.attached else run.plan.processes
             plans += [plan for part in job._parts for plan in part.plan(run)]
     hosts = {plan.name: {"host": host} for plan in plans if (host := placement.host_of(plan.name))}
     return {
@@ -153,6 +155,8 @@ def _model(job: Job, progress: Callable[[str], None] | None = None) -> Path | No
     if job.spec.model == job.work / "model":
         return job.work / "model"
     name = str(job.spec.model)
+    if job.attached and not job._parts:  # nothing here will load it
+        return Path(name)
     for part in job._parts:
         name = part._model(name, progress)
     return prepare_model(name, progress) if progress else locate_model(name)
@@ -185,7 +189,7 @@ def _perform(job: Job, record: Record, rig: Rig, interrupts: Interrupts) -> None
         with interrupts.allowed():
             record.add(ev.Step("preparing"))
             model = prepare(job, lambda text: record.add(ev.Progress(text)))
-            if model and not model.exists() and (write := engine_of(job.spec).write_model):
+            if model == job.work / "model" and (write := engine_of(job.spec).write_model):
                 write(model)
             placement = held.enter_context(_reserved(job, record, rig, model))
         run, placement.keeps = Run(job, record, rig, placement, model), bool(job.named.get("keep"))

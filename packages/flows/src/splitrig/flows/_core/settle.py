@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from splitrig.envhelpers import Device, InputError, UnfitError, split_devices, visible_devices
+from splitrig.flows._core import attach
 from splitrig.flows._core.flags import flag
 from splitrig.flows._core.flow import Flow
 from splitrig.flows._core.job import Job
@@ -59,11 +60,15 @@ def settle(jobs: list[Job]) -> tuple[Job, str]:
     for job in jobs:
         if missing := lacks(job):
             passed_over.append(f"{job.profile.name} {' and '.join(missing)}")
+        elif job.attached:
+            return job, "the fleet runs already"
         elif "profile" in job.named:
             return job, "as named"
         else:
             # Why not the next larger one, less the advice that follows the fact.
             return job, passed_over[-1].partition(": ")[0] if passed_over else "the largest"
+    if first.attached:
+        raise UnfitError(f"{first._flow.name} cannot run on this fleet: it {' and '.join(missing)}")
     raise UnfitError(f"this host cannot run {first._flow.name}: {'; '.join(passed_over)}")
 
 
@@ -75,8 +80,11 @@ def lacks(job: Job) -> list[str]:
     """What this host's hardware lacks for the job. A broken driver raises ``UnfitError``."""
     missing = [line for part in job._parts for line in part.lacks()]
     placement = placement_of(job._engines)
-    for need in sorted(job._flow.needs - placement.capabilities):
-        missing.append(f"does not offer {need!r} where it puts the engines")
+    if job.attached:
+        missing += attach.lacks(job)
+    else:
+        for need in sorted(job._flow.needs - placement.capabilities):
+            missing.append(f"does not offer {need!r} where it puts the engines")
     missing += sharing_problems(job._engines, job._gpus)
     roles = placement.own_gpus(job._cards)
     devices = visible_devices(job.environ) if roles else []
@@ -88,7 +96,7 @@ def lacks(job: Job) -> list[str]:
     unasked = not roles and job.profile.device != "cpu" and "profile" not in job.named
     if unasked and not visible_devices(job.environ):
         missing.append("must be named on a host without GPUs")
-    if job._engines and not job.dry:
+    if job._engines and not (job.dry or job.attached):
         missing += engine_of(job.spec).lacks(job.spec, devices, _memory(), job.environ)
     if "shared" in job._cards and "profile" not in job.named:
         missing += _too_small_unasked(job, devices)
@@ -115,6 +123,8 @@ def validate(job: Job) -> None:
         )
     if job._engines and not job.spec.model:
         raise InputError(f"the profile {job.profile.name} names no model; add one, or give --model")
+    if job.attached:
+        attach.validate(job)
     for part in job._parts:
         part.validate()
 
@@ -130,6 +140,6 @@ def require(job: Job, rig: Rig) -> None:
 def extras(job: Job) -> list[str]:
     """The extras of splitrig that the job needs installed."""
     found = [extra for part in job._parts for extra in part.extras()]
-    if spec := job._engines:
+    if (spec := job._engines) and not job.attached:
         found += [*engine_of(spec).extras(spec, job.environ), *placement_of(spec).extras]
     return sorted(set(found))

@@ -34,9 +34,9 @@ class Generation:
 
 
 @functools.cache
-def _no_certificates() -> ssl.SSLContext:
-    # Fleets speak plain HTTP, and loading the system's certificates costs 20 ms a client.
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+def _certificates(wanted: bool) -> ssl.SSLContext:
+    # Our own fleets speak plain HTTP, and loading the system's certificates costs 20 ms.
+    return ssl.create_default_context() if wanted else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def _hang_up(connection: socket.socket) -> None:
@@ -47,8 +47,13 @@ def _hang_up(connection: socket.socket) -> None:
 class Client:
     """Talks to one server, never through a proxy. It holds no connection, so needs no closing."""
 
-    def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/")
+    def __init__(self, url: str, *, token: str | None = None) -> None:
+        self.url, self._token = url.rstrip("/"), token
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """What each of its requests carries, for those that are sent in another way."""
+        return {"Authorization": f"Bearer {self._token}"} if self._token else {}
 
     def request(
         self, method: str, path: str, body: object = None, *, timeout: float = REQUEST_SECONDS
@@ -57,11 +62,12 @@ class Client:
         call = f"{method} {self.url}{path}"
 
         def trace(event: str, info: Mapping[str, Any]) -> None:
-            if event == "connection.connect_tcp.complete":
+            if event in ("connection.connect_tcp.complete", "connection.start_tls.complete"):
                 connection = info["return_value"].get_extra_info("socket")
                 exits.enter_context(when_given_up(lambda: _hang_up(connection)))
 
-        http = httpx.Client(trust_env=False, verify=_no_certificates(), timeout=timeout)
+        trusted = _certificates(self.url.startswith("https:"))
+        http = httpx.Client(trust_env=False, verify=trusted, timeout=timeout, headers=self.headers)
         try:
             with http, contextlib.ExitStack() as exits:
                 url = self.url + path

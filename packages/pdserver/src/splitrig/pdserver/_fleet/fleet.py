@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
-from splitrig.envhelpers import InputError, split_host_port
+from splitrig.envhelpers import InputError
 from splitrig.pdserver._engines.base import engine_of
 from splitrig.pdserver._fleet.client import REQUEST_SECONDS, Generation, RequestError
 from splitrig.pdserver._fleet.compiles import reporting_compiles
@@ -96,7 +97,7 @@ class Fleet:
             if tuple(member.role for member in asked) != ROLES:
                 raise InputError(f"via is {via}; name a prefill engine, then a decode engine")
             room = {
-                "bootstrap_host": split_host_port(asked[0].url.removeprefix("http://"))[0],
+                "bootstrap_host": urlsplit(asked[0].url).hostname,
                 "bootstrap_port": asked[0].bootstrap_port,
                 "bootstrap_room": secrets.randbits(63),
             }

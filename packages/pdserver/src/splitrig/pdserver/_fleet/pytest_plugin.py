@@ -6,6 +6,7 @@ Every pytest run loads this module, so it imports little and leaves other tests 
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(f"--pd-{name.replace('_', '-')}", help=text)
     group.addoption(
         "--pd-spread", action="store_true", help="prefill and decode on different nodes of it"
+    )
+    group.addoption("--pd-attach", metavar="URL", help="test the fleet behind this router instead")
+    group.addoption(
+        "--pd-attach-engine",
+        metavar="URL",
+        action="append",
+        default=[],
+        help="one of its engines, if the router lists none that can be reached; repeatable",
     )
 
 
@@ -84,11 +93,27 @@ def _spec(request: pytest.FixtureRequest) -> FleetSpec:
             raise InputError("write @pytest.mark.pd_fleet(model=..., decode=2), with keywords")
         fields |= marker.kwargs
     spec = spec_from({"model": "simulated", **fields})
-    engine = engine_of(spec)
-    if "model" not in fields and engine.write_model is None:
+    if request.config.getoption("pd_attach") is not None:
+        for name in (name for name, value in given.items() if value):
+            raise InputError(
+                f"--pd-{name.replace('_', '-')} shapes a fleet; leave it out to attach"
+            )
+        spec = _attached(request.config, fields)
+    elif "model" not in fields and engine_of(spec).write_model is None:
         raise InputError("name a model: @pytest.mark.pd_fleet(model=...), or --pd-model=...")
-    if engine.simulated:
+    if engine_of(spec).simulated:
         request.node.user_properties.append(("pd_simulated", True))
+    return spec
+
+
+def _attached(config: pytest.Config, wanted: dict[str, Any]) -> FleetSpec:
+    from splitrig.envhelpers import UnfitError
+    from splitrig.pdserver._fleet.found import find_fleet, unmet_by
+
+    url, engines = config.getoption("pd_attach"), config.getoption("pd_attach_engine")
+    spec = find_fleet(url, engines, (), os.environ)
+    for lack in unmet_by(spec, wanted):
+        raise UnfitError(f"the attached fleet {lack}")
     return spec
 
 
@@ -109,5 +134,5 @@ def pytest_runtest_makereport(
                 report.sections.append(("what the test raised", report.longreprtext))
             report.outcome, report.longrepr = "failed", str(death)
             vars(report).pop("wasxfail", None)
-    if report.failed:
+    if report.failed and not item.config.getoption("pd_attach"):
         report.sections.append(("fleet logs", str(fleet["router"].log.parent)))

@@ -11,7 +11,9 @@ from typing import Any, Self
 from splitrig.envhelpers import Guardian, InputError, UnfitError
 from splitrig.pdserver._engines.base import Host, engine_of
 from splitrig.pdserver._engines.sglang.preload import Templates
+from splitrig.pdserver._fleet.attached import AttachedFleet
 from splitrig.pdserver._fleet.fleet import Fleet
+from splitrig.pdserver._fleet.found import FoundSpec, find_fleet
 from splitrig.pdserver._fleet.plan import FleetPlan, Plugin
 from splitrig.pdserver._fleet.spec import (
     ROLES,
@@ -71,7 +73,7 @@ class Rig:
                 spec = dataclasses.replace(spec, model=model_argument(spec))
                 held = self.reserve(spec, logs=logs, lease_timeout=lease_timeout, share=True)
                 spec = self.plan(spec, on=exits.enter_context(held))
-            fleet = Fleet(spec)
+            fleet = (AttachedFleet if isinstance(spec.spec, FoundSpec) else Fleet)(spec)
             with spec.placement.explaining(), fleet._running():
                 yield fleet
 
@@ -146,7 +148,7 @@ class Rig:
         kind, install = placement_of(spec), (spec.engine, spec.engine_python, spec.sglang_src)
         choices = (spec.device, spec.transfer, spec.require_rdma, spec.launch)
         key = (kind, install, choices, frozenset(self._environ.items()))  # all that it depends on
-        if key not in self._surveys:
+        if key not in self._surveys or isinstance(spec, FoundSpec):
             self._surveys[key] = kind.survey(spec, self._environ)
         return self._surveys[key]
 
@@ -157,7 +159,7 @@ def model_argument(spec: FleetSpec) -> str:
     if spec.model and path.exists():
         return str(path.absolute())
     meant_as_path = isinstance(spec.model, Path) or spec.model[:1] in ("", "/", ".", "~")
-    if meant_as_path and engine_of(spec).write_model is None:
+    if meant_as_path and not isinstance(spec, FoundSpec) and engine_of(spec).write_model is None:
         raise InputError(
             f"there is no model at {str(spec.model)!r}; give a directory or a Hub name"
         )
@@ -169,3 +171,15 @@ def start_fleet(spec: FleetSpec, *, logs: str | Path | None = None) -> Iterator[
     """One fleet under a rig of its own."""
     with Rig() as rig, rig.fleet(spec, logs=logs) as fleet:
         yield fleet
+
+
+def attach_fleet(
+    url: str, *, engines: Sequence[str] = ()
+) -> contextlib.AbstractContextManager[Fleet]:
+    """The fleet behind a router that runs already. It is left as it was found.
+
+    ``engines`` are their URLs, where the router lists none or none that can be reached from here.
+    """
+    return start_fleet(
+        find_fleet(url, [engines] if isinstance(engines, str) else engines, (), os.environ)
+    )

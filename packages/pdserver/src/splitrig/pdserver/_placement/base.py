@@ -23,6 +23,7 @@ from splitrig.envhelpers import (
 )
 from splitrig.pdserver._engines.base import Host
 from splitrig.pdserver._engines.sglang.preload import Templates
+from splitrig.pdserver._fleet.found import FoundSpec
 from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan, child_env
 from splitrig.pdserver._fleet.spec import FleetSpec, Role, cards_for
 from splitrig.pdserver._fleet.watch import Listener, Watch
@@ -108,6 +109,11 @@ class Placement(ABC):
     def reserved(cls, order: Order) -> contextlib.AbstractContextManager[Self]: ...
 
     @classmethod
+    def offers(cls, spec: FleetSpec | None) -> frozenset[str]:
+        """The capabilities that it has for this fleet."""
+        return cls.capabilities
+
+    @classmethod
     def own_gpus(cls, roles: Mapping[str, int]) -> dict[str, int]:
         """Those of a run's GPUs that this host must have."""
         return dict(roles)
@@ -140,6 +146,15 @@ class Placement(ABC):
     @abstractmethod
     def explaining(self) -> contextlib.AbstractContextManager[None]:
         """Give an error in the block the cause or the hints that only the placement knows."""
+
+    def _announce(self, found: Host) -> None:
+        """Tell the listener of this host, and of the choices that were made for it."""
+        assert self._order.spec
+        self.watch.emit("host", **found.describe(self._order.spec))
+        for topic, text in found.notes.items():
+            self.watch.emit("note", topic=topic, text=text)
+        for warning in found.warnings:
+            self.watch.emit("warning", text=warning)
 
     def link_counters(self, sender: str, receiver: str) -> Counters:
         """Of the ports by which KV reaches one engine from another; none within one host."""
@@ -253,5 +268,6 @@ def _memory(process: Process) -> int:
 
 def placement_of(spec: FleetSpec | None) -> type[Placement]:
     name = "ray.placement:OnRay" if spec and spec.ray_address else "local:Local"
+    name = "attached:Attached" if isinstance(spec, FoundSpec) else name
     kind: type[Placement] = pkgutil.resolve_name(f"{__package__}.{name}")
     return kind

@@ -77,12 +77,8 @@ class Local(Placement):
             placement = cls(order)
             exits.enter_context(placement.lease)
             placement._leases += early
-            if order.spec and (found := order.host):
-                placement.watch.emit("host", **found.describe(order.spec))
-                for topic, text in found.notes.items():
-                    placement.watch.emit("note", topic=topic, text=text)
-                for warning in found.warnings:
-                    placement.watch.emit("warning", text=warning)
+            if order.host:
+                placement._announce(order.host)
             yield placement
 
     @classmethod

@@ -11,6 +11,7 @@ from typing import Any
 from splitrig.flows._builtin.conformance import census
 from splitrig.pdserver import FleetSpec
 
+ATTACHED = "attached"  # names the configuration of a fleet that runs already
 RUNNING = 6  # requests at once
 ADMIN_KEY = secrets.token_hex(16)  # without one, SGLang 1.0 refuses pauses and updates
 ROUTER_ARGS = ("--disable-retries", "--disable-circuit-breaker")  # either would hide errors

@@ -49,12 +49,18 @@ class Census:
 
 
 class Engines:
+    # A hang is engines that answer and take no step. So a slow host or model is no hang.
+    still_seconds = 6.0
+
     def __init__(self, members: Sequence[Member], http: aiohttp.ClientSession) -> None:
         self._members, self._http = members, http
 
     async def tell(self, path: str, but: str = "", **body: object) -> None:
         """All of them, ``but`` those of one role."""
         await asyncio.gather(*(self._call(m, path, body) for m in self._members if m.role != but))
+
+    async def flush(self) -> None:
+        await self.tell("/flush_cache")
 
     async def try_flush(self) -> None:
         """Each may refuse."""
@@ -86,7 +92,8 @@ class Engines:
 
         async def ask() -> Any:
             method, url = "GET" if body is None else "POST", member.url + path
-            async with self._http.request(method, url, json=body, headers=_HEADERS) as reply:
+            headers = member.client.headers or _HEADERS
+            async with self._http.request(method, url, json=body, headers=headers) as reply:
                 if reply.status not in (200, fine):
                     raise Broken("refused", f"{call} gave {reply.status} {await reply.text():.300}")
                 return await (reply.json() if body is None else reply.read())
@@ -102,3 +109,22 @@ class Engines:
             raise Broken("refused", f"{call} failed: {error!r}") from None
         finally:
             task.cancel()
+
+
+class Unwatched(Engines):
+    """Engines without the census. Only replies show that they are at work."""
+
+    still_seconds = float(_ANSWER_SECONDS)
+
+    async def census(self) -> Census:
+        return Census()
+
+    async def flush(self) -> None:
+        await self.try_flush()  # nothing tells when they are idle
+
+
+class Unflushed(Unwatched):
+    """Those whose caches are not ours to empty."""
+
+    async def flush(self) -> None:
+        pass

@@ -20,7 +20,10 @@ def _staged(
     suite: Suite, wrong: Iterable[Wrong], tree: Path | None = None, unsplit: bool = False
 ) -> Iterator[tuple[Stage, Wrong]]:
     for configuration, own in itertools.groupby(wrong, lambda one: one.configuration):
-        with Stage(suite.run, configuration, tree=tree, unsplit=unsplit) as stage:
+        other = (
+            Stage(suite.run, configuration, tree=tree, unsplit=unsplit) if tree or unsplit else None
+        )
+        with other or suite.stage(configuration) as stage:
             yield from ((stage, one) for one in own)
 
 
@@ -55,6 +58,8 @@ def explain(suite: Suite, seconds: float) -> None:
         share, left = (deadline - time.monotonic()) / left, left - 1
         _shrink(suite, stage, one, time.monotonic() + share)
         _save(suite, name, one)
+    if suite.run.job.attached:
+        return
     suite.run.step("asking one unsplit engine")
     for stage, one in _staged(suite, chosen.values(), unsplit=True):
         one.outcome.failures[0].unsplit = _control(suite, stage, one)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import secrets
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from splitrig.envhelpers import InputError, visible_devices
 from splitrig.flows import Part, Run, flow
 from splitrig.flows._builtin.conformance import census
 from splitrig.flows._builtin.conformance.configurations import (
+    ATTACHED,
     CONFIGURATIONS,
     ROUTER_ARGS,
     Configuration,
@@ -51,8 +53,6 @@ class Conformance(Part):
     )
     replay: Annotated[Path | None, "Play one file from a run's replays folder."] = None
 
-    needs = frozenset({"admin", "weights", "engine"})
-
     def fleet(self) -> dict[str, Any]:
         env = engine_env(self.job.asked.device)
         return {
@@ -75,13 +75,18 @@ class Conformance(Part):
         return asked.spare_gpus + max([least, *(n for n in needs if n <= cards)]) - least
 
     def lacks(self) -> list[str]:
-        return (
-            [] if engine_of(self.job.spec).whole_api else ["needs real SGLang: leave out --engine"]
-        )
+        if not engine_of(self.job.spec).whole_api:
+            return [
+                "is simulated" if self.job.attached else "needs real SGLang: leave out --engine"
+            ]
+        return ["shapes its fleets on this host alone"] if self.job.spec.ray_address else []
 
     def validate(self) -> None:
         spec = self.job.spec
-        if (spec.prefill, spec.decode, spec.prefill_tp, spec.decode_tp) != (1, 1, 1, 1):
+        if self.job.attached:
+            for name in sorted(self.job.named.keys() & {"configuration", "thorough", "against"}):
+                raise InputError(f"--{name} needs fleets of splitrig's own; leave it out to attach")
+        elif (spec.prefill, spec.decode, spec.prefill_tp, spec.decode_tp) != (1, 1, 1, 1):
             raise InputError(
                 "pd_conformance shapes its own fleets; choose among them with --configuration"
             )
@@ -97,7 +102,7 @@ class Conformance(Part):
 
     @contextlib.contextmanager
     def started(self, run: Run) -> Iterator[None]:
-        if "model" not in self.job.named:
+        if not ("model" in self.job.named or self.job.attached):
             write_tiny(run.model)
         yield
 
@@ -122,6 +127,8 @@ class Conformance(Part):
         return [n for n in self.checks() if configuration.runs(n) or n == FUZZ or self.saved]
 
     def stages(self) -> list[Configuration]:
+        if self.job.attached or (self.saved and self.saved.configuration == ATTACHED):
+            return [CONFIGURATIONS["both_caches"]]  # it has every scenario
         named = (
             [self.saved.configuration]
             if self.saved
@@ -151,12 +158,17 @@ def pd_conformance(run: Run) -> None:
     """
     # Here, or every other flow would wait for aiohttp to be imported.
     from splitrig.flows._builtin.conformance import explain
-    from splitrig.flows._builtin.conformance.stage import Stage
     from splitrig.flows._builtin.conformance.suite import Suite
 
     asked = run.use(Conformance)
-    results, stages = Results(asked.checks(), asked.strict), asked.stages()
-    suite = Suite(run, results, asked.seed, deadly=bool(asked.thorough or asked.saved))
+    results, stages = (
+        Results(asked.checks(), asked.strict, attached=run.job.attached),
+        asked.stages(),
+    )
+    seed, deadly = asked.seed, bool(asked.thorough or asked.saved) and not run.job.attached
+    if run.job.attached and "seed" not in run.job.named:  # its caches may hold the last run's
+        run.note("seed", str(seed := secrets.randbits(31)))
+    suite = Suite(run, results, seed, deadly)
     if asked.saved:
         _refuse_unjudged(run, asked.saved)
     try:
@@ -177,7 +189,7 @@ def pd_conformance(run: Run) -> None:
         if suite.wrong:
             explain.explain(suite, 0 if asked.saved else asked.shrink)
             if run.placement.keeps:  # the last fleet is the one that is kept
-                with Stage(run, suite.wrong[0].configuration) as stage:
+                with suite.stage(suite.wrong[0].configuration) as stage:
                     stage.fleet()
     finally:
         run.see(results)

@@ -18,16 +18,13 @@ from splitrig.flows._builtin.conformance.engines import Broken, Census, Engines
 from splitrig.flows._builtin.conformance.flight import Flight
 from splitrig.flows._builtin.conformance.steps import GENERATE, Pause, Send, Step, Update, tags_of
 from splitrig.flows.checks import Fault, Version
-from splitrig.pdserver import Member
+from splitrig.pdserver import Client
 from splitrig.pdserver.seams import when_given_up
 
-# A hang is engines that answer and take no step. So a slow host or model is no hang.
-STILL_SECONDS = 6.0
 _STRANDED_SECONDS = 1.0  # for a refusal by one side to reach the other
 ROUND_SECONDS = 900.0
 _CLOSELY, _LOOSELY = 0.02, 0.5  # seconds between looks at the engines
 _LINE_BYTES = 2**24
-_FIRST_LABEL = "default"
 
 Checkpoints = Callable[[bool, bool], Path]  # by whether its body differs, and whether its head does
 
@@ -43,21 +40,28 @@ class Played:
 
 def play(
     steps: Sequence[Step],
-    url: str,
-    members: Sequence[Member],
+    client: Client,
+    engines: Callable[[aiohttp.ClientSession], Engines],
     checkpoints: Checkpoints,
+    label: str,
     played: Played,
 ) -> None:
-    """Fills ``played`` as it goes, so that the caller has what there was when an engine died."""
+    """Fills ``played`` as it goes, so that the caller has what there was when an engine died.
+
+    ``label`` is the version of the weights that the round begins and ends with.
+    """
 
     async def main() -> None:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
         assert task
         options = {"timeout": aiohttp.ClientTimeout(), "read_bufsize": _LINE_BYTES}
+        options["headers"] = client.headers
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         with when_given_up(lambda: loop.call_soon_threadsafe(task.cancel)):
             async with aiohttp.ClientSession(connector=connector, **options) as http:  # type: ignore[arg-type]
-                await _Player(url, http, Engines(members, http), checkpoints, played).play(steps)
+                await _Player(client.url, http, engines(http), checkpoints, label, played).play(
+                    steps
+                )
 
     with contextlib.suppress(asyncio.CancelledError):
         asyncio.run(main())
@@ -70,6 +74,7 @@ class _Player:
         http: aiohttp.ClientSession,
         engines: Engines,
         checkpoints: Checkpoints,
+        label: str,
         played: Played,
     ) -> None:
         self._url, self._http, self._engines = url, http, engines
@@ -77,7 +82,7 @@ class _Player:
         self._tasks: list[asyncio.Task[None]] = []
         self._last = Census()
         self._body = self._head = False
-        self._label, self._updates = _FIRST_LABEL, 0
+        self._first_label, self._label, self._updates = label, label, 0
 
     async def play(self, steps: Sequence[Step]) -> None:
         played = self._played
@@ -140,10 +145,10 @@ class _Player:
                 last, since = state, time.monotonic()
             elif time.monotonic() - since > _STRANDED_SECONDS and await self._rescue(census):
                 since = time.monotonic()
-            elif time.monotonic() - since > STILL_SECONDS:
+            elif time.monotonic() - since > (still := self._engines.still_seconds):
                 raise Broken(
                     kind,
-                    f"{what}, and no engine took a step for {STILL_SECONDS:g} s, with {census}",
+                    f"{what}, and no engine took a step for {still:g} s, with {census}",
                 )
             if pending := [task for task in self._tasks if not task.done()]:
                 await asyncio.wait(pending, timeout=_CLOSELY if closely else _LOOSELY)
@@ -207,8 +212,8 @@ class _Player:
         for name, count in census.lost_slots.items():
             raise Broken("leak", f"{name} is idle, and has lost {count} of its metadata slots")
         if self._updates:
-            await self._update(False, False, _FIRST_LABEL)
-        await self._engines.tell("/flush_cache")
+            await self._update(False, False, self._first_label)
+        await self._engines.flush()
         return census
 
     def _take(self, body: bool, head: bool, label: str | None = None) -> None:

@@ -10,7 +10,7 @@ import msgspec
 
 from splitrig.envhelpers import InputError
 from splitrig.flows._builtin.conformance.census import QUEUES
-from splitrig.flows._builtin.conformance.configurations import CONFIGURATIONS
+from splitrig.flows._builtin.conformance.configurations import ATTACHED, CONFIGURATIONS
 from splitrig.flows._builtin.conformance.steps import Step, sends_in, tags_of
 from splitrig.pdserver.seams import masked
 
@@ -19,6 +19,9 @@ MOST_BYTES = 16 * 2**20
 
 _CARRIED = (
     "profile",
+    "attach",
+    "attach_engine",
+    "allow",
     "model",
     "sglang_src",
     "engine_python",
@@ -59,7 +62,7 @@ def read_replay(path: Path) -> Replay:
         if isinstance(found, dict) and found.get("format", FORMAT) != FORMAT:
             raise ValueError(f"it has format {found['format']!r}, and this splitrig reads {FORMAT}")
         replay = msgspec.convert(found, Replay)
-        if replay.configuration not in CONFIGURATIONS:
+        if replay.configuration not in (*CONFIGURATIONS, ATTACHED):
             raise ValueError(f"its configuration must be one of {', '.join(CONFIGURATIONS)}")
         if not (sends := sends_in(replay.steps)):
             raise ValueError("it sends no request")

@@ -37,6 +37,11 @@ class Outcome:
     known: list[str] = field(default_factory=list)
     in_baseline: list[str] = field(default_factory=list)
     left_out: str = ""  # the known fault for which it was not played
+    unplayable: str = ""  # why an attached fleet could not be given it
+
+    @property
+    def played(self) -> bool:
+        return not (self.left_out or self.unplayable)
 
 
 @dataclass
@@ -50,6 +55,7 @@ class Results:
     listed: dict[str, str] = field(default_factory=dict)  # by known fault: known, fixed or not run
     gaps: dict[str, list[float]] = field(default_factory=dict)  # the report plots these
     complete: bool = False
+    attached: bool = False  # then nobody chose the fleet's limits to suit the triggers
 
 
 def scenario_check(name: str) -> Callable[[Results], Finding]:
@@ -63,12 +69,12 @@ def scenario_check(name: str) -> Callable[[Results], Finding]:
 
 
 def _judge(own: list[Outcome], seen: Results, listed: dict[str, str]) -> Finding:
-    played = [outcome for outcome in own if not outcome.left_out]
+    played = [outcome for outcome in own if outcome.played]
     if failed := [outcome for outcome in played if outcome.failures]:
         return _failed(failed)
     if not seen.complete:
         return Finding(False, "not reached: the run ended early", {"reached": False})
-    for outcome in played:
+    for outcome in () if seen.attached else played:
         if unmet := [trigger for trigger, count in outcome.met.items() if not count]:
             blind = "".join(f"; the census failed in {error}" for error in outcome.blind)
             return Finding(
@@ -78,18 +84,28 @@ def _judge(own: list[Outcome], seen: Results, listed: dict[str, str]) -> Finding
             )
     known = sorted({name for outcome in played for name in outcome.known})
     left_out = sorted({outcome.left_out for outcome in own} - {""})
+    unplayable = sorted({outcome.unplayable for outcome in own} - {""})
     if not played:
-        why = f"it is known to end in {', '.join(left_out)}; --thorough runs it"
-        return Finding.skipped(why if left_out else "no configuration that ran has it")
+        why = f"it is known to end in {', '.join(left_out)}" + "; --thorough runs it" * (
+            not seen.attached
+        )
+        other = "; ".join(unplayable) or "no configuration that ran has it"
+        return Finding.skipped(why if left_out and not unplayable else other)
+    requests, tokens = (sum(getattr(o, key) for o in played) for key in ("requests", "tokens"))
     met = sum((Counter(outcome.met) for outcome in played), Counter[str]())
+    unmet = sorted({trigger for outcome in played for trigger in outcome.met} - met.keys())
+    if unmet and not met and not (seen.strict and known):
+        shown = f"nothing shows that they met a {', a '.join(unmet)}"
+        return Finding.skipped(f"its {requests} requests had no new fault, but {shown}")
     baseline = sorted({kind for outcome in played for kind in outcome.in_baseline})
     notes = {
         "known": known,
         "fixed": [name for name, state in listed.items() if state == "fixed"],
-        "left to --thorough": left_out,
+        "left out" if seen.attached else "left to --thorough": left_out,
+        "not shown": unmet,
+        "not played": unplayable,
         "also in the baseline": baseline,
     }
-    requests, tokens = (sum(getattr(o, key) for o in played) for key in ("requests", "tokens"))
     where = list(dict.fromkeys(outcome.configuration for outcome in played))
     summary = f"{requests} requests in {len(where)} configuration{'s' * (len(where) > 1)}"
     summary += "".join(f"; {label}: {', '.join(names)}" for label, names in notes.items() if names)
@@ -132,5 +148,5 @@ def configurations(seen: Results) -> Finding:
         )
     summary = ", ".join(seen.started) or "none ran"
     summary += "".join(f"; {name} was not run: {why}" for name, why in seen.not_run.items())
-    played = any(not outcome.left_out for outcome in seen.outcomes)
+    played = any(outcome.played for outcome in seen.outcomes)
     return Finding(played, summary if played else f"no round was played: {summary}", details)

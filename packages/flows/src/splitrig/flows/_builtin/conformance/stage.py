@@ -11,11 +11,12 @@ from typing import Self
 from splitrig.envhelpers import UnfitError
 from splitrig.flows import Run
 from splitrig.flows._builtin.conformance.configurations import Configuration
+from splitrig.flows._builtin.conformance.engines import Engines
 from splitrig.flows._builtin.conformance.player import ROUND_SECONDS, Played, play
 from splitrig.flows._builtin.conformance.steps import Pause, Step, Update
 from splitrig.flows.checks import Fault, Reference, describe_engines, dtype_of, write_tiny
 from splitrig.pdserver import Fleet, FleetError, MemberDied
-from splitrig.pdserver.seams import engine_of
+from splitrig.pdserver.seams import FleetPlan, engine_of
 
 _EXCEPTION = re.compile(r"(?m)^\w[\w.]*(?:Error|Exception)\b.*")
 _LOG_BYTES = 2**16
@@ -23,6 +24,8 @@ _LOG_BYTES = 2**16
 
 class Stage:
     """Raises ``UnfitError`` if this host cannot run the configuration."""
+
+    _kind, _label = Engines, "default"
 
     def __init__(
         self,
@@ -32,17 +35,17 @@ class Stage:
         tree: Path | None = None,
         unsplit: bool = False,
     ) -> None:
-        self.configuration, self._run = configuration, run
-        self._model = run.work / "experts" if configuration.experts else run.model
+        self.configuration = configuration
+        model = run.work / "experts" if configuration.experts else run.model
         if configuration.not_on_cpu and run.spec.device == "cpu":
             raise UnfitError(configuration.not_on_cpu)
         if (configuration.experts or configuration.draft) and "model" in run.job.named:
             raise UnfitError("it serves a model of its own, and --model names another")
-        if not self._model.exists():
-            write_tiny(self._model, experts=True)
-        if configuration.draft and not (draft := self._model.with_name("draft")).exists():
+        if not model.exists():
+            write_tiny(model, experts=True)
+        if configuration.draft and not (draft := model.with_name("draft")).exists():
             write_tiny(draft, draft=True)
-        spec = configuration.spec(run.spec, self._model)
+        spec = configuration.spec(run.spec, model)
         self.overlap = spec.device != "cpu" if spec.overlap is None else spec.overlap
         self.backend = run.placement.host.backend.removesuffix("_tcp")
         if configuration.other_backend:
@@ -54,11 +57,15 @@ class Stage:
             self.backend = spec.transfer
         plan = run.plan_for(dataclasses.replace(spec, sglang_src=tree or spec.sglang_src))
         alone = [engine_of(spec).unsplit(plan.engines[-1])]
-        self._plan = dataclasses.replace(plan, engines=alone, router=None) if unsplit else plan
+        plan = dataclasses.replace(plan, engines=alone, router=None) if unsplit else plan
         self.engines = (
             f"{spec.prefill} prefill of TP {spec.prefill_tp} to {spec.decode} decode of TP "
             f"{spec.decode_tp}, by {self.backend}"
         )
+        self._begin(run, model, plan)
+
+    def _begin(self, run: Run, model: Path, plan: FleetPlan) -> None:
+        self._run, self._model, self._plan = run, model, plan
         self.dtype = "float32"
         self._exits = contextlib.ExitStack()
         self._fleet: Fleet | None = None
@@ -75,12 +82,16 @@ class Stage:
             self.dtype = dtype_of(describe_engines(self._run, self._fleet))
         return self._fleet
 
+    def cannot_play(self, scenario: str, steps: Sequence[Step]) -> str:
+        """Why not, if so."""
+        return ""
+
     def play(self, steps: Sequence[Step]) -> Played:
         fleet, played = self.fleet(), Played()
-        url = fleet.url if self._plan.router else fleet.engines[0].url
+        client, engines = fleet.members[0].client, functools.partial(self._kind, fleet.engines)
         if any(isinstance(step, Update | Pause) for step in steps):
             self._write_variants()
-        job = functools.partial(play, steps, url, fleet.engines, self._checkpoint, played)
+        job = functools.partial(play, steps, client, engines, self._checkpoint, self._label, played)
         try:
             self._run.watch.call(job, ROUND_SECONDS, "the round to end")
             if played.broken and (death := self._run.watch.death(after_error=True)):

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from splitrig.envhelpers import UnfitError
 from splitrig.flows import Run
-from splitrig.flows._builtin.conformance.configurations import Configuration
+from splitrig.flows._builtin.conformance.attached import AttachedStage
+from splitrig.flows._builtin.conformance.configurations import ATTACHED, Configuration
 from splitrig.flows._builtin.conformance.draw import Draw
 from splitrig.flows._builtin.conformance.fuzz import draw_round
 from splitrig.flows._builtin.conformance.known import account_for, deadly_for, known_in
@@ -47,15 +48,20 @@ class Suite:
         self._known = known_in(run.placement.host.install.release.version)
         results.listed = {known.name: "not run" for known in self._known}
 
+    def stage(self, configuration: Configuration) -> Stage:
+        """An attached fleet stands for any."""
+        return AttachedStage(self.run) if self.run.job.attached else Stage(self.run, configuration)
+
     def in_each(self, configurations: Sequence[Configuration]) -> Generator[Stage, None, None]:
         """Those whose fleet starts. If the first does not, that ends the run."""
         for configuration in configurations:
             name = configuration.name
             try:
-                stage = Stage(self.run, configuration)
+                stage = self.stage(configuration)
             except UnfitError as error:
                 self.results.not_run[name] = str(error)
                 continue
+            name = stage.configuration.name
             self.run.step(f"starting {name}")
             with stage:
                 try:
@@ -81,7 +87,8 @@ class Suite:
             self.play(stage, name, one)
 
     def play_known(self, stage: Stage) -> None:
-        for known in (k for k in self._known if k.configuration == stage.configuration.name):
+        name = stage.configuration.name
+        for known in (k for k in self._known if name in (k.configuration, ATTACHED)):
             steps = known.smallest(self._draw(stage, known.name))
             replay = Replay(scenario=KNOWN_FAULTS, configuration=known.configuration, steps=steps)
             write_replay(self.run.dir / "replays" / f"{known.name}.json", replay, {})
@@ -91,7 +98,12 @@ class Suite:
                 )
                 continue
             outcome = self.play(stage, KNOWN_FAULTS, Round(steps))
-            if self.results.listed[known.name] == "not run" and not outcome.failures:
+            # An attached fleet may lack what the fault needs, so its absence says nothing.
+            if (
+                self.results.listed[known.name] == "not run"
+                and not outcome.failures
+                and name != ATTACHED
+            ):
                 self.results.listed[known.name] = "fixed"
 
     def play_fuzz(self, stage: Stage, seconds: float) -> None:
@@ -114,6 +126,9 @@ class Suite:
             None, (deadly_for(send, self._known) for send in sends if not self._deadly)
         ):
             outcome.left_out = name
+            return outcome
+        if why := stage.cannot_play(scenario, one.steps):
+            outcome.unplayable = why
             return outcome
         trial = self.attempt(stage, one.steps)
         gaps = [gap for own in trial.gaps for gap in own]

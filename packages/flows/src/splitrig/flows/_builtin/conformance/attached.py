@@ -1,0 +1,120 @@
+"""Rounds on a fleet that runs already: what its limits are, and what may be played on it."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from splitrig.flows import Run
+from splitrig.flows._builtin.conformance import census
+from splitrig.flows._builtin.conformance.configurations import ATTACHED, Configuration
+from splitrig.flows._builtin.conformance.engines import Engines, Unflushed, Unwatched
+from splitrig.flows._builtin.conformance.player import Played
+from splitrig.flows._builtin.conformance.stage import Stage
+from splitrig.flows._builtin.conformance.steps import Pause, Step, Update, Wait, sends_in
+from splitrig.pdserver import Member, RequestError
+
+# Past these, the reference would take long, and so would the fleet's other users.
+_LARGEST_CHUNK, _LARGEST_POOL = 512, 4096
+_SCALED_TO_THE_POOL = ("fragments", "retraction", "too_long")
+_SECONDS = 120
+
+
+def _describe(engine: Member) -> dict[str, Any]:
+    info = {**engine.client.get("/server_info"), **engine.client.get("/model_info")}
+    with contextlib.suppress(RequestError):
+        info["has_census"] = bool(engine.client.get(census.ROUTE))
+    return info
+
+
+class AttachedStage(Stage):
+    def __init__(self, run: Run) -> None:
+        self._begin(run, run.model, run.plan)
+        self._members = self.fleet().engines
+        calls = [partial(_describe, engine) for engine in self._members]
+        infos = run.watch.gather(calls, 3 * _SECONDS, "the engines to describe themselves")
+        prefill, decode = infos[0], infos[-1]
+        self._allowed = run.placement.offers(run.spec)
+        self._watched = "admin" in self._allowed and all("has_census" in info for info in infos)
+        self._kind: type[Engines] = (
+            Engines if self._watched else Unwatched if "admin" in self._allowed else Unflushed
+        )
+        self._label = str(decode.get("weight_version"))
+        # An update also renames the model, so only the name of its directory can be put back.
+        names = {
+            str(info.get(key)) for info in infos for key in ("model_path", "served_model_name")
+        }
+        self._restorable = names == {str(run.model)}
+        self._chunk = max(0, prefill.get("chunked_prefill_size") or 0)
+        pools = [int(info.get("max_total_num_tokens") or 0) for info in (prefill, decode)]
+        self._small = min(pools) > 0 and pools[1] <= _LARGEST_POOL
+        self.overlap = not decode.get("disable_overlap_schedule")
+        self.backend = str(decode.get("disaggregation_transfer_backend")).removesuffix("_tcp")
+        self.engines = f"{run.spec.prefill} prefill to {run.spec.decode} decode, by {self.backend}"
+        usual = Configuration(ATTACHED)
+        self.configuration = Configuration(
+            ATTACHED,
+            prefill_cache=not prefill.get("disable_radix_cache"),
+            decode_cache=not decode.get("disable_radix_cache"),
+            page=int(decode.get("page_size") or 1),
+            chunk=self._chunk if 0 < self._chunk <= _LARGEST_CHUNK else usual.chunk,
+            prefill_pool=pools[0] if self._small else usual.prefill_pool,
+            decode_pool=pools[1] if self._small else usual.decode_pool,
+            draft=bool(decode.get("speculative_algorithm")),
+        )
+
+    def cannot_play(self, scenario: str, steps: Sequence[Step]) -> str:
+        sends = sends_in(list(steps))
+        steered = any(send.abort_in or send.hang_up_in or send.too_long_for for send in sends)
+        steered |= any(isinstance(s, Pause) or (isinstance(s, Wait) and s.running) for s in steps)
+        if scenario in _SCALED_TO_THE_POOL and not self._small:
+            return f"it fills decode's KV pool, which here has over {_LARGEST_POOL} tokens"
+        if steered and not self._watched:
+            return f"it needs --allow admin, and engines that run with {census.VARIABLE}=1"
+        if _updates(steps) and not {"admin", "weights"} <= self._allowed:
+            return "it needs --allow admin,weights"
+        if _updates(steps) and not self._restorable:
+            return f"the engines' model could not be put back, as its name is not {self._model}"
+        return ""
+
+    def play(self, steps: Sequence[Step]) -> Played:
+        whole = False
+        try:
+            played = super().play(steps)
+            whole = not played.broken
+        finally:
+            if not whole:
+                self._put_back(steps)
+        if not self._watched:
+            played.met.update(trigger for f in played.flights for trigger in self._shown(f.events))
+        return played
+
+    def _shown(self, events: Sequence[Any]) -> list[str]:
+        """The triggers that a reply itself tells of."""
+        meta = events[-1].get("meta_info", {}) if events and isinstance(events[-1], dict) else {}
+        cached = meta.get("cached_tokens") or 0
+        cache = "prefill" if self.configuration.prefill_cache else "decode"
+        facts = {
+            f"prefix hit on {cache}": cached > 0,
+            "chunked prompt": 0 < self._chunk < (meta.get("prompt_tokens") or 0) - cached,
+        }
+        return [trigger for trigger, holds in facts.items() if holds]
+
+    def _put_back(self, steps: Sequence[Step]) -> None:
+        """After a round that broke off, perhaps in a pause or on other weights."""
+        calls: dict[str, object] = {}
+        if any(isinstance(step, Pause) for step in steps):
+            calls["/continue_generation"] = {}
+        if _updates(steps):
+            first = {"model_path": str(self._model), "weight_version": self._label}
+            calls["/update_weights_from_disk"] = {**first, "abort_all_requests": True}
+        for route, body in calls.items():
+            for engine in self._members:
+                try:
+                    engine.client.post(route, body, timeout=_SECONDS)
+                except RequestError as error:
+                    self._run.warn(f"{engine.name} may not be as it was found: {error}")
+
+
+def _updates(steps: Sequence[Step]) -> bool:
+    return any(isinstance(s, Update) or (isinstance(s, Pause) and s.update) for s in steps)

@@ -1,0 +1,233 @@
+"""``--attach``, ``--pd-attach`` and ``attach_fleet``, on simulated fleets and small servers."""
+
+import contextlib
+import http.server
+import json
+import socket
+import ssl
+import subprocess
+import threading
+from pathlib import Path
+
+import httpx
+import pytest
+from fleet_support import fleet_environ, run_pytest
+from flow_support import enter_project, splitrig
+
+from splitrig.envhelpers import InputError, UnfitError
+from splitrig.pdserver import FleetSpec, Rig, attach_fleet
+from splitrig.pdserver._engines.sim.model import write_model
+from splitrig.pdserver._fleet import client
+
+TOKEN = "hush-hush"
+FLOW = """
+from dataclasses import dataclass
+from splitrig.flows import Finding, flow
+
+@dataclass
+class Count:
+    tokens: int
+
+@flow(fleet={}, needs={"admin"})
+def pausing(run):
+    with run.fleet() as fleet:
+        run.see(Count(len(fleet.generate("Hi").output_ids)))
+
+@pausing.check
+def whole(seen: Count):
+    return Finding(seen.tokens == 16, "tokens")
+
+@flow(fleet={"decode": 3})
+def wide(run):
+    pass
+"""
+
+
+@pytest.fixture(scope="module")
+def theirs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("theirs")
+    spec = FleetSpec(model=write_model(folder / "model"), engine="sim", decode=2)
+    with Rig(environ=fleet_environ(folder)) as rig, rig.fleet(spec) as fleet:
+        yield fleet
+        assert fleet.generate("still there").output_ids
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    enter_project(tmp_path, monkeypatch)
+    (tmp_path / "mine.py").write_text(FLOW)
+
+
+@contextlib.contextmanager
+def serving(answer, context=None):
+    """``answer`` gets a request's handler, and gives a status and bytes."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, body = answer(self)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if context:
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http{'s' * bool(context)}://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def guarding(url):
+    def answer(asked):
+        if asked.headers["Authorization"] != f"Bearer {TOKEN}":
+            return 401, b""
+        body = asked.rfile.read(int(asked.headers["Content-Length"] or 0))
+        reply = httpx.request(asked.command, url + asked.path, content=body, trust_env=False)
+        return reply.status_code, reply.content
+
+    return answer
+
+
+def test_pd_smoke_judges_every_engine_and_says_what_it_met(theirs):
+    done = splitrig("run", "pd_smoke", f"--attach={theirs.url}/v1/", "--json")
+    assert done.status == 0, done.stderr
+    assert (done.json["profile"], done.json["simulated"]) == ("attached", True)
+    assert all(member.url in done.json["notes"]["attached"] for member in theirs.members)
+    assert "none of 0 processes, 0 ports" in done.json["checks"][-1]["evidence"]["summary"]
+
+
+@pytest.mark.slow
+def test_a_wrong_decode_fails_the_check_and_other_weights_are_a_wrong_call(tmp_path):
+    spec = FleetSpec(
+        model=write_model(tmp_path / "model"),
+        engine="sim",
+        router="mini",
+        decode_args=["--sim-fault", "other-weights"],
+    )
+    with Rig() as rig, rig.fleet(spec) as fleet:
+        call = ("run", "pd_smoke", f"--attach={fleet.url}")
+        assert "--attach-engine" in splitrig(*call).stderr
+        call += tuple(f"--attach-engine={engine.url}" for engine in fleet.engines)
+        assert "FAIL  kv_transfer" in splitrig(*call).stdout
+        other = splitrig(*call, "--model", write_model(tmp_path / "other", seed=1))
+    assert (other.status, "prefill alone computes otherwise" in other.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "said"),
+    [
+        (["mine.py:pausing", "--allow=admin"], 0, ""),
+        (["mine.py:pausing"], 3, "give --allow admin"),
+        (["mine.py:wide"], 3, "has 2 decode engines, where 3 are needed"),
+        (["pd_faults", "--allow=admin,weights"], 3, "'faults'"),
+        (["external_pd", "--allow=admin,weights"], 3, "would keep the trained weights"),
+        (["pd_conformance"], 3, "is simulated"),
+        (["pd_smoke", "--allow=faults"], 2, "choose from admin, weights"),
+        (["pd_smoke", "--decode=2"], 2, "--decode is for a fleet that splitrig starts"),
+        (["pd_smoke", "--profile=cpu"], 2, "--profile is for"),
+    ],
+)
+def test_a_flow_runs_only_with_what_it_needs(theirs, args, status, said):
+    done = splitrig("run", *args, "--attach", theirs.url)
+    assert (done.status, said in done.stderr) == (status, True), done.stderr
+
+
+def test_nothing_of_theirs_is_signalled_or_changed(theirs):
+    with attach_fleet(theirs.url) as fleet:
+        assert fleet.listed() == dict.fromkeys(["prefill-0", "decode-0", "decode-1"], True)
+        assert all(fleet.generate("Hi", via=pair).output_ids for pair in fleet.pairs())
+        for verb in ("kill", "freeze", "thaw", "restart", "drain", "add"):
+            with pytest.raises(UnfitError, match="did not start this fleet"):
+                getattr(fleet, verb)("decode-0")
+    assert all(member.alive for member in theirs.members)
+
+
+@pytest.mark.slow
+def test_pytest_takes_the_fleet_in_place_of_its_own(theirs, tmp_path):
+    source = (
+        "import pytest\n"
+        "def test_asks(pd_fleet): assert pd_fleet.generate('Hi').output_ids\n"
+        "def test_kills(pd_fleet): pd_fleet.kill('decode-0')\n"
+        "@pytest.mark.pd_fleet(prefill=2)\n"
+        "def test_wide(pd_fleet): pass\n"
+    )
+    found = run_pytest(tmp_path, source, f"--pd-attach={theirs.url}")
+    assert [outcome for outcome, _ in found.values()] == ["passed", "failure", "error"]
+    assert "where 2 are needed" in found["test_wide"][1]
+
+
+@pytest.mark.slow
+def test_tls_and_a_token_that_reaches_no_file(theirs, tmp_path, monkeypatch):
+    names = ("-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1")
+    kind = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes")
+    argv = ["openssl", "req", "-x509", *kind, *names, "-keyout", "key.pem", "-out", "cert.pem"]
+    subprocess.run(argv, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("cert.pem", "key.pem")
+    with serving(guarding(theirs.url), context) as url:
+
+        def run(**variables):
+            client._certificates.cache_clear()
+            for name, value in variables.items():
+                monkeypatch.setenv(name, value)
+            return splitrig("run", "pd_smoke", "--attach", url)
+
+        assert "CERTIFICATE_VERIFY_FAILED" in run().stderr
+        assert "wants a token" in run(SSL_CERT_FILE=str(tmp_path / "cert.pem")).stderr
+        assert "refuses the token" in run(SPLITRIG_ATTACH_TOKEN="other").stderr
+        assert run(SPLITRIG_ATTACH_TOKEN=f"{TOKEN}\n").status == 0
+    assert not [path for path in Path("runs/latest").glob("*.*") if TOKEN in path.read_text()]
+
+
+UNSPLIT = {"disaggregation_mode": "null", "model_path": "m"}
+
+
+@pytest.mark.parametrize(
+    ("routes", "said"),
+    [
+        ({}, "not as SGLang's routers do"),
+        ({"/server_info": UNSPLIT}, "one engine that is not split"),
+        ({"/server_info": {"disaggregation_mode": "decode"}}, "is a decode engine"),
+        ({"/workers": {"workers": []}}, "no workers yet"),
+        ({"/workers": {"workers": [{"url": "SELF@0"}]}, "/server_info": UNSPLIT}, "is not split"),
+        ({"/workers": {"workers": [{"url": "SELF"}]}}, "does not describe itself"),
+        ({"/workers": {"workers": [{"url": "grpc://127.0.0.1:1"}]}}, "grpc"),
+        (
+            {
+                "/workers": {"workers": [{"url": "SELF"}]},
+                "/server_info": UNSPLIT | {"disaggregation_mode": "prefill"},
+            },
+            "has no decode engine",
+        ),
+    ],
+)
+def test_a_server_that_is_no_split_fleet_is_told_apart(routes, said):
+    def answer(asked):
+        body = json.dumps(routes.get(asked.path)).replace("SELF", url)
+        return 200 if asked.path in routes else 404, body.encode()
+
+    with serving(answer) as url, pytest.raises(InputError, match=said):
+        attach_fleet(url)
+
+
+def test_a_wrong_url_is_one_line_without_its_login():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{bound.getsockname()[1]}"
+        said = {
+            f"http://{address}": "is it up?",
+            address: "must be like http://HOST:PORT",
+            f"http://me:{TOKEN}@{address}": "take the login",
+        }
+        for url, text in said.items():
+            done = splitrig("run", "pd_smoke", "--attach", url)
+            assert (done.status, text in done.stderr, TOKEN in done.stderr) == (2, True, False)
+            assert len(done.stderr.splitlines()) == 1
+    assert "needs --attach" in splitrig("run", "pd_smoke", "--allow=admin").stderr
