@@ -21,7 +21,7 @@ from splitrig.rdma import read_inventory
 pytestmark = [pytest.mark.contracts, pytest.mark.timeout(1500)]
 
 # What a release cannot run: (flow, profile), where None is any.
-UNSUPPORTED = {"0.5.15.post1": {("elastic_ep", None), (None, "cpu")}}
+UNSUPPORTED = {"0.5.15.post1": {("elastic_ep", None), (None, "cpu"), (None, "slime-cpu")}}
 
 
 def python_of(version):
