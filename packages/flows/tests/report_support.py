@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 from rdma_machines import hgx
@@ -15,6 +16,43 @@ HOSTILE = (
     "</pre></title></svg></script><script>window.hit=1</script><img src=x onerror='window.hit=1'>"
     "\"'><iframe src=x></iframe><style>*{display:none}</style><!-- {{ 7*7 }} ]]> &lt;"
 )
+# It starts nothing, and fails while there is a file named "broken".
+USERS_FLOW = """\
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+from typer import Option
+from splitrig.flows import Finding, flow
+
+@dataclass
+class Given:
+    flags: str
+    broken: bool
+
+@flow()
+def mine(
+    run,
+    seed: int = random.randrange(10**9),
+    data: Path | None = None,
+    warm: bool = True,
+    word: Annotated[list[str] | None, Option("--say")] = None,
+    hf_token: str = "",
+):
+    flags = (seed, data and data.read_text(), warm, word, hf_token[::-1])
+    run.see(Given(repr(flags), Path("broken").exists()))
+
+@mine.check
+def whole(seen: Given) -> Finding:
+    return Finding(not seen.broken, seen.flags)
+"""
+
+
+def commit_all(folder):
+    git = ["git", "-C", folder, "-c", "user.name=t", "-c", "user.email=t@invalid"]
+    (folder / ".gitignore").write_text("runs\nlocks\nbroken\n__pycache__\n")
+    for args in (["init", "-q"], ["add", "."], ["commit", "-qm", "x"]):
+        subprocess.run([*git, *args], check=True)
 
 
 def rebuild(directory):

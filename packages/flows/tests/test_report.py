@@ -217,6 +217,13 @@ def test_a_host_names_only_a_real_sglang(run, simulated, installed):
     assert ("SGLang 0.5.23 in /src" in sections(run.build())["hosts"]) == (installed > simulated)
 
 
+@pytest.mark.parametrize(("mark", "said"), [("", ""), ("-dirty", " with uncommitted changes")])
+def test_a_fork_is_shown_with_its_uncommitted_changes(run, mark, said):
+    run.of("host")[0]["sglang"] |= {"version": "0.5.23", "commit": "a" * 40 + mark, "path": "/src"}
+    run.events = [event for event in run.events if event["event"] != "simulated"]
+    assert f"SGLang 0.5.23 at {'a' * 12}{said} in /src" in sections(run.build())["hosts"]
+
+
 def test_logs_lose_terminal_codes_and_keys(tmp_path):
     (tmp_path / "a.log").write_bytes(
         b"\x1b[31;1mERROR\x1b[0m \x1b]0;title\x07x\r\n 1%\r99%\n\xff\n"

@@ -1,9 +1,11 @@
 """The page in the Chromium on PATH."""
 
+import json
 import shutil
 
 import pytest
-from report_support import HOSTILE, Kept
+from driving import ROOT, finished
+from report_support import HOSTILE, Kept, commit_all
 
 pytestmark = pytest.mark.e2e
 
@@ -109,3 +111,49 @@ def test_without_scripts_only_the_search_is_missing(run, show):
     assert page.locator(".log pre").first.is_visible()
     assert page.locator("#timeline rect").first.is_visible()
     assert page.locator("#search").is_hidden()
+
+
+PROFILES = """\
+[tool.splitrig]
+flows = ["ci/flows.py"]
+[tool.splitrig.profiles.small]
+extends = "cpu"
+fleet = { engine = "sim" }
+[tool.splitrig.profiles.wide]
+extends = "small"
+fleet = { prefill = 2 }
+[tool.splitrig.profiles.wrong]
+extends = "small"
+fleet = { decode_args = ["--sim-fault=other-weights"] }
+"""
+
+
+def test_a_users_matrix_ends_in_an_index_that_leads_to_each_report(browser, tmp_path):
+    repo, artifacts = tmp_path / "repo", tmp_path / "artifacts"
+    shutil.copytree(ROOT / "examples" / "ci", repo / "ci")
+    (repo / "pyproject.toml").write_text(PROFILES)
+    commit_all(repo)
+    env = {"SPLITRIG_SIM_GPUS": "0", "SPLITRIG_LOCK_DIR": str(tmp_path / "locks")}
+    asked = ("--flow=comes_back,pd_smoke", "--profile=small,wide,wrong")
+    for job in json.loads(finished(repo, "matrix", *asked, env=env).stdout)["include"]:
+        finished(repo, "run", job["session"], *job["args"], env=env)
+        shutil.copytree(repo / "runs", artifacts / job["name"])  # latest becomes a copy
+        shutil.rmtree(repo / "runs")
+    assert finished(repo, "report", artifacts).process.returncode == 0
+    with browser.new_page(viewport={"width": 360, "height": 800}) as page:
+        loaded, said = [], []
+        page.on("request", lambda request: loaded.append(request.url))
+        page.on("console", lambda message: said.append(message.text))
+        page.goto(address := (artifacts / "index.html").as_uri())
+        assert (loaded, said) == ([address], [])
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        columns = page.locator("#runs th[scope=col]").all_inner_texts()
+        rows = page.locator("#runs th[scope=row]").all_inner_texts()
+        marks = page.locator("#runs a").all_inner_texts()
+        assert (columns, rows) == (["wrong", "small", "wide"], ["pd_smoke", "comes_back"])
+        assert marks == ["FAIL", *["PASS"] * 5]
+        for number, mark in enumerate(marks):
+            page.locator("#runs a").nth(number).click()
+            assert page.inner_text("h1").split()[:2] == [mark, rows[number // 3]]
+            assert f"profile {columns[number % 3]}" in page.inner_text("header .about")
+            page.go_back()

@@ -74,6 +74,14 @@ def test_releases_that_are_unknown_missing_or_unable(survey):
         survey("0.5.15.post1")
 
 
+@pytest.mark.parametrize(("mark", "said"), [("", ""), ("-dirty", " with uncommitted changes")])
+def test_the_note_tells_of_uncommitted_changes(monkeypatch, mark, said):
+    install = Install("/python", None, "0.5.23", "/src", "a" * 40 + mark, True, {"mooncake": None})
+    monkeypatch.setattr(adapter, "find_install", lambda *_: install)
+    host = adapter.Sglang()._survey(FleetSpec(model="m"), {}, None)
+    assert host.notes["sglang"] == f"0.5.23 at {'a' * 12}{said} in /src"
+
+
 def test_a_checkout_gives_its_version_path_and_commit(tmp_path):
     package = tmp_path / "my fork" / "python" / "sglang"
     package.mkdir(parents=True)

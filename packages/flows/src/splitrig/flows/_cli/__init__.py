@@ -11,6 +11,7 @@ from splitrig.flows._cli.commands.exec import execute
 from splitrig.flows._cli.commands.prepare_models import DEFAULT_FLOW, prepare_models
 from splitrig.flows._cli.commands.prompts import prompts
 from splitrig.flows._cli.commands.report import report
+from splitrig.flows._cli.commands.rerun import rerun
 from splitrig.flows._cli.flow_flags import Command, flags_for, with_flags
 from splitrig.flows._cli.output import BAD_INPUT, UNFIT, stop
 from splitrig.flows._core.flags import COMMON, ENGINE, FLEET
@@ -45,7 +46,7 @@ def build_app(args: Sequence[str] | None = None) -> typer.Typer:
     places = {name: found for name, found in (ENGINE | of_parts).items() if name in doctor.PLACES}
     app.command()(with_flags(doctor.doctor, places))
     app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
-    for plain in (report, matrix.matrix, devices.devices, rdma.rdma, prompts, clean.clean):
+    for plain in (rerun, report, matrix.matrix, devices.devices, rdma.rdma, prompts, clean.clean):
         app.command()(plain)
     deltas = _group(app, "delta", "Write and apply slime's delta checkpoints.")
     deltas.command()(delta.write)

@@ -27,6 +27,7 @@ from splitrig.flows._core.flags import ENGINE, flags_of
 from splitrig.flows._core.job import Job
 from splitrig.flows._core.profiles import read_project
 from splitrig.flows._core.settle import cgroup_limit, lacks, require
+from splitrig.flows._record.origin import at
 from splitrig.pdserver import Rig
 from splitrig.pdserver.seams import cuda_tools, find_install
 from splitrig.rdma import RdmaError, choose_fabric, read_inventory
@@ -202,8 +203,11 @@ def _disk_line(disk: Mapping[str, Any]) -> str:
 
 
 def _engine_lines(engine: Mapping[str, Any]) -> list[str]:
-    at = f" at {engine['commit'][:12]}" if engine["commit"] else ""
-    sglang = f"{engine['version']}{at} in {engine['path']}" if engine["version"] else None
+    sglang = (
+        f"{engine['version']}{at(engine['commit'])} in {engine['path']}"
+        if engine["version"]
+        else None
+    )
     return [
         engine["python"],
         f"sglang: {sglang or 'not installed'}",

@@ -24,6 +24,7 @@ from splitrig.flows._core.run import Run
 from splitrig.flows._core.sampler import sampling_memory
 from splitrig.flows._core.shared_checks import EXPECTABLE, Left, nothing_left
 from splitrig.flows._record import events as ev
+from splitrig.flows._record.origin import file_of, origin
 from splitrig.flows._record.result import Result, summarise
 from splitrig.flows._record.store import Record, drop_latest, plain, write_result
 from splitrig.flows._record.views import write_views
@@ -254,7 +255,7 @@ def _start_event(
 ) -> ev.Start:
     given = dict(named)
     for key, value in named.items():
-        if key.endswith("_arg"):
+        if key.endswith("_arg") and isinstance(value, list | tuple):
             given[key] = passed_on(value)
         elif key in FLEET and key.endswith("_env"):
             hidden = masked(variables(key, value), found=record.secrets)
@@ -274,6 +275,8 @@ def _start_event(
         splitrig=next((dist.version for dist in found), None),
         checks=[*flow._checks_for(named), "nothing_left"],
         settings=masked(plain(settings), found=record.secrets),
+        seed=job.flags.get("seed") if job else None,
+        **origin(file_of(flow, [flow.drive, *flow.checks.values()])),
     )
 
 

@@ -27,6 +27,16 @@ class Start(Event, kw_only=True, omit_defaults=False):
     splitrig: str | None = None
     checks: list[str] | None = None  # None in a record that holds no findings of its own
     settings: dict[str, Any] | None = None  # the resolved profile
+    seed: Any = None  # the value of --seed, given or not
+    directory: str | None = None  # the working directory
+    digest: str | None = None  # of splitrig's sources
+    file: str | None = None  # of a flow that is not built in
+    commit: str | None = None  # of the checkout that tracks that file
+
+    @property
+    def name(self) -> str | None:
+        """What ``--name`` gave, on one line."""
+        return " ".join(str(self.options.get("name") or "").split()) or None
 
 
 class Step(Event):

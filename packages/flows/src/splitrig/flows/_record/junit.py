@@ -16,7 +16,7 @@ def junit(result: Result) -> str:
     """One case a check, and one for the run itself, which an unfit host turns red."""
     from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
-    parts = (result.flow, result.profile, "simulated" if result.simulated else "")
+    parts = (result.flow, result.profile, result.name, "simulated" if result.simulated else "")
     name = xml_text(".".join(filter(None, parts)))
     suite = TestSuite(name)
     whole = TestCase("run", name, result.timings["total"])

@@ -15,6 +15,7 @@ class Result(msgspec.Struct, kw_only=True):
     id: str
     flow: str
     profile: str | None
+    name: str | None = None
     verdict: Literal["pass", "fail", "unfit", "running"]
     simulated: bool
     simulated_parts: list[str]
@@ -55,6 +56,7 @@ def summarise(events: Sequence[Event], findings: Sequence[Judged] | None = None)
         id=start.id,
         flow=start.flow,
         profile=start.profile,
+        name=start.name,
         verdict="unfit" if unfit else "fail" if failed else "pass",
         simulated=bool(simulated),
         simulated_parts=simulated,
@@ -70,6 +72,10 @@ def spans(events: Sequence[Event]) -> list[tuple[ev.Step, float]]:
     """Each step, and when it ended."""
     steps = of_kind(events, ev.Step)
     return list(zip(steps, [event.t for event in (*steps[1:], events[-1])], strict=False))
+
+
+def titled(run: ev.Start | Result) -> str:
+    return f"{run.flow} [{run.name}]" if run.name else run.flow
 
 
 def first_cause(result: Result) -> str | None:
@@ -90,4 +96,6 @@ def to_json(result: Result) -> dict[str, Any]:
     events = [*data["checks"], *data["hosts"], data["error"] or {}]
     for event, key in itertools.product(events, ("event", "time", "t")):
         event.pop(key, None)
+    if result.name is None:
+        del data["name"]
     return data

@@ -14,7 +14,8 @@ def _cell(text: object) -> str:
 
 def step_summary(result: Result) -> str:
     simulated = ", simulated" if result.simulated else ""
-    lines = [f"### {result.verdict.upper()}: `{result.flow}` ({result.profile}{simulated})"]
+    name = f" {_cell(f'[{result.name}]')}" if result.name else ""
+    lines = [f"### {result.verdict.upper()}: `{result.flow}`{name} ({result.profile}{simulated})"]
     if result.error:
         lines += ["", _cell(result.error.message)]
     if result.checks:

@@ -1,7 +1,9 @@
 """A run on the terminal: progress on stderr, and the verdict on stdout."""
 
 import re
+import sys
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Self
 
@@ -10,11 +12,13 @@ from rich.live import Live
 from rich.text import Text
 
 from splitrig.flows._record import events as ev
-from splitrig.flows._record.result import Result
+from splitrig.flows._record.result import Result, titled
 
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MARKS = {True: ("pass", "green"), False: ("FAIL", "bold red"), None: ("n/a ", "yellow")}
 _VERDICTS = {"pass": "bold green", "fail": "bold red", "unfit": "bold yellow"}
+
+Remarks = Callable[[ev.Event], Iterable[str]]  # more lines to show after an event
 
 
 def _text(value: object, style: str = "") -> Text:
@@ -22,10 +26,16 @@ def _text(value: object, style: str = "") -> Text:
     return Text(_CONTROL.sub("", str(value)), style)
 
 
+def say(line: str, stderr: bool = False) -> None:
+    shown = _CONTROL.sub("", line).encode(errors="backslashreplace").decode()
+    print(shown, file=sys.stderr if stderr else sys.stdout, flush=True)
+
+
 class Progress:
     """Listens to a run's events. A terminal gets a ticking line; a CI log gets a line a step."""
 
-    def __init__(self) -> None:
+    def __init__(self, remarks: Remarks | None = None) -> None:
+        self._remarks = remarks
         self._console = Console(stderr=True, soft_wrap=True)
         self._step, self._detail, self._since = "", "", time.monotonic()
         self._live = Live(
@@ -61,7 +71,8 @@ class Progress:
         terminal = self._console.is_terminal
         match event:
             case ev.Start() if event.profile_reason:
-                self._say(f"{event.flow}, profile {event.profile} ({event.profile_reason})", "bold")
+                profile = f"profile {event.profile} ({event.profile_reason})"
+                self._say(f"{titled(event)}, {profile}", "bold")
             case ev.Step() | ev.End():
                 if terminal and self._step:
                     self._say(f"{time.monotonic() - self._since:6.1f} s  {self._step}")
@@ -77,6 +88,8 @@ class Progress:
                 self._say(f"{'':10}{'' if terminal else ' '}{event.topic}: {event.text}", "dim")
             case ev.Warned():
                 self._say(f"warning: {event.text}", "yellow")
+        for line in self._remarks(event) if self._remarks else ():
+            self._say(line, "yellow")
 
 
 def _refused(result: Result) -> bool:
@@ -111,5 +124,5 @@ def print_result(result: Result, directory: Path) -> None:
     about.append(f"{result.timings['total']:.0f} s")
     report = directory / "report.html"
     shown = report if report.exists() else directory
-    line = _text(f"  {result.flow} ({', '.join(about)})  {shown}")
+    line = _text(f"  {titled(result)} ({', '.join(about)})  {shown}")
     console.print(Text.assemble((verdict.upper(), _VERDICTS[verdict]), line))

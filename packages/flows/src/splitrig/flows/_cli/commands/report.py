@@ -1,7 +1,8 @@
-"""``splitrig report``: make a run's page and other files again from its record."""
+"""``splitrig report``: make a run's files again from its record, or an index of many runs."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,21 +10,57 @@ from splitrig.flows._cli.output import JsonFlag, print_json
 
 
 def report(
-    run_dir: Annotated[Path, typer.Argument(help="The run's directory.")] = Path("runs/latest"),
+    run_dir: Annotated[
+        Path, typer.Argument(help="A run's directory, or a folder with runs below it.")
+    ] = Path("runs/latest"),
     as_json: JsonFlag = False,
 ) -> None:
-    """Rebuild a run's report.html and junit.xml, and the result.json that a killed run lacks.
+    """Rebuild a run's report.html and junit.xml, or write index.html for a folder of runs.
 
-    An existing result.json is kept as it is. Exits 0 whatever the run's verdict.
+    A killed run gets the result.json that it lacks, and an existing one is kept as it is.
+    Exits 0 whatever the verdicts.
     """
     from splitrig.flows._cli.released import judge_released
     from splitrig.flows._record.rebuild import rebuild
+    from splitrig.flows._record.store import EVENTS
+    from splitrig.flows._record.terminal import say
 
-    result, written = rebuild(run_dir.expanduser().absolute(), judge_released)
+    directory = run_dir.expanduser().absolute()
+    if os.path.isdir(directory) and not os.path.lexists(directory / EVENTS):  # noqa: PTH112 (may not raise)
+        done = _index(directory)
+    else:
+        result, written = rebuild(directory, judge_released)
+        done = {"verdict": result.verdict, "simulated": result.simulated}
+        done["wrote"] = [str(path) for path in written]
     if as_json:
-        files = [str(path) for path in written]
-        print_json({"verdict": result.verdict, "simulated": result.simulated, "wrote": files})
+        print_json(done)
         return
-    print(result.verdict.upper() + (" (simulated)" if result.simulated else ""))
-    for path in written:
-        print("wrote", path)
+    say(done["verdict"].upper() + (" (simulated)" if done["simulated"] else ""))
+    for each in done.get("flaky", ()):
+        say(f"flaky: {each['check']} of {each['flow']} ({each['name'] or each['profile']})")
+    for each in done.get("unreadable", ()):
+        say(f"unreadable: {each['why']}")
+    for path in done["wrote"]:
+        say(f"wrote {path}")
+
+
+def _index(root: Path) -> dict[str, Any]:
+    from splitrig.flows._cli.released import judge_released
+    from splitrig.flows._record.flaky import mixed
+    from splitrig.flows._record.folder import read_folder
+    from splitrig.flows._record.html.index import INDEX, refuse_anothers, verdict, write_index
+
+    refuse_anothers(root / INDEX)
+    folder = read_folder(root, judge_released)
+    write_index(root / INDEX, folder, both := list(mixed(folder.runs)))
+    flaky = ((each.check, each.runs[0]) for each in both if not each.doubts)
+    return {
+        "verdict": verdict(folder),
+        "simulated": any(run.simulated for run in folder.runs),
+        "wrote": [str(path) for path in (*folder.written, root / INDEX)],
+        "flaky": [
+            {"flow": run.flow, "name": run.name, "profile": run.profile, "check": check}
+            for check, run in flaky
+        ],
+        "unreadable": [{"path": str(path), "why": why} for path, why in folder.unreadable.items()],
+    }

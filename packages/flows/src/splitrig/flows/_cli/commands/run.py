@@ -7,12 +7,16 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._cli.output import JsonFlag, print_json
+
+if TYPE_CHECKING:
+    from splitrig.flows._core.flow import Flow
+    from splitrig.flows._record.terminal import Remarks
 
 
 def run(
@@ -32,9 +36,6 @@ def run(
     """Run one flow, and keep its record. `splitrig run FLOW --help` adds that flow's flags."""
     from splitrig.flows._core import runner as _runner
     from splitrig.flows._core.discovery import find_flow
-    from splitrig.flows._record import terminal as _terminal
-    from splitrig.flows._record.result import exit_status, to_json
-    from splitrig.flows._record.step_summary import step_summary
 
     if print_extras:
         print("" if dry_run else ",".join(_extras(flow, named)))
@@ -43,8 +44,20 @@ def run(
         plan = _runner.dry_run(find_flow(flow), named, os.environ)
         (print_json if as_json else _print_plan)(plan)
         return
-    with _stdout_aside() if as_json else contextlib.nullcontext(), _terminal.Progress() as progress:
-        result, directory = _runner.execute(find_flow(flow), named, os.environ, progress)
+    perform(find_flow(flow), named, as_json)
+
+
+def perform(
+    flow: "Flow", named: Mapping[str, Any], as_json: bool, remarks: "Remarks | None" = None
+) -> None:
+    from splitrig.flows._core import runner as _runner
+    from splitrig.flows._record import terminal as _terminal
+    from splitrig.flows._record.result import exit_status, to_json
+    from splitrig.flows._record.step_summary import step_summary
+
+    aside = _stdout_aside() if as_json else contextlib.nullcontext()
+    with aside, _terminal.Progress(remarks) as progress:
+        result, directory = _runner.execute(flow, named, os.environ, progress)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with contextlib.suppress(OSError), Path(summary).open("a", encoding="utf-8") as file:
             file.write(step_summary(result))
@@ -97,12 +110,16 @@ def _extras(flow: str, named: Mapping[str, Any]) -> list[str]:
 
 def up(named: Mapping[str, Any], as_json: JsonFlag = False) -> None:
     """Keep a fleet up until interrupted. Prints one line of JSON when it is ready."""
+    serve(named)
+
+
+def serve(named: Mapping[str, Any], remarks: "Remarks | None" = None) -> None:
     from splitrig.flows._cli.up import up as flow
     from splitrig.flows._core import runner as _runner
     from splitrig.flows._record import terminal as _terminal
     from splitrig.flows._record.result import exit_status, first_cause
 
-    with _terminal.Progress() as progress:
+    with _terminal.Progress(remarks) as progress:
         result, directory = _runner.execute(flow, named, os.environ, progress)
     _terminal.print_error(result, directory)
     if result.error is None and (cause := first_cause(result)):

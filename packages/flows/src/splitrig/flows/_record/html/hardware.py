@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from splitrig.flows._record.events import Event, Host, Process, Simulated, Start, of_kind
+from splitrig.flows._record.origin import at
 
 _FACTS = ("engine", "address", "backend", "folder", "roles")
 _UNDESCRIBED = Host()
@@ -26,8 +27,9 @@ def hosts(events: Sequence[Event]) -> list[dict[str, Any]]:
     for name, (host, processes) in _hosts(events).items():
         facts = {key: getattr(host, key) for key in _FACTS} | host.notes
         if (sglang := host.sglang) and real:
-            commit = f" at {sglang['commit'][:12]}" if sglang["commit"] else ""
-            facts["engine"] = f"SGLang {sglang['version']}{commit} in {sglang['path']}"
+            facts["engine"] = (
+                f"SGLang {sglang['version']}{at(sglang['commit'])} in {sglang['path']}"
+            )
             facts["python"] = sglang["python"]
         if facts.get("transfer") == host.backend:
             del facts["backend"]

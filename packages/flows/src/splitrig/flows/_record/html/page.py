@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import shlex
-import time
 from collections.abc import Callable, Sequence
 from importlib import resources
 from pathlib import Path
@@ -17,13 +16,12 @@ from splitrig.flows._record.events import Event, of_kind
 from splitrig.flows._record.html import evidence, hardware, logs, text
 from splitrig.flows._record.html.plots import from_trainer, plots
 from splitrig.flows._record.html.timeline import lives, stopping_point, timeline
-from splitrig.flows._record.result import Result, first_cause
+from splitrig.flows._record.result import Result, first_cause, titled
 
 
 def render(directory: Path, events: Sequence[Event], result: Result) -> str:
     """A section that cannot be drawn says so, and costs the page nothing else."""
-    environment = _environment()
-    macros = environment.from_string(_asset("sections.html")).module
+    macros = environment().from_string(asset("sections.html")).module
     start, error = of_kind(events, ev.Start)[0], result.error
     contents: dict[str, tuple[str, Callable[[], object]]] = {
         "checks": ("Checks", lambda: result.checks),
@@ -45,28 +43,35 @@ def render(directory: Path, events: Sequence[Event], result: Result) -> str:
         except Exception as fault:
             sections.append({"id": key, "title": title, "body": "", "fault": repr(fault)})
     stop, step = stopping_point(events)
-    style, script = _asset("report.css"), _asset("report.js")
-    return environment.from_string(_asset("page.html")).render(
-        result=result,
-        start=start,
-        began=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(start.time)),
-        error=error,
-        cause=first_cause(result),
-        stop=stop,
-        step=step,
-        warnings=dict.fromkeys(event.text for event in of_kind(events, ev.Warned)),
-        later_errors=of_kind(events, ev.Error)[1:],
-        sections=sections,
-        style=Markup(style),
-        script=Markup(script),
-        policy=Markup(
-            f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
-            "base-uri 'none'; form-action 'none'"
-        ),
+    return (
+        environment()
+        .from_string(asset("page.html"))
+        .render(
+            result=result,
+            title=titled(result),
+            start=start,
+            error=error,
+            cause=first_cause(result),
+            stop=stop,
+            step=step,
+            warnings=dict.fromkeys(event.text for event in of_kind(events, ev.Warned)),
+            later_errors=of_kind(events, ev.Error)[1:],
+            sections=sections,
+            **dressed(asset("report.css"), asset("report.js")),
+        )
     )
 
 
-def _asset(name: str) -> str:
+def dressed(style: str, script: str = "") -> dict[str, Markup]:
+    """A page's style and script, and the policy that lets nothing else load or run."""
+    policy = (
+        f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    return {"style": Markup(style), "script": Markup(script), "policy": Markup(policy)}
+
+
+def asset(name: str) -> str:
     return (resources.files(__package__) / "templates" / name).read_text(encoding="utf-8")
 
 
@@ -80,15 +85,16 @@ def _shown(value: object) -> object:
     return text.visible(value) if type(value) is str else value
 
 
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
+def environment() -> jinja2.Environment:
+    made = jinja2.Environment(
         autoescape=True,
         finalize=_shown,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
+    made.filters |= {
+        "date": text.date,
         "duration": text.duration,
         "size": text.size,
         "scalar": text.scalar,
@@ -96,9 +102,9 @@ def _environment() -> jinja2.Environment:
         "without_keys": text.without_keys,
         "command": _command,
     }
-    environment.tests["flat"] = text.is_flat
-    environment.globals |= {"LOG_BYTES": logs.LOG_BYTES, "ALL_LOGS_BYTES": logs.ALL_LOGS_BYTES}
-    return environment
+    made.tests["flat"] = text.is_flat
+    made.globals |= {"LOG_BYTES": logs.LOG_BYTES, "ALL_LOGS_BYTES": logs.ALL_LOGS_BYTES}
+    return made
 
 
 def _command(process: ev.Process) -> str:

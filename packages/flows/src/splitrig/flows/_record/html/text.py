@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,10 @@ def visible(text: str) -> str:
 
 def without_keys(log: str) -> str:
     return _QUOTED_SECRET.sub(r"\1\2***", log)
+
+
+def date(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
 
 
 def duration(seconds: float) -> str:

@@ -71,6 +71,7 @@ class Sglang(Engine):
         found = choose_transfer(spec, install, environ, address, no_rdma)
         fork, launch = choose_launch(spec, install)
         at = f" at {install.commit[:12]}" if install.commit else ""
+        at += " with uncommitted changes" if (install.commit or "").endswith("-dirty") else ""
         sglang = f"{install.version}{at} in {install.path}"
         return dataclasses.replace(
             found,

@@ -1,0 +1,166 @@
+"""Makes the call of a recorded run again. The record may be another person's, from another host."""
+
+import getpass
+import os
+import platform
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from splitrig.envhelpers import InputError
+from splitrig.flows._cli.commands import run as commands
+from splitrig.flows._cli.flow_flags import with_flags
+from splitrig.flows._cli.up import up
+from splitrig.flows._core.discovery import find_flow, list_flows
+from splitrig.flows._core.flags import COMMON, flag
+from splitrig.flows._core.flow import Flow
+from splitrig.flows._record.differences import Differences
+from splitrig.flows._record.events import Start, of_kind
+from splitrig.flows._record.origin import file_of
+from splitrig.flows._record.store import read_events
+from splitrig.flows._record.terminal import say
+
+_MASK = "***"
+
+
+def repeat(directory: Path, runs_dir: Path | None, as_json: bool) -> None:
+    events = read_events(directory)
+    start = of_kind(events, Start)[0]
+    try:
+        differences = Differences(events)
+        home = _home(start, directory)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"the record in {directory} is damaged: {error!r}") from error
+    if home is None:
+        _tell(f"this run was not made here, so relative paths now count from {Path.cwd()}")
+    elif home != Path.cwd():
+        _tell(f"going to {home}, where the run was made, to use that project's flows and profiles")
+        os.chdir(home)
+    call, flow = _flow(start, trusted=home is not None)
+    named: dict[str, Any] = {}
+    parser = typer.Typer(add_completion=False, rich_markup_mode=None)
+    parser.command()(with_flags(lambda given: named.update(given), flow.flags()))
+    command = typer.main.get_command(parser)
+    words = list(_words(_options(start, runs_dir), flow, command.params))
+    _tell(f"repeating {start.id} as:")
+    say(" ".join(map(_quoted, ["splitrig", *call, *words])), stderr=True)
+    if any(_MASK in word for word in words if not word.startswith("--name=")) and not _can_ask():
+        raise InputError(
+            "the record masks a secret, and there is no terminal to ask for it on; "
+            f"run the command above with the secret in place of {_MASK}"
+        )
+    if home is None:
+        _confirm("Run it?")
+    try:
+        command.main(list(_with_secrets(words)), standalone_mode=False)
+    except typer.BadParameter as error:
+        which = error.param.opts[0] if error.param else "a flag"  # its value may be a secret
+        raise InputError(
+            f"{flow.name} no longer takes that value of {which}; run the command above with another"
+        ) from None
+    if flow is up:
+        commands.serve(named, differences)
+    else:
+        commands.perform(flow, named, as_json, differences)
+
+
+def _home(start: Start, directory: Path) -> Path | None:
+    """The run's working directory, if the record lies where it was written."""
+    home = Path(start.directory or "")
+    runs = os.path.expanduser(start.options.get("runs_dir", COMMON["runs_dir"].default))  # noqa: PTH111 (may not raise)
+    in_place = os.path.realpath(home / runs / start.id) == os.path.realpath(directory)
+    return (
+        home
+        if home.is_absolute() and home.is_dir() and in_place and start.host == platform.node()
+        else None
+    )
+
+
+def _flow(start: Start, trusted: bool) -> tuple[list[str], Flow]:
+    """The words that name it, and the flow. Only a listed name is looked up unannounced."""
+    if start.flow == up.name and not start.file:
+        return ["up"], up
+    file = Path(start.file) if start.file else None
+    there = file is not None and os.path.isfile(file)  # noqa: PTH113 (may not raise)
+    if start.flow in list_flows():
+        flow = find_flow(start.flow)
+        own = file_of(flow, [flow.drive, *flow.checks.values()])
+        if file is None or (own == file.resolve() if there else own is not None):
+            return ["run", start.flow], flow
+    if file is None or not there:
+        missing = f"its file {_quoted(str(file))}" if file else f"its flow {start.flow!r}"
+        raise InputError(
+            f"the run cannot be repeated without {missing}; go to the project that has it"
+        )
+    _tell(f"about to import {_quoted(str(file.absolute()))}, which only the record names")
+    if not trusted:
+        _confirm("Import it?")
+    return ["run", name := f"{file}:{start.flow.rpartition(':')[2]}"], find_flow(name)
+
+
+def _options(start: Start, runs_dir: Path | None) -> dict[str, Any]:
+    """Those given, and the profile and the seed, whose defaults may be others now."""
+    chosen = {"profile": None if "attach" in start.options else start.profile, "seed": start.seed}
+    options = chosen | start.options | {"runs_dir": runs_dir}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _words(options: Mapping[str, Any], flow: Flow, parameters: Sequence[Any]) -> Iterator[str]:
+    spelt = {parameter.name: parameter for parameter in parameters}
+    for name, value in options.items():
+        if name not in flow.flags():
+            raise InputError(
+                f"{flow.name} does not take the record's {_quoted(flag(name))}; use the version "
+                "that made the run, or call `splitrig run` without that flag"
+            )
+        parameter = spelt[name]
+        if isinstance(value, bool):
+            yield from (parameter.opts if value else parameter.secondary_opts)[:1]
+        else:
+            long = max(parameter.opts, key=len)
+            yield from (
+                f"{long}={item}" for item in (value if isinstance(value, list) else [value])
+            )
+
+
+def _with_secrets(words: Sequence[str]) -> Iterator[str]:
+    for before, word in zip(["", *words], words, strict=False):
+        first, *rest = [word] if word.startswith("--name=") else word.split(_MASK)
+        # Arguments that are passed on have the secret's name in the word before.
+        shown = f"{_quoted(before)} " if before.startswith(f"{first}--") else ""
+        for number, after in enumerate(rest, 1):
+            which = f"secret {number}" if len(rest) > 1 else "the secret"
+            try:
+                secret = getpass.getpass(f"{which} in {shown}{_quoted(word)}: ")
+            except EOFError:
+                secret = ""
+            if not secret:
+                raise InputError("no secret was given, so nothing was run")
+            first += secret + after
+        yield first
+
+
+def _quoted(word: str) -> str:
+    """As a shell takes it. Control codes are spelt out, so that they can hide nothing."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + word.encode("unicode_escape").decode().replace("'", r"\'") + "'"
+
+
+def _tell(text: str) -> None:
+    say(f"rerun: {text}", stderr=True)
+
+
+def _can_ask() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def _confirm(question: str) -> None:
+    if _can_ask():
+        print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise InputError("nothing was run")
