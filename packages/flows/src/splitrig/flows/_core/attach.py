@@ -42,7 +42,7 @@ def lacks(job: Job) -> list[str]:
 def validate(job: Job) -> None:
     model = str(job.spec.model)
     elsewhere = Path(model).is_absolute() and not Path(model).is_dir()
-    if elsewhere and job._parts and "model" not in job.named:
+    if elsewhere and job._needs_model and "model" not in job.named:
         raise InputError(
             f"the engines serve {model}, which is not on this host; give --model its Hub name or "
             "a copy"

@@ -99,6 +99,11 @@ class Job:
     def _engines(self) -> FleetSpec | None:
         return self.spec if self._flow.serves else None
 
+    @property
+    def _needs_model(self) -> bool:
+        """Whether anything on this host will load it."""
+        return not self.attached or any(part._loads_the_model for part in self._parts)
+
     @cached_property
     def _gpus(self) -> dict[str, int]:
         roles = {role: n for part in self._parts for role, n in part.gpus().items() if n}
@@ -121,6 +126,7 @@ class Part:
     needs: ClassVar[frozenset[str]] = frozenset()  # as a flow's
     devices: ClassVar[tuple[str, ...]] = ("cuda", "cpu")  # of the profiles that it runs under
     _trains: ClassVar = False
+    _loads_the_model: ClassVar = True
 
     def fleet(self) -> Mapping[str, Any]:
         """The fields of ``FleetSpec`` that it needs. Go by ``job.asked`` here."""

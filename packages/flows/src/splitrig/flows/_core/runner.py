@@ -156,7 +156,7 @@ def _model(job: Job, progress: Callable[[str], None] | None = None) -> Path | No
     if job.spec.model == job.work / "model":
         return job.work / "model"
     name = str(job.spec.model)
-    if job.attached and not job._parts:  # nothing here will load it
+    if not job._needs_model:
         return Path(name)
     for part in job._parts:
         name = part._model(name, progress)

@@ -95,7 +95,7 @@ def _judge(own: list[Outcome], seen: Results, listed: dict[str, str]) -> Finding
     met = sum((Counter(outcome.met) for outcome in played), Counter[str]())
     unmet = sorted({trigger for outcome in played for trigger in outcome.met} - met.keys())
     if unmet and not met and not (seen.strict and known):
-        shown = f"nothing shows that they met a {', a '.join(unmet)}"
+        shown = f"nothing shows that they met its triggers: {', '.join(unmet)}"
         return Finding.skipped(f"its {requests} requests had no new fault, but {shown}")
     baseline = sorted({kind for outcome in played for kind in outcome.in_baseline})
     notes = {

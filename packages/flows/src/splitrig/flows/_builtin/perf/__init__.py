@@ -1,0 +1,1 @@
+"""``pd_perf``: whether one SGLang serves more slowly than another."""

@@ -1,0 +1,118 @@
+"""``pd_perf``: its flags, the turns that two trees take, and its checks."""
+
+import dataclasses
+import secrets
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from splitrig.envhelpers import InputError, UnfitError
+from splitrig.flows import Finding, Part, Run, flow
+from splitrig.flows._builtin.perf.load import Timing, time_fleet
+from splitrig.flows._builtin.perf.ratios import LOOKS, Ratio, ratio_of
+from splitrig.pdserver.seams import find_install
+
+MEASURES = {
+    "time_to_first_token": "first_token",
+    "time_between_tokens": "between_tokens",
+    "throughput": "per_token_in_a_batch",
+}
+
+
+@dataclass
+class Comparison(Part):
+    against: Annotated[Path | None, "The SGLang checkout to compare with."] = None
+    slower: Annotated[
+        float, Option(min=0, max=1000, help="Fail if it is surely more than this many % slower.")
+    ] = 10.0
+    pairs: Annotated[
+        int, Option(min=min(LOOKS), max=max(LOOKS), help="The most turns that each tree gets.")
+    ] = 24
+
+    _loads_the_model = False
+
+    def validate(self) -> None:
+        if self.against:
+            if self.job.attached or self.job.spec.ray_address:
+                raise InputError("--against starts both trees on this host; leave it out")
+            find_install(self.job.spec.engine_python, self.against, self.job.environ)
+
+
+@dataclass
+class Timings:
+    limit: float  # on the ratio of times
+    new: list[Timing] = field(default_factory=list)
+    old: list[Timing] | None = None
+
+    def ratio(self, check: str) -> Ratio | None:
+        sides = (self.new, self.old or [])
+        return ratio_of(*([getattr(each, MEASURES[check]) for each in side] for side in sides))
+
+    def decided(self) -> bool:
+        found = {ratio and ratio.within(self.limit) for ratio in map(self.ratio, MEASURES)}
+        return False in found or None not in found
+
+
+@flow(fleet={}, uses=[Comparison], minutes=30)
+def pd_perf(run: Run) -> None:
+    """An SGLang serves no more slowly than the one that --against names.
+
+    The two take turns, each on a new fleet, until the noise is small enough to tell. Without
+    --against it only records.
+    """
+    asked = run.use(Comparison)
+    seen = Timings(1 + asked.slower / 100, old=[] if asked.against else None)
+    try:
+        if seen.old is None:
+            with run.fleet() as fleet:
+                run.step("timing the fleet")
+                seen.new.append(time_fleet(run, fleet, secrets.token_hex()))  # it may be attached
+            return
+        baseline = run.plan_for(dataclasses.replace(run.spec, sglang_src=asked.against))
+        sides = [("new", run.plan, seen.new), ("old", baseline, seen.old)]
+        for number in range(1, max(n for n in LOOKS if n <= asked.pairs) + 1):
+            for name, plan, timings in sides:
+                run.step(f"timing the {name} tree, turn {number}")
+                with run.fleet(plan) as fleet:
+                    timings.append(time_fleet(run, fleet, str(number)))
+            sides.reverse()  # so that a host which speeds up or slows down favours neither
+            if seen.decided():
+                return
+    finally:
+        run.see(seen)
+    found = "; ".join(f"{check}: {_shown(seen, check)}" for check in MEASURES)
+    raise UnfitError(
+        f"after {number} turns each, the noise still hides whether it is over {asked.slower:g}% "
+        f"slower. {found}. Use a quieter host, or raise --pairs or --slower"
+    )
+
+
+def _shown(seen: Timings, check: str) -> str:
+    seconds = statistics.median(getattr(each, MEASURES[check]) for each in seen.new)
+    rate, ratio = check == "throughput", seen.ratio(check)
+    figure = f"{1 / seconds:.4g} tokens a second" if rate else f"{1000 * seconds:.4g} ms"
+    if ratio is None:
+        return figure
+    return f"{figure}, and to the old tree's as {ratio.inverse() if rate else ratio}"
+
+
+def _judge(check: str) -> Callable[[Timings], Finding]:
+    def judge(seen: Timings) -> Finding:
+        if seen.old is None and seen.new:
+            return Finding(True, f"{_shown(seen, check)}; recorded, and compared with nothing")
+        if (ratio := seen.ratio(check)) is None or not seen.decided():
+            return Finding(False, "not reached: the run ended undecided", {"reached": False})
+        details = {"time_ratio": ratio, "limit": seen.limit, "pairs": len(seen.old or ())}
+        if (ok := ratio.within(seen.limit)) is None:
+            return Finding.skipped(f"another check failed first: {_shown(seen, check)}", details)
+        return Finding(ok, _shown(seen, check), details)
+
+    return judge
+
+
+for _check in MEASURES:
+    pd_perf.check(_judge(_check), _check)
