@@ -6,7 +6,7 @@ from fleet_support import fleet_environ, run_pytest
 from splitrig.envhelpers import holders
 
 USER = """
-import os, subprocess
+import os, subprocess, sys
 import psutil, pytest
 from splitrig.envhelpers import InputError, UnfitError, holders, visible_devices
 from splitrig.pdserver import Client
@@ -84,6 +84,30 @@ class TestDeath(Base):
         assert Client(self.lb_url).generate("on servers that were started anew").text
 
 
+class TestKillByPid(Base):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        cls.launch_all()
+
+    def test_killed_by_the_test(self):
+        for server in (self.process_decode, self.process_lb):
+            psutil.Process(server.pid).kill()
+            server.wait(60)
+        self.extra_decode_args += ["--sim-fault", "slow-start=2"]
+        self.start_decode()
+        self.launch_lb()
+        Client(self.decode_url).get("/health")
+        assert Client(self.lb_url).generate("through the first prefill").text
+
+    def test_killed_from_outside(self):
+        pid = self.process_prefill.pid
+        os.kill(pid, 0)
+        subprocess.run([sys.executable, "-c", f"import os; os.kill({pid}, 9)"], check=True)
+        self.process_prefill.wait(60)
+        raise ConnectionError("what the test sees of it")
+
+
 class TestCrashAtStart(Base):
     extra_prefill_args = ["--sim-fault", "never-listens"]
     extra_decode_args = ["--sim-fault", "exit=0"]
@@ -156,6 +180,11 @@ def test_a_death_fails_one_test_and_the_next_gets_new_servers(outcomes):
     assert "prefill was killed by SIGKILL" in text
     assert "simulated fault: crash on request 1" in text
     assert outcomes["test_follows"] == ("passed", "")
+
+
+def test_only_a_kill_by_the_test_itself_is_no_failure(outcomes):
+    assert outcomes["test_killed_by_the_test"] == ("passed", "")
+    assert "prefill was killed by SIGKILL" in outcomes["test_killed_from_outside"][1]
 
 
 def test_even_a_clean_exit_of_decode_ends_the_wait_for_prefill(outcomes):

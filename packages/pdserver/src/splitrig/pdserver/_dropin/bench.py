@@ -98,6 +98,7 @@ class Bench:
         self.bootstrap_ports: dict[str, int] = {}  # by URL: the default, then the port in use
         self.closed = False
         self._launched = 0
+        self._routed: tuple[str, ...] = ()  # the URLs of the engines behind the router
         self._lock = self.fleet._changing  # some classes launch from several threads
 
     def close(self) -> None:
@@ -144,6 +145,7 @@ class Bench:
 
     def launch_router(self, url: str, prefill_url: str, decode_url: str) -> Server:
         address, port = _address(url)
+        self._routed = (prefill_url, decode_url)
         bootstrap = self.bootstrap_ports.get(prefill_url)
         engines = [
             ProcessPlan("prefill", (), role="prefill", url=prefill_url, bootstrap_port=bootstrap),
@@ -175,6 +177,9 @@ class Bench:
 
         members = [server._member for server in self.servers.values() if server.poll() is None]
         with reporting_compiles(self.site, members):
+            for member in members:  # a class may start the router while its engines still load
+                if member.url in self._routed:
+                    self.await_url(f"{member.url}/health", self._spec.start_timeout)
             self.fleet._warm_up(members, self._spec.start_timeout)
         what = "a token to pass through router, prefill and decode"
         self.watch.until(ask, FIRST_TOKEN_SECONDS, what)
@@ -191,7 +196,7 @@ class Bench:
         with self._lock:
             self._stop(list(self.servers.values()))
             for server in self.servers.values():
-                server._member._start()
+                server._start()
         for url in self.servers:
             self.await_url(f"{url}/health", self._spec.start_timeout)
         for url, server in self.servers.items():

@@ -9,10 +9,12 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import wait
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
 from splitrig.envhelpers import Process
+from splitrig.pdserver._dropin.signals import ENDING, when_we_kill
 from splitrig.pdserver._fleet.fleet import Fleet
 from splitrig.pdserver._fleet.logs import Follower
 from splitrig.pdserver._fleet.plan import ProcessPlan
@@ -70,14 +72,19 @@ class _Output:
 
 
 class Server:
-    """A server under the guardian, with ``Popen``'s methods. Ending it by these is no failure."""
+    """A server under the guardian, with ``Popen``'s methods. The test may end it, also by pid."""
 
     stdin = stdout = stderr = None
 
     def __init__(self, plan: ProcessPlan, fleet: Fleet, log: Path, sinks: Sinks) -> None:
         self.args, self._fleet = list(plan.argv), fleet
         self._output = output = _Output(log, sinks)
-        self._member = fleet._launch(plan, Tap(log, output.files, output.follow))
+        self._plan, self._tap = plan, Tap(log, output.files, output.follow)
+        self._start()
+
+    def _start(self) -> None:
+        self._member = self._fleet._launch(self._plan, self._tap)
+        when_we_kill(self._process, partial(self._fleet._watch.excuse, self._process))
 
     @property
     def _process(self) -> Process:
@@ -102,7 +109,7 @@ class Server:
 
     def send_signal(self, sig: int) -> None:
         """Signal the server and its workers."""
-        if sig in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGKILL):
+        if sig in ENDING:
             self._fleet._watch.excuse(self._process)
         if self.poll() is None:
             self._process.send_signal(sig)
