@@ -11,6 +11,7 @@ import psutil, pytest
 from splitrig.envhelpers import InputError, UnfitError, holders, visible_devices
 from splitrig.pdserver import Client
 from splitrig.pdserver.compat import PDDisaggregationServerBase, popen_launch_pd_server
+from splitrig.pdserver.compat import assert_process_healthy, configure_nixl_pd_backend
 
 ENVIRON = dict(os.environ)
 kept = {}
@@ -29,6 +30,7 @@ class TestOverrides(Base):
         super().setUpClass()
         os.environ["SET_BY_THE_CLASS"] = "1"
         cls.extra_prefill_args.append("--only-here")
+        configure_nixl_pd_backend(cls)
         cls.start_prefill()
         cls.start_decode()
         del os.environ["SET_BY_THE_CLASS"]
@@ -47,6 +49,12 @@ class TestOverrides(Base):
     def test_1_serves(self):
         assert len(Client(self.base_url).generate("through all three").output_ids) == 16
         assert "fired up" in self._prefill_stdout_buf.getvalue()
+        assert "nixl" in self.process_prefill.args
+        assert_process_healthy(self, "prefill", self.process_prefill, self.prefill_url)
+        with pytest.raises(AssertionError, match="prefill is not healthy.*/health_generate"):
+            assert_process_healthy(self, "prefill", self.process_prefill, self.lb_url + "/none")
+        with pytest.raises(AssertionError, match="other was never started"):
+            assert_process_healthy(self, "other", None, self.lb_url)
         assert self.lb_url == f"http://{self.base_host}:" + self.lb_port
 
     def test_2_gpus_and_environment(self):
@@ -65,6 +73,8 @@ class TestOverrides(Base):
             self.process_decode.wait(0)
         self.process_decode.kill()
         assert self.process_decode.wait(60) == self.process_decode.returncode == -9
+        with pytest.raises(AssertionError, match="decode was killed by SIGKILL"):
+            assert_process_healthy(self, "decode", self.process_decode, self.prefill_url)
         with pytest.raises(TimeoutError):
             self.wait_server_ready(self.decode_url + "/health", timeout=0.1)
 

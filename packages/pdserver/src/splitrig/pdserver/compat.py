@@ -1,4 +1,4 @@
-"""Drop-ins for SGLang's ``PDDisaggregationServerBase`` and ``popen_launch_pd_server``."""
+"""Drop-ins for SGLang's ``PDDisaggregationServerBase`` and the functions that go with it."""
 
 import contextlib
 import copy
@@ -14,12 +14,20 @@ from splitrig.envhelpers import InputError, describe_exit, join_host_port
 from splitrig.pdserver._dropin.bench import Bench
 from splitrig.pdserver._dropin.server import LogBuffer, Server
 from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS
+from splitrig.pdserver._fleet.client import Client, RequestError
 from splitrig.pdserver._fleet.spec import ROLES, Role
 from splitrig.pdserver._fleet.watch import FleetError, MemberDied
 
-__all__ = ["PDDisaggregationServerBase", "popen_launch_pd_server"]
+__all__ = [
+    "PDDisaggregationServerBase",
+    "assert_process_healthy",
+    "configure_nixl_pd_backend",
+    "popen_launch_pd_server",
+]
 
+_BACKEND = "--disaggregation-transfer-backend"
 _LAUNCH_SECONDS = 600.0
+_HEALTH_SECONDS = 30.0  # longer than an engine waits for its scheduler
 _benches: list[Bench] = []  # of the classes that are set up; a launch belongs to the last
 
 
@@ -115,7 +123,7 @@ class PDDisaggregationServerBase(unittest.TestCase):
             if cls.capture_per_side_logs:
                 for stream in ("stdout", "stderr"):
                     setattr(cls, f"_{role}_{stream}_buf", LogBuffer(bench.copy_output))
-        cls.transfer_backend = ["--disaggregation-transfer-backend", site.host.backend]
+        cls.transfer_backend = [_BACKEND, site.host.backend]
         cls.rdma_devices = []  # each launch gets the NICs nearest to its GPUs, unless this is set
 
     @classmethod
@@ -206,6 +214,27 @@ class PDDisaggregationServerBase(unittest.TestCase):
 
 
 _Class = type[PDDisaggregationServerBase]
+
+
+def configure_nixl_pd_backend(test_cls: _Class) -> None:
+    """Have the class's engines move KV with NIXL. Call it after ``super().setUpClass()``."""
+    test_cls.transfer_backend, test_cls.rdma_devices = [_BACKEND, "nixl"], []
+
+
+def assert_process_healthy(
+    test_case: unittest.TestCase, name: str, process: Any, url: str, health_path: str = "/health"
+) -> None:
+    """Fail the test unless the server runs and answers. An engine must also generate a token."""
+    if process is None:
+        test_case.fail(f"{name} was never started")
+    if (status := process.poll()) is not None:
+        test_case.fail(f"{name} {describe_exit(status)}")
+    if health_path == "/health" and isinstance(process, Server) and process._member.role in ROLES:
+        health_path = "/health_generate"  # our engines answer /health without their scheduler
+    try:
+        Client(url).get(health_path, timeout=_HEALTH_SECONDS)
+    except RequestError as error:
+        test_case.fail(f"{name} is not healthy: {error}")
 
 
 def _bench_of(cls: _Class) -> Bench:
