@@ -12,6 +12,9 @@ from unittest import mock
 
 from splitrig.envhelpers import InputError, describe_exit, join_host_port
 from splitrig.pdserver._dropin.bench import Bench
+from splitrig.pdserver._dropin.launchers import importing_sglangs_launcher, other_launcher
+from splitrig.pdserver._dropin.options import flag
+from splitrig.pdserver._dropin.pytest_plugin import option, tell
 from splitrig.pdserver._dropin.server import LogBuffer, Server
 from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS
 from splitrig.pdserver._fleet.client import Client, RequestError
@@ -57,6 +60,7 @@ class PDDisaggregationServerBase(unittest.TestCase):
     """Set ``model`` and call ``launch_all()`` after this class's ``setUpClass``.
 
     ``fleet_options`` is ours: fields of ``FleetSpec``, such as ``engine`` or ``engine_python``.
+    pytest's ``--pd-*`` options fill in what the class leaves open.
     """
 
     fleet_options: ClassVar[Mapping[str, Any]] = {}
@@ -107,6 +111,15 @@ class PDDisaggregationServerBase(unittest.TestCase):
         cls.addClassCleanup(_close, bench)
         cls.addClassCleanup(_tear_down_failed_set_up, cls, bench)
         cls.process_lb = cls.process_prefill = cls.process_decode = cls._fail_fast_stop = None
+        for module in importing_sglangs_launcher(cls):
+            cls.enterClassContext(
+                mock.patch.object(module, "popen_launch_pd_server", popen_launch_pd_server)
+            )
+        if launcher := other_launcher(cls):
+            for name in filter(option, ("engine", "engine_python", "sglang_src")):
+                tell(f"{flag(name)} misses any server that {cls.__name__} starts by {launcher}")
+        if option("model") and not hasattr(cls, "model"):
+            cls.enterClassContext(mock.patch.object(cls, "model", option("model"), create=True))
 
         site = bench.site
         cls.base_host = site.host.address
@@ -246,7 +259,7 @@ def _bench_of(cls: _Class) -> Bench:
 def _start(cls: _Class, role: Role, base_gpu: int) -> Server:
     _bench_of(cls)
     if not hasattr(cls, "model"):
-        raise InputError(f"set {cls.__name__}.model to a Hub name or a directory")
+        raise InputError(f"set {cls.__name__}.model to a Hub name or a directory, or --pd-model")
     tp = getattr(cls, f"{role}_tp_size")
     buffers = getattr(cls, f"_{role}_stdout_buf"), getattr(cls, f"_{role}_stderr_buf")
     return popen_launch_pd_server(

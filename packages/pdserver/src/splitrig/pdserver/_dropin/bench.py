@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from splitrig.envhelpers import Device, InputError, UnfitError, visible_devices
+from splitrig.pdserver._dropin.options import spec_for, tell_if_overruled
 from splitrig.pdserver._dropin.server import Server, Sinks
 from splitrig.pdserver._engines.base import engine_of
 from splitrig.pdserver._fleet.client import Client
@@ -25,14 +26,13 @@ from splitrig.pdserver._fleet.spec import (
     engine_gpus,
     flag_value,
     sharing_problems,
-    spec_from,
 )
 from splitrig.pdserver._fleet.watch import MemberDied
-from splitrig.pdserver._placement.base import placement_of
 
 _BOOTSTRAP, _NCCL = "--disaggregation-bootstrap-port", "--nccl-port"
 _MODE, _BACKEND = "--disaggregation-mode", "--disaggregation-transfer-backend"
 _BASE_GPU = "--base-gpu-id"
+_MERGED = ("CUDA_VISIBLE_DEVICES", "PYTHONPATH")  # the plan builds on a class's own values
 _FIRST_REQUEST = {
     "input_ids": [7, 5, 3],
     "sampling_params": {"max_new_tokens": 2, "temperature": 1},
@@ -77,15 +77,9 @@ class Bench:
     """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        fields = {"model": "", **options, "router": "mini"}
-        if "device" not in fields:
-            fields["device"] = "cuda" if visible_devices() else "cpu"
-        gpus = len(visible_devices()) if fields["device"] == "cuda" else 0
-        self._spec = spec = spec_from({"share_gpus": gpus == 1, **fields})
-        if "engine" not in placement_of(spec).capabilities:
-            raise InputError(
-                "this class launches on this host; use the pd_fleet fixture for a cluster"
-            )
+        self._spec = spec = spec_for(options)
+        self.simulated = engine_of(spec).simulated
+        gpus = len(visible_devices()) if spec.device == "cuda" else 0
         rig, _ = _rig()
         rig._environ = dict(os.environ)  # classes set variables before they call us
         with contextlib.ExitStack() as exits:
@@ -120,11 +114,14 @@ class Bench:
         role = next((role for role in ROLES if role == flag_value(args, _MODE)), None)
         if role is None:
             raise InputError(f"other_args needs {_MODE} prefill or {_MODE} decode")
+        tell_if_overruled("model", model)
+        # A class may pass all of os.environ, which must not undo what the plan sets.
+        own_env = {k: v for k, v in env.items() if v != os.environ.get(k) and k not in _MERGED}
         own = _without(args, _MODE, _BACKEND, _BOOTSTRAP, _NCCL, _BASE_GPU)
         changes: dict[str, Any] = {
             "model": model,
             f"{role}_args": own,
-            f"{role}_env": {k: v for k, v in env.items() if k != "CUDA_VISIBLE_DEVICES"},
+            f"{role}_env": own_env,
         }
         spec = dataclasses.replace(self._spec, **changes)
         spec = dataclasses.replace(spec, model=model_argument(spec))
@@ -132,7 +129,9 @@ class Bench:
         backend = flag_value(args, _BACKEND) or self.site.host.backend
         if backend == "mooncake" and self.site.host.fabric is None:
             backend = "mooncake_tcp"
-        host = dataclasses.replace(self.site.host, address=address, backend=backend)
+        host = dataclasses.replace(
+            self.site.host, address=address, backend=backend, inherited={**os.environ, **env}
+        )
         gpus = self._gpus(spec, role, args, env)
         plan = engine_of(spec)._plan_engine(spec, host, role, role, port, gpus)
         # The class may have made up this port, and then those above it are not ours.
@@ -141,7 +140,9 @@ class Bench:
         self.bootstrap_ports[url] = bootstrap = bootstrap or self.site.take_ports((0,))
         ports = (_NCCL, str(nccl), _BOOTSTRAP, str(bootstrap))
         argv = (*_without(plan.argv, _NCCL, _BOOTSTRAP), *ports)
-        return self._launch(dataclasses.replace(plan, argv=argv), url, sinks)
+        path = {"PYTHONPATH": env["PYTHONPATH"]} if "PYTHONPATH" in env else {}
+        plan = dataclasses.replace(plan, argv=argv, env={**path, **plan.env})
+        return self._launch(plan, url, sinks)
 
     def launch_router(self, url: str, prefill_url: str, decode_url: str) -> Server:
         address, port = _address(url)

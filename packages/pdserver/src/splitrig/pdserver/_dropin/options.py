@@ -1,0 +1,36 @@
+"""What a class's fleet is made from: its own settings, then the command line, then the host."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from splitrig.envhelpers import InputError, visible_devices
+from splitrig.pdserver._dropin.pytest_plugin import option, tell
+from splitrig.pdserver._fleet.spec import FleetSpec, spec_from
+
+
+def flag(name: str) -> str:
+    return f"--pd-{name.replace('_', '-')}"
+
+
+def spec_for(own: Mapping[str, Any]) -> FleetSpec:
+    for name in ("attach", "ray_address", "spread"):
+        if option(name) or own.get(name):
+            given = flag(name) if option(name) else f"{name} from fleet_options"
+            raise InputError(
+                f"the drop-in for SGLang's fixture starts its own servers on this host: "
+                f"remove {given}, or use the pd_fleet fixture"
+            )
+    for name, value in own.items():
+        tell_if_overruled(name, value)
+    names = (entry.name for entry in dataclasses.fields(FleetSpec))
+    fields = {"model": "", **{n: option(n) for n in names if option(n)}, **own, "router": "mini"}
+    if "device" not in fields:
+        fields["device"] = "cuda" if visible_devices() else "cpu"
+    one_gpu = fields["device"] == "cuda" and len(visible_devices()) == 1
+    return spec_from({"share_gpus": one_gpu, **fields})
+
+
+def tell_if_overruled(name: str, value: object) -> None:
+    if (given := option(name)) and given != str(value):
+        tell(f"{flag(name)}={given} is not used where the test sets its own {name}, {value}")

@@ -1,0 +1,91 @@
+"""pytest's --pd-* options, on classes that have moved over by one import."""
+
+import pytest
+from fleet_support import fleet_environ, run_pytest
+
+PLUGIN = ("-p", "splitrig_dropin")
+
+USER = """
+import os
+import psutil
+from sglang.test_utils import popen_launch_pd_server, popen_launch_server
+from splitrig.pdserver.compat import PDDisaggregationServerBase
+
+
+class TestMoved(PDDisaggregationServerBase):
+    fleet_options = {"device": "cpu"}
+    extra_prefill_env = {"PYTHONPATH": "/the/class"}
+
+    def path(self, server):
+        return psutil.Process(server.pid).environ()["PYTHONPATH"].split(":")
+
+    def test_stock_launch(self):
+        self.start_prefill()
+        args, path = self.process_prefill.args, self.path(self.process_prefill)
+        assert {"from/the-option", "cpu", "splitrig.pdserver._engines.sim"} <= set(args)
+        assert (path[0], path[-1]) == (os.path.abspath("fork/python"), "/the/class")
+
+    def test_sglangs_launcher(self):
+        args = ["--disaggregation-mode", "decode"]
+        server = popen_launch_pd_server("own", self.decode_url, 1, None, args, dict(os.environ))
+        assert "own" in server.args
+        assert self.path(server)[0] == os.path.abspath("fork/python")
+        assert psutil.Process(server.pid).environ()["TMPDIR"] != os.environ["TMPDIR"]
+
+
+def test_afterwards():
+    assert popen_launch_pd_server() == "unguarded"
+    assert not hasattr(TestMoved, "model")
+"""
+
+CONFTEST = """
+def pytest_addoption(parser):
+    if "--pd-attach" not in {o.names()[0] for o in parser.getgroup("splitrig").options}:
+        parser.addoption("--pd-attach")
+
+
+def pytest_warning_recorded(warning_message):
+    with open("warnings", "a") as file:
+        print(warning_message.message, file=file)
+"""
+
+LAUNCHERS = """
+def popen_launch_pd_server(*args):
+    return "unguarded"
+
+
+popen_launch_server = None
+"""
+
+
+def run(folder, *options):
+    package = folder / "fork/python/sglang"
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "launch_server.py").touch()
+    (folder / "sglang").mkdir()
+    (folder / "sglang/__init__.py").touch()
+    (folder / "sglang/test_utils.py").write_text(LAUNCHERS)
+    (folder / "conftest.py").write_text(CONFTEST)
+    environ = fleet_environ(folder, PYTHONPATH="/the/shell", TMPDIR="/tmp/.")
+    return run_pytest(folder, USER, *PLUGIN, "test_user.py", *options, environ=environ)
+
+
+def test_options_fill_in_what_a_class_leaves_open(tmp_path):
+    given = {"engine": "sim", "sglang-src": "fork", "model": "from/the-option", "device": "cuda"}
+    outcomes = run(tmp_path, *(f"--pd-{name}={value}" for name, value in given.items()))
+    assert list(outcomes.values()) == [("passed", "")] * 3
+    assert (tmp_path / "report.xml").read_text().count("pd_simulated") == 2
+    assert (tmp_path / "warnings").read_text().splitlines() == [
+        "--pd-device=cuda is not used where the test sets its own device, cpu",
+        "--pd-engine misses any server that TestMoved starts by popen_launch_server",
+        "--pd-sglang-src misses any server that TestMoved starts by popen_launch_server",
+        "--pd-model=from/the-option is not used where the test sets its own model, own",
+    ]
+
+
+@pytest.mark.parametrize("option", ["--pd-attach=http://127.0.0.1:1", "--pd-ray-address=auto"])
+def test_a_fleet_elsewhere_is_refused(tmp_path, option):
+    outcome, text = run(tmp_path, option, "--pd-engine=sim")["test_stock_launch"]
+    assert outcome == "error"
+    assert f"remove {option.partition('=')[0]}, or use the pd_fleet fixture" in text
