@@ -6,7 +6,8 @@ from fleet_support import fleet_environ, run_pytest
 from splitrig.envhelpers import holders
 
 USER = """
-import os, subprocess, sys
+import os, sys
+from subprocess import TimeoutExpired, run
 import psutil, pytest
 from splitrig.envhelpers import InputError, UnfitError, holders, visible_devices
 from splitrig.pdserver import Client
@@ -69,7 +70,7 @@ class TestOverrides(Base):
             popen_launch_pd_server(self.model, self.decode_url, 1, api_key="k")
 
     def test_3_handle(self):
-        with pytest.raises(subprocess.TimeoutExpired):
+        with pytest.raises(TimeoutExpired):
             self.process_decode.wait(0)
         self.process_decode.kill()
         assert self.process_decode.wait(60) == self.process_decode.returncode == -9
@@ -113,7 +114,7 @@ class TestKillByPid(Base):
     def test_killed_from_outside(self):
         pid = self.process_prefill.pid
         os.kill(pid, 0)
-        subprocess.run([sys.executable, "-c", f"import os; os.kill({pid}, 9)"], check=True)
+        run([sys.executable, "-c", f"import os; os.kill({pid}, 9)"], check=True)
         self.process_prefill.wait(60)
         raise ConnectionError("what the test sees of it")
 

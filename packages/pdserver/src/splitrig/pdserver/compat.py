@@ -51,6 +51,7 @@ def popen_launch_pd_server(
         raise InputError("remove api_key: SGLang would write the key to its log")
     if not _benches:
         _benches.append(Bench({}))
+        _benches[-1].hold_gpus(len(ROLES))
     args = [str(arg) for arg in other_args]
     sinks = return_stdout_stderr or (None, None)
     return _benches[-1].launch_engine(model, base_url, args, env or {}, sinks)
@@ -103,7 +104,7 @@ class PDDisaggregationServerBase(unittest.TestCase):
         for other in list(_benches):  # it would keep the GPUs that this class waits for
             if not other.running():
                 _close(other)
-            elif other.site.lease.gpus:
+            elif other.cards.held:
                 raise InputError("an engine launched outside this class has the GPUs; end it first")
         cls._pd_bench = bench = Bench(cls.fleet_options)
         _benches.append(bench)
@@ -118,6 +119,8 @@ class PDDisaggregationServerBase(unittest.TestCase):
         if launcher := other_launcher(cls):
             for name in filter(option, ("engine", "engine_python", "sglang_src")):
                 tell(f"{flag(name)} misses any server that {cls.__name__} starts by {launcher}")
+        # A server that we do not plan numbers GPUs as the host does, so it may be on any.
+        bench.hold_gpus(len(bench.cards.visible) if launcher else _declared_gpus(cls, bench))
         if option("model") and not hasattr(cls, "model"):
             cls.enterClassContext(mock.patch.object(cls, "model", option("model"), create=True))
 
@@ -256,10 +259,16 @@ def _bench_of(cls: _Class) -> Bench:
     return cls._pd_bench
 
 
+def _declared_gpus(cls: _Class, bench: Bench) -> int:
+    highest = max(int(cls.prefill_tp_size), int(cls.decode_base_gpu_id) + int(cls.decode_tp_size))
+    return highest + bench.fleet.spec.spare_gpus
+
+
 def _start(cls: _Class, role: Role, base_gpu: int) -> Server:
-    _bench_of(cls)
+    bench = _bench_of(cls)
     if not hasattr(cls, "model"):
         raise InputError(f"set {cls.__name__}.model to a Hub name or a directory, or --pd-model")
+    bench.hold_gpus(_declared_gpus(cls, bench))  # it may have set its sizes since setUpClass
     tp = getattr(cls, f"{role}_tp_size")
     buffers = getattr(cls, f"_{role}_stdout_buf"), getattr(cls, f"_{role}_stderr_buf")
     return popen_launch_pd_server(

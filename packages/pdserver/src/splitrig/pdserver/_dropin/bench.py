@@ -4,13 +4,15 @@ import atexit
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from splitrig.envhelpers import Device, InputError, UnfitError, visible_devices
+from splitrig.envhelpers import InputError, UnfitError
+from splitrig.pdserver._dropin.cards import Cards
 from splitrig.pdserver._dropin.options import spec_for, tell_if_overruled
+from splitrig.pdserver._dropin.pytest_plugin import tell
 from splitrig.pdserver._dropin.server import Server, Sinks
 from splitrig.pdserver._engines.base import engine_of
 from splitrig.pdserver._fleet.client import Client
@@ -71,21 +73,19 @@ def _address(url: str) -> tuple[str, int]:
 
 
 class Bench:
-    """It leases every visible GPU, as a class shows how many it needs only launch by launch.
-
-    With ``share_gpus``, which a host of one GPU gets by default, it leases one for all.
-    """
+    """Ports are leased for as long as it is open, and GPUs as its launches need them."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._spec = spec = spec_for(options)
         self.simulated = engine_of(spec).simulated
-        gpus = len(visible_devices()) if spec.device == "cuda" else 0
         rig, _ = _rig()
         rig._environ = dict(os.environ)  # classes set variables before they call us
         with contextlib.ExitStack() as exits:
-            site = exits.enter_context(rig.reserve(spec, gpus={"spare": gpus}, share=True))
+            site = exits.enter_context(rig.reserve(spec, gpus={}, share=True))
             self.site, self.watch = site, site.watch
             self.fleet = exits.enter_context(rig.fleet(FleetPlan(spec, site, [])))
+            self.cards = Cards(rig, self.fleet)
+            exits.callback(self.cards.release)
             self._exits = exits.pop_all()
         self.fleet._halts = lambda: False  # until the class asks for it
         self.servers: dict[str, Server] = {}  # by URL
@@ -100,6 +100,10 @@ class Bench:
             self.closed = True
             with self._exits:
                 self._stop(list(self.servers.values()))
+
+    def hold_gpus(self, count: int) -> None:
+        with self._lock:
+            self.cards.hold(count, self._vacated)
 
     def running(self) -> bool:
         return any(server.poll() is None for server in self.servers.values())
@@ -132,17 +136,22 @@ class Bench:
         host = dataclasses.replace(
             self.site.host, address=address, backend=backend, inherited={**os.environ, **env}
         )
-        gpus = self._gpus(spec, role, args, env)
-        plan = engine_of(spec)._plan_engine(spec, host, role, role, port, gpus)
+        numbers = self._gpu_numbers(spec, role, args, env)
         # The class may have made up this port, and then those above it are not ours.
         nccl = _number(args, _NCCL, 0) or self.site.take_ports((0,))
         bootstrap = _number(args, _BOOTSTRAP, self.bootstrap_ports.get(url, 0))
         self.bootstrap_ports[url] = bootstrap = bootstrap or self.site.take_ports((0,))
         ports = (_NCCL, str(nccl), _BOOTSTRAP, str(bootstrap))
-        argv = (*_without(plan.argv, _NCCL, _BOOTSTRAP), *ports)
         path = {"PYTHONPATH": env["PYTHONPATH"]} if "PYTHONPATH" in env else {}
-        plan = dataclasses.replace(plan, argv=argv, env={**path, **plan.env})
-        return self._launch(plan, url, sinks)
+
+        def plan() -> ProcessPlan:
+            gpus = [self.cards.held[number] for number in numbers]
+            stock = engine_of(spec)._plan_engine(spec, host, role, role, port, gpus)
+            argv = (*_without(stock.argv, _NCCL, _BOOTSTRAP), *ports)
+            return dataclasses.replace(stock, argv=argv, env={**path, **stock.env})
+
+        self.hold_gpus(max(numbers, default=-1) + 1)
+        return self._launch(role, plan, url, sinks)
 
     def launch_router(self, url: str, prefill_url: str, decode_url: str) -> Server:
         address, port = _address(url)
@@ -154,7 +163,7 @@ class Bench:
         ]
         host = dataclasses.replace(self.site.host, address=address)
         plan = engine_of(self._spec)._plan_router(self._spec, host, port, engines)
-        return self._launch(plan, url, (None, None))
+        return self._launch("router", lambda: plan, url, (None, None))
 
     def await_url(self, url: str, timeout: float, also: Callable[[], None] = lambda: None) -> None:
         """Wait for a 200, which must come from our own server if the port is one's."""
@@ -170,6 +179,8 @@ class Bench:
             return True
 
         self.watch.until(probe, timeout, url)
+        if ours:
+            ours._answered = True
 
     def await_token(self, router_url: str) -> None:
         def ask() -> bool:
@@ -198,56 +209,80 @@ class Bench:
             self._stop(list(self.servers.values()))
             for server in self.servers.values():
                 server._start()
-        for url in self.servers:
+        self._await_all(list(self.servers))
+
+    @contextlib.contextmanager
+    def _vacated(self) -> Iterator[None]:
+        """No server runs in the block. Afterwards each is as far along as it was before."""
+        running = {url: server for url, server in self.servers.items() if server.poll() is None}
+        answered = [url for url, server in running.items() if server._answered]
+        if answered:
+            tell(
+                "a class's servers were started anew, to wait for more GPUs than it had leased; "
+                "set spare_gpus in its fleet_options to lease them all at first"
+            )
+        self._stop(list(running.values()))
+        yield
+        for server in running.values():
+            server._start()
+        self._await_all(answered)
+
+    def _await_all(self, urls: Sequence[str]) -> None:
+        for url in urls:
             self.await_url(f"{url}/health", self._spec.start_timeout)
-        for url, server in self.servers.items():
-            if server._member.role == "router":
+        for url in urls:
+            if self.servers[url]._member.role == "router" and set(self._routed) <= set(urls):
                 self.await_token(url)
 
     def _stop(self, servers: Sequence[Server]) -> None:
         self.fleet._end([server._member for server in servers])
         self.copy_output()
 
-    def _gpus(
+    def _gpu_numbers(
         self, spec: FleetSpec, role: Role, args: Sequence[str], env: Mapping[str, str]
-    ) -> Sequence[Device]:
+    ) -> Sequence[int]:
         """GPU numbers, in ``--base-gpu-id`` or the server's own mask, count within the lease."""
         ranks = -(-engine_gpus(spec, role) // max(1, _number(args, "--nnodes", 1)))
         if not ranks:
             return ()
-        gpus: Sequence[Device] = self.site.lease.gpus
-        if spec.share_gpus:
+        numbers: Sequence[int] = range(len(self.cards.visible))
+        if spec.share_gpus and numbers:
             for problem in sharing_problems(spec, {}):
                 raise UnfitError(f"this class {problem}")
-            return gpus
+            return (0,)
         if (mask := env.get("CUDA_VISIBLE_DEVICES")) not in (
             None,
             os.getenv("CUDA_VISIBLE_DEVICES"),
         ):
-            named = {key: gpu for n, gpu in enumerate(gpus) for key in (str(n), gpu.uuid)}
-            gpus = [named[key] for key in str(mask).replace(" ", "").split(",") if key in named]
+            named = {key: n for n in numbers for key in (str(n), self.cards.visible[n].uuid)}
+            numbers = [named[key] for key in str(mask).replace(" ", "").split(",") if key in named]
         base = _number(args, _BASE_GPU, 0)
         end = base + (ranks - 1) * _number(args, "--gpu-id-step", 1) + 1
-        if end > len(gpus):
+        if end > len(numbers):
             raise UnfitError(
-                f"{role} needs {end} GPUs ({ranks} from {_BASE_GPU} {base}) and sees {len(gpus)}; "
-                "set fleet_options = {'device': 'cpu'} on the class to do without"
+                f"{role} needs {end} GPUs ({ranks} from {_BASE_GPU} {base}) and sees "
+                f"{len(numbers)}; pass --pd-device=cpu, or set fleet_options = "
+                "{'device': 'cpu'} on the class, to do without"
             )
-        return gpus[base:end]
+        return numbers[base:end]
 
-    def _launch(self, plan: ProcessPlan, url: str, sinks: Sinks) -> Server:
+    def _launch(self, name: str, plan: Callable[[], ProcessPlan], url: str, sinks: Sinks) -> Server:
         # Classes set variables in os.environ before they launch, and the guardian's is older.
         before, now = _rig()[1], dict(os.environ)
-        names = (before.keys() | now.keys()) - {"PYTEST_CURRENT_TEST"}
-        changed = {name: now.get(name) for name in names if now.get(name) != before.get(name)}
-        plan = dataclasses.replace(plan, env={**changed, **plan.env})
+        keys = (before.keys() | now.keys()) - {"PYTEST_CURRENT_TEST"}
+        changed = {key: now.get(key) for key in keys if now.get(key) != before.get(key)}
+
+        def named() -> ProcessPlan:
+            planned = plan()
+            return dataclasses.replace(planned, name=name, env={**changed, **planned.env})
+
         with self._lock:
             if replaced := self.servers.get(url):
                 self._stop([replaced])
                 del self.servers[url]
-            if any(server._member.name == plan.name for server in self.servers.values()):
-                plan = dataclasses.replace(plan, name=f"{plan.name}-{self._launched}")
+            log = self.site.lease.scratch() / f"{name}-{self._launched + 1}.log"
+            if any(server._member.name == name for server in self.servers.values()):
+                name = f"{name}-{self._launched}"
             self._launched += 1
-            log = self.site.lease.scratch() / f"{plan.role}-{self._launched}.log"
-            self.servers[url] = Server(plan, self.fleet, log, sinks)
+            self.servers[url] = Server(named, self.fleet, log, sinks)
             return self.servers[url]

@@ -76,14 +76,18 @@ class Server:
 
     stdin = stdout = stderr = None
 
-    def __init__(self, plan: ProcessPlan, fleet: Fleet, log: Path, sinks: Sinks) -> None:
-        self.args, self._fleet = list(plan.argv), fleet
+    def __init__(
+        self, plan: Callable[[], ProcessPlan], fleet: Fleet, log: Path, sinks: Sinks
+    ) -> None:
+        self._fleet = fleet
         self._output = output = _Output(log, sinks)
         self._plan, self._tap = plan, Tap(log, output.files, output.follow)
         self._start()
 
     def _start(self) -> None:
-        self._member = self._fleet._launch(self._plan, self._tap)
+        plan = self._plan()  # anew, as the class may have other GPUs by now
+        self.args, self._answered = list(plan.argv), False
+        self._member = self._fleet._launch(plan, self._tap)
         when_we_kill(self._process, partial(self._fleet._watch.excuse, self._process))
 
     @property
