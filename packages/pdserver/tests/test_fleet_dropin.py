@@ -136,6 +136,18 @@ class TestCrashAtStart(Base):
         pass
 
 
+class TestBaseByName(Base):
+    fleet_options = {"engine": "sim", "transfer": "nixl"}
+
+    @classmethod
+    def setUpClass(cls):
+        Base.setUpClass()
+        cls.launch_all()
+
+    def test_base_by_name(self):
+        pass
+
+
 def test_afterwards():
     assert "fired up" in kept["buffer"].getvalue()
     assert None not in (kept["process"].poll(), kept["torn down"].poll())
@@ -196,6 +208,10 @@ def test_a_death_fails_one_test_and_the_next_gets_new_servers(outcomes):
 def test_only_a_kill_by_the_test_itself_is_no_failure(outcomes):
     assert outcomes["test_killed_by_the_test"] == ("passed", "")
     assert "prefill was killed by SIGKILL" in outcomes["test_killed_from_outside"][1]
+
+
+def test_options_that_set_up_never_saw_are_refused(outcomes):
+    assert "call super().setUpClass()" in outcomes["test_base_by_name"][1]
 
 
 def test_even_a_clean_exit_of_decode_ends_the_wait_for_prefill(outcomes):

@@ -266,6 +266,14 @@ def _declared_gpus(cls: _Class, bench: Bench) -> int:
 
 def _start(cls: _Class, role: Role, base_gpu: int) -> Server:
     bench = _bench_of(cls)
+    owner: _Class = next(base for base in cls.__mro__ if "_pd_bench" in vars(base))
+    if owner is not cls:  # some of SGLang's classes call the base's setUpClass by its name
+        cls.addClassCleanup(owner.doClassCleanups)
+        if cls.fleet_options != owner.fleet_options:
+            raise InputError(
+                f"{cls.__name__}.fleet_options are lost on {owner.__name__}.setUpClass(): "
+                "call super().setUpClass()"
+            )
     if not hasattr(cls, "model"):
         raise InputError(f"set {cls.__name__}.model to a Hub name or a directory, or --pd-model")
     bench.hold_gpus(_declared_gpus(cls, bench))  # it may have set its sizes since setUpClass
