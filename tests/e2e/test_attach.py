@@ -18,12 +18,12 @@ KEY = "the-fleets-own-key"
 
 
 @contextlib.contextmanager
-def plain_fleet(folder, **env):
+def plain_fleet(folder, *router_flags, **env):
     """Its router. At the end it must answer as it did at first."""
     script, model = Path(__file__).with_name("plain_fleet.sh"), write_tiny(folder / "model")
     with Guardian(grace=0) as guardian, guardian.lease() as lease:
         port = lease.add_ports(range(8), highest=55000)
-        argv = ["sh", str(script), sys.executable, str(model), str(port)]
+        argv = ["sh", str(script), sys.executable, str(model), str(port), *router_flags]
         lease.spawn("fleet", argv, {"FLEET_KEY": KEY, **env}, folder / "fleet.log")
         router = Client(f"http://127.0.0.1:{port}", token=KEY)
 
@@ -62,11 +62,21 @@ def test_a_right_fleet_passes_as_far_as_is_allowed(tmp_path):
         allowed = attach(tmp_path / "allowed", router, "pd_conformance", "--allow=admin,weights")
         assert having(allowed, False) == set()
         assert having(allowed, True) > {"batches", "options", "pauses", "updates"}
+        assert having(allowed, None) > {"aborts"}
+        assert "the router sends aborted requests again" in allowed.stdout
 
         refused = attach(tmp_path / "refused", router, "pd_smoke", token="another")
         assert (refused.process.returncode, "refuses the token" in refused.stderr) == (2, True)
         other = attach(tmp_path / "other", router, "pd_smoke", "--model=tiny:qwen3")
         assert (other.process.returncode, "is not the one in" in other.stderr) == (2, True)
+
+
+def test_aborts_are_played_behind_a_router_that_lets_errors_through(tmp_path):
+    flags = ("--disable-retries", "--disable-circuit-breaker")
+    with plain_fleet(tmp_path, *flags, SPLITRIG_CENSUS="1") as router:
+        asked = ("--allow=admin,weights", "--only=aborts,pauses,known_faults")
+        run = attach(tmp_path / "run", router, "pd_conformance", *asked)
+        assert having(run, True) == {"aborts", "pauses", "known_faults", "nothing_left"}
 
 
 def test_a_fleet_with_a_bug_fails(tmp_path):

@@ -1,7 +1,9 @@
 """What ``pd_conformance`` does apart from engines. The sessions e2e and planted run it whole."""
 
+import dataclasses
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 from flow_support import enter_project, splitrig
@@ -9,9 +11,11 @@ from safetensors.numpy import load_file
 from test_oracle import Toy
 
 from splitrig.envhelpers import InputError
+from splitrig.flows import Profile
 from splitrig.flows._assets.tiny import write_tiny
 from splitrig.flows._builtin.conformance.configurations import CONFIGURATIONS
 from splitrig.flows._builtin.conformance.draw import Draw
+from splitrig.flows._builtin.conformance.flow import pd_conformance
 from splitrig.flows._builtin.conformance.fuzz import draw_round
 from splitrig.flows._builtin.conformance.known import KNOWN, account_for
 from splitrig.flows._builtin.conformance.replay import Replay, read_replay, write_replay
@@ -25,6 +29,10 @@ from splitrig.flows._builtin.conformance.results import (
 from splitrig.flows._builtin.conformance.scenarios import SCENARIOS
 from splitrig.flows._builtin.conformance.shrink import shrink
 from splitrig.flows._builtin.conformance.steps import Pause, Send, Wait, sends_in, tags_of
+from splitrig.flows._core.job import Job
+from splitrig.flows._core.runner import _start_event
+from splitrig.flows._record.store import Record
+from splitrig.pdserver import FleetSpec
 
 FLEET = CONFIGURATIONS["both_caches"]
 
@@ -151,6 +159,46 @@ def test_a_fleet_that_did_not_start_fails_and_one_that_cannot_is_listed():
     ).ok
 
 
+def test_an_attached_fleet_passes_by_its_scenarios_alone():
+    played = [Outcome("stops", "attached", "")]
+    assert not configurations(Results([], False, played, {"attached": ""}, attached=True)).ran
+
+
+def job_with(**named):
+    return Job(pd_conformance, Profile(name="mine"), {"model": "m", **named}, {})
+
+
+def test_more_engines_are_a_configuration_of_their_own():
+    def shapes(**named):
+        job = job_with(**named)
+        specs = {one.name: one.spec(job.spec, Path("m")) for one in job._parts[0].stages()}
+        return {name: (spec.prefill, spec.decode) for name, spec in specs.items()}
+
+    assert shapes(decode=3) == shapes() | {"asked": (1, 3)}
+    assert set(shapes().values()) == {(1, 1)}
+
+
+def test_the_seed_that_is_drawn_for_an_attached_fleet_is_the_one_recorded(tmp_path):
+    def seeds(**named):
+        job = dataclasses.replace(job_with(**named), _found=FleetSpec(model="m"))
+        start = _start_event(Record(tmp_path, "f", print), pd_conformance, job.named, job, "")
+        return start.seed, job._parts[0].seed
+
+    assert len({*seeds()}) == 1
+    assert (seeds() != seeds(), seeds(seed=0)) == (True, (0, 0))
+
+
+def test_the_replay_command_has_no_secret(tmp_path):
+    job = job_with(
+        router_arg=["--api-key", "hunter2"],
+        decode_arg=["--page-size 4 --hf-token hunter2"],
+        decode_env=["MY_PASSWORD=a&hunter2"],
+    )
+    replay = Replay(scenario="stops", configuration="overlap", steps=[])
+    command = write_replay(tmp_path / "replay.json", replay, job._shown)
+    assert (command.count("***"), "hunter2" in command) == (3, False)
+
+
 def test_the_replay_command_keeps_what_was_tested_and_its_words_whole(tmp_path):
     path = tmp_path / "my runs" / "it's.json"
     named = {"sglang_src": "a fork; b", "decode_arg": ["--page-size 4"], "seed": 3}
@@ -193,7 +241,7 @@ def test_a_replay_that_is_none_is_refused_with_its_cause(tmp_path, change, cause
         (["--only=lengths,stop"], 2, "there is no scenario 'stop'; choose from lengths, "),
         (["--configuration=tp"], 2, "there is no configuration 'tp'"),
         (["--only=stops", "--configuration=tp_1_to_2"], 2, "none of these configurations"),
-        (["--decode=2"], 2, "--configuration"),
+        (["--decode-env=CUDA_VISIBLE_DEVICES=3"], 2, "only the GPUs leased"),
         (["--replay=gone.json"], 2, "cannot replay gone.json: No such file"),
         (["--replay=gone.json", "--fuzz=1"], 2, "--replay alone"),
         (["--against=."], 2, "holds no SGLang source"),

@@ -52,7 +52,7 @@ def test_a_tree_that_is_surely_slower_fails(tmp_path, monkeypatch, flags, failed
 def test_noise_makes_it_measure_longer_and_then_is_no_verdict(tmp_path, monkeypatch):
     noise = itertools.cycle([0.5, 2])
     result, turns = compare(
-        tmp_path, monkeypatch, lambda new: [next(noise) if new else 1] * 3, pairs=10
+        tmp_path, monkeypatch, lambda new: [next(noise) if new else 1] * 3, pairs=8
     )
     assert (result["verdict"], len(turns)) == ("unfit", 16)
     assert "noise still hides" in result["error"]["message"]

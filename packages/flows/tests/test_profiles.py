@@ -75,7 +75,7 @@ def test_the_matrix_has_every_flow_and_profile_and_always_names_the_profile():
     jobs += matrix([], ["slime-cpu"], 0, None)["include"]
     nothing_to_share = {(flow, "gpu1") for flow in ("elastic_ep", "gpu_hygiene", "refusal_probe")}
     pairs = {(job["session"], job["profile"]) for job in jobs}
-    assert pairs == flows_and_profiles() - nothing_to_share
+    assert pairs == {p for p in flows_and_profiles() if p[0] != "pd_perf"} - nothing_to_share
     assert len({job["name"] for job in jobs}) == len(jobs)
     for job in json.loads(json.dumps(jobs)):
         assert f"--profile={job['profile']}" in job["args"]

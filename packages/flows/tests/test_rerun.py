@@ -203,6 +203,18 @@ def test_the_file_is_the_one_that_added_the_last_check():
     assert events_of("start")[0]["file"] == "more.py"
 
 
+def test_a_users_own_lists_and_pairs_come_back_as_they_were(calls):
+    Path("own.py").write_text(
+        "from splitrig.flows import flow\n"
+        "@flow()\n"
+        "def own(run, *, my_arg: list[str] | None = None, pair: tuple[int, int] = (1, 2)): pass\n"
+    )
+    named = {"my_arg": ["--x 1"], "pair": (3, 4)}
+    runner.execute(discovery.find_flow("own.py:own"), named, {}, lambda event: None)
+    splitrig("rerun", "runs/latest")
+    assert {name: calls[0][1][name] for name in named} == named
+
+
 def test_a_flag_that_only_ends_like_a_list_of_arguments_is_recorded_whole():
     Path("flows.py").write_text(USERS_FLOW.replace("hf_token", "my_arg"))
     first("--my-arg=ab")

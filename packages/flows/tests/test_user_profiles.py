@@ -172,6 +172,13 @@ def test_an_argument_with_its_value_in_one_string_is_split_as_a_flags_is():
     assert job["gpus"] == 3
 
 
+def test_the_matrix_has_no_job_that_can_prove_nothing():
+    save(A + "extends = 'cpu'\nfleet = { engine = 'sim' }")
+    names = {job["name"] for job in splitrig("matrix", "--profile=a,cpu").json["include"]}
+    assert names >= {"pd_smoke-a", "pd_conformance-cpu"}
+    assert not names & {"pd_conformance-a", "pd_perf-cpu"}
+
+
 def test_flags_reach_the_router_and_one_role_and_keep_their_secrets():
     flags = ["--router-arg=--policy random", "--prefill-env=A=b=c", "--decode-env=HF_TOKEN=hu sh"]
     done = splitrig("run", "pd_smoke", "--engine=sim", "--keep", *flags)

@@ -65,6 +65,13 @@ def test_the_users_own_variables_are_extended_or_left_alone():
     assert (env["PYTHONPATH"], env["SGLANG_PLUGINS"]) == ("/overlay:/mine", "x,ours")
 
 
+def test_a_roles_own_path_pushes_neither_the_checkout_nor_the_plugins_off():
+    spec = FleetSpec(model="m", prefill_env={"PYTHONPATH": "/mine"})
+    fork = dataclasses.replace(INSTALL, source="/fork")
+    env = engine(spec, "prefill", install=fork, overlay="/overlay").env
+    assert env["PYTHONPATH"] == "/mine:/fork:/overlay"
+
+
 def test_an_engine_keeps_a_connection_for_longer_than_the_router_reuses_it():
     name = "SGLANG_TIMEOUT_KEEP_ALIVE"
     assert int(engine().env[name]) > 50
@@ -112,6 +119,7 @@ def test_parallelism_among_the_extra_arguments_is_leased(args, gpus):
         ({"decode_args": "--tp 2"}, "list of strings"),
         ({"decode_args": ["--tp", "two"]}, "positive number"),
         ({"router": "nginx"}, "choose from rust, mini"),
+        ({"router_args": ["--port=1"]}, "ports are leased"),
         ({"prefill": 0}, "from 1 to 128"),
     ],
 )
@@ -159,6 +167,10 @@ def test_secrets_are_masked_and_their_lookalikes_are_not():
         ["--header", "Authorization=Bearer hunter2"],
         ["--url=https://host/path?a=1&token=hunter2&b=2"],
         {"LICENSE_KEY": "hunter2"},
+        {"OPENAI_KEY": "hunter2"},
+        {"AWS_ACCESS_KEY_ID": "hunter2"},
+        {"OTEL_EXPORTER_OTLP_HEADERS": "a=1,authorization=Basic hunter2"},
+        ["--headers", "a=1,token=hunter2"],
         {"GITHUB_PAT": "hunter2"},
         {"HF_TOKEN_READ": "hunter2"},
     ],

@@ -120,6 +120,8 @@ def _words(options: Mapping[str, Any], flow: Flow, parameters: Sequence[Any]) ->
         parameter = spelt[name]
         if isinstance(value, bool):
             yield from (parameter.opts if value else parameter.secondary_opts)[:1]
+        elif parameter.nargs > 1:
+            yield from (max(parameter.opts, key=len), *map(str, value))
         else:
             long = max(parameter.opts, key=len)
             yield from (

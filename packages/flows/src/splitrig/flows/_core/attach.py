@@ -22,7 +22,7 @@ def job_for(flow: Flow, named: Mapping[str, Any], environ: Mapping[str, str], **
         raise InputError(
             f"{flag(name)} is for a fleet that splitrig starts; leave it out to attach"
         )
-    allow = [word.strip() for value in named.get("allow") or () for word in value.split(",")]
+    allow = " ".join(named.get("allow") or ()).replace(",", " ").split()
     found = find_fleet(named["attach"], named.get("attach_engine") or (), allow, environ)
     return Job(flow, Profile(name="attached"), named, environ, _found=found, **more)
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from splitrig.envhelpers import InputError
+from splitrig.pdserver.seams import masked
 
 Flags = dict[str, inspect.Parameter]
 
@@ -107,7 +108,26 @@ def fleet_fields(named: Mapping[str, Any]) -> dict[str, Any]:
         fields[f"{name}s"] = fields.pop(name) or []
     for name in fields.keys() & {"prefill_env", "decode_env"}:
         fields[name] = variables(name, fields[name])
+        if "CUDA_VISIBLE_DEVICES" in fields[name]:
+            raise InputError(
+                f"remove CUDA_VISIBLE_DEVICES from {flag(name)}: each engine sees only the GPUs "
+                "leased for it. Set it for splitrig, to say which may be leased"
+            )
     return fields
+
+
+def recorded(named: Mapping[str, Any], secrets: set[str]) -> dict[str, Any]:
+    """The flags without their secrets, which are added to ``secrets``."""
+    given = dict(named)
+    for key, value in named.items():
+        if key in FLEET and key.endswith("_env"):
+            hidden = masked(variables(key, value), found=secrets)
+            given[key] = [f"{variable}={text}" for variable, text in hidden.items()]
+        elif key.endswith("_arg") and isinstance(value, list | tuple):
+            # Splitting shows where a secret ends. A user's flow may not split this flag, though.
+            words = passed_on(value)
+            given[key] = words if key in FLEET or masked(words) != words else value
+    return dict(masked(given, found=secrets))
 
 
 def variables(name: str, given: Sequence[str] | None) -> dict[str, str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._core.flags import flag, flags_of, fleet_fields
+from splitrig.flows._core.flags import flag, flags_of, fleet_fields, recorded
 from splitrig.flows._core.flow import Flow
 from splitrig.flows._core.profiles import Profile, checked_fleet, layered, read_project
 from splitrig.pdserver import FleetSpec
@@ -96,6 +96,11 @@ class Job:
         return [kind(self, **{name: self.flags[name] for name in flags_of(kind)}) for kind in kinds]
 
     @property
+    def _shown(self) -> Mapping[str, Any]:
+        """The flags that were given, with their secrets masked."""
+        return recorded(self.named, set())
+
+    @property
     def _engines(self) -> FleetSpec | None:
         return self.spec if self._flow.serves else None
 
@@ -127,6 +132,7 @@ class Part:
     devices: ClassVar[tuple[str, ...]] = ("cuda", "cpu")  # of the profiles that it runs under
     _trains: ClassVar = False
     _loads_the_model: ClassVar = True
+    _simulated_too: ClassVar = True  # whether it has any use for simulated engines
 
     def fleet(self) -> Mapping[str, Any]:
         """The fields of ``FleetSpec`` that it needs. Go by ``job.asked`` here."""

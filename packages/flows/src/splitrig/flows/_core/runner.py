@@ -14,7 +14,7 @@ from splitrig.envhelpers import InputError, UnfitError, visible_devices
 from splitrig.flows._assets.models import TINY, locate_model, prepare_model
 from splitrig.flows._core import attach, settle
 from splitrig.flows._core.evidence import encode, judge, untaken
-from splitrig.flows._core.flags import COMMON, FLEET, passed_on, variables
+from splitrig.flows._core.flags import COMMON, recorded
 from splitrig.flows._core.flow import Flow
 from splitrig.flows._core.interrupts import Interrupts
 from splitrig.flows._core.job import Job
@@ -253,29 +253,24 @@ def _simulated_parts(job: Job) -> list[str]:
 def _start_event(
     record: Record, flow: Flow, named: Named, job: Job | None, reason: str
 ) -> ev.Start:
-    given = dict(named)
-    for key, value in named.items():
-        if key.endswith("_arg") and isinstance(value, list | tuple):
-            given[key] = passed_on(value)
-        elif key in FLEET and key.endswith("_env"):
-            hidden = masked(variables(key, value), found=record.secrets)
-            given[key] = [f"{variable}={text}" for variable, text in hidden.items()]
     dists = ("splitrig", "splitrig-flows")
     found = (dist for name in dists for dist in importlib.metadata.distributions(name=name))
-    settings = None
+    settings = seed = None
     if job:
+        drawn = (part.seed for part in job._parts if hasattr(part, "seed"))
+        seed = next(drawn, job.flags["seed"]) if "seed" in job.flags else None
         settings = dataclasses.asdict(job.profile) | ({"fleet": job.spec} if job._engines else {})
     return ev.Start(
         id=record.id,
         flow=flow.name,
         profile=job.profile.name if job else named.get("profile"),
         profile_reason=reason,
-        options=masked(plain(given), found=record.secrets),
+        options=recorded(plain(named), record.secrets),
         host=platform.node(),
         splitrig=next((dist.version for dist in found), None),
         checks=[*flow._checks_for(named), "nothing_left"],
         settings=masked(plain(settings), found=record.secrets),
-        seed=job.flags.get("seed") if job else None,
+        seed=seed,
         **origin(file_of(flow, [flow.drive, *flow.checks.values()])),
     )
 

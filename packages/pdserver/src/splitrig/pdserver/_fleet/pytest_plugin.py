@@ -99,6 +99,8 @@ def _spec(request: pytest.FixtureRequest) -> FleetSpec:
                 f"--pd-{name.replace('_', '-')} shapes a fleet; leave it out to attach"
             )
         spec = _attached(request.config, fields)
+    elif request.config.getoption("pd_attach_engine"):
+        raise InputError("--pd-attach-engine needs --pd-attach URL")
     elif "model" not in fields and engine_of(spec).write_model is None:
         raise InputError("name a model: @pytest.mark.pd_fleet(model=...), or --pd-model=...")
     if engine_of(spec).simulated:

@@ -7,14 +7,15 @@ from typing import Any
 MASK = "***"
 _SECRET_NAME = re.compile(
     r"(api|access|private|wandb|auth|licen[sc]e|^--)[-_]?keys?$|(?<!stop-)(?<!eos-)token$"
-    r"|token_(read|write)|_pat$|secret|passw|credential|authorization",
+    r"|(?-i:_KEY(_ID)?$)|token_(read|write)|_pat$|secret|passw|credential|authorization",
     re.IGNORECASE,
 )
 # Each has the secret's name, if any, and the secret.
 _WITHIN = [
     re.compile(r'"(?P<name>[\w.-]+)"\s*:\s*"(?P<value>(?:[^"\\]|\\.)*)"'),
     re.compile(r"\bBearer (?P<value>[^\s\"']+)"),
-    re.compile(r"(?:^|[?&\s])(?P<name>[\w.-]+)=(?P<value>[^&\s\"']+)"),
+    re.compile(r"(?i:authorization)[=:] ?Basic (?P<value>[^\s\"',]+)"),
+    re.compile(r"(?<![^?&\s,=])(?P<name>[\w.-]+)=(?P<value>[^&\s\"']+)"),
     re.compile(r"://(?P<value>[^/@\s]+)@"),
 ]
 _FLAG = re.compile(r"(--[^=\s]*[=\s]?)(.*)", re.DOTALL)
@@ -37,10 +38,12 @@ def masked(value: Any, name: str = "", found: set[str] | None = None) -> Any:
         found.add(value)
         return MASK
     for pattern in _WITHIN:
-        for match in reversed(list(pattern.finditer(value))):
+        at = 0
+        while match := pattern.search(value, at):
+            at = match.start("value")  # a harmless value may hold a further name
             if _SECRET_NAME.search(match.groupdict().get("name", "secret")):
                 found.add(match["value"])
-                value = value[: match.start("value")] + MASK + value[match.end("value") :]
+                value = value[:at] + MASK + value[match.end("value") :]
     return value
 
 

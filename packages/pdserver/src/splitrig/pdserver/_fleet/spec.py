@@ -75,6 +75,8 @@ class FleetSpec:
         for role in ROLES:
             refuse_owned(role_args(self, role), f"the {role} arguments")
             engine_gpus(self, role)
+        if flag_value(self.router_args, "--port") is not None:
+            raise InputError(f"remove --port from the router's arguments: {_OWNED['--port']}")
         _check_cluster(self.ray_address, self.spread)
 
 

@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from splitrig.flows import Run
 from splitrig.flows._builtin.conformance import census
-from splitrig.flows._builtin.conformance.configurations import ATTACHED, Configuration
+from splitrig.flows._builtin.conformance.configurations import ATTACHED, ROUTER_ARGS, Configuration
 from splitrig.flows._builtin.conformance.engines import Engines, Unflushed, Unwatched
 from splitrig.flows._builtin.conformance.player import Played
 from splitrig.flows._builtin.conformance.stage import Stage
-from splitrig.flows._builtin.conformance.steps import Pause, Step, Update, Wait, sends_in
+from splitrig.flows._builtin.conformance.steps import Pause, Send, Step, Update, Wait, sends_in
 from splitrig.pdserver import Member, RequestError
 
 # Past these, the reference would take long, and so would the fleet's other users.
@@ -75,7 +75,23 @@ class AttachedStage(Stage):
             return "it needs --allow admin,weights"
         if _updates(steps) and not self._restorable:
             return f"the engines' model could not be put back, as its name is not {self._model}"
+        if _aborts(steps) and self._router_retries:
+            return f"the router sends aborted requests again; start it with {' '.join(ROUTER_ARGS)}"
         return ""
+
+    @cached_property
+    def _router_retries(self) -> bool:
+        """An engine answers some aborts with status 500. No route of the router tells of this."""
+
+        def arrivals() -> int:
+            calls = [partial(engine.client.get, census.ROUTE) for engine in self._members]
+            replies = self._run.watch.gather(calls, _SECONDS, "the engines' census")
+            return sum(own["met"].get(census.ARRIVALS, 0) for reply in replies for own in reply)
+
+        before, body = arrivals(), {"text": "Hello", "sampling_params": {"max_new_tokens": 2}}
+        for flight in self.play([Send(body, abort_in="decode.prealloc")]).flights:
+            self._tell("/abort_request", {"rid": flight.rid})  # half of a retry may be waiting
+        return arrivals() - before > 2
 
     def play(self, steps: Sequence[Step]) -> Played:
         whole = False
@@ -102,18 +118,23 @@ class AttachedStage(Stage):
 
     def _put_back(self, steps: Sequence[Step]) -> None:
         """After a round that broke off, perhaps in a pause or on other weights."""
-        calls: dict[str, object] = {}
         if any(isinstance(step, Pause) for step in steps):
-            calls["/continue_generation"] = {}
+            self._tell("/continue_generation", {})
         if _updates(steps):
             first = {"model_path": str(self._model), "weight_version": self._label}
-            calls["/update_weights_from_disk"] = {**first, "abort_all_requests": True}
-        for route, body in calls.items():
-            for engine in self._members:
-                try:
-                    engine.client.post(route, body, timeout=_SECONDS)
-                except RequestError as error:
-                    self._run.warn(f"{engine.name} may not be as it was found: {error}")
+            self._tell("/update_weights_from_disk", {**first, "abort_all_requests": True})
+
+    def _tell(self, route: str, body: object) -> None:
+        for engine in self._members:
+            try:
+                engine.client.post(route, body, timeout=_SECONDS)
+            except RequestError as error:
+                self._run.warn(f"{engine.name} may not be as it was found: {error}")
+
+
+def _aborts(steps: Sequence[Step]) -> bool:
+    asked = any(send.abort_in or send.too_long_for for send in sends_in(list(steps)))
+    return asked or any(isinstance(step, Pause) and step.mode == "abort" for step in steps)
 
 
 def _updates(steps: Sequence[Step]) -> bool:

@@ -21,6 +21,7 @@ from typing import Any
 VARIABLE = "SPLITRIG_CENSUS"
 ROUTE = "/splitrig_census"
 SENDING = "prefill.sending"
+ARRIVALS = "arrival of a request to abort"  # one at each side, unless the router sends it again
 
 _MESSAGES = "sglang.srt.managers.io_struct"
 _SLOW_SECONDS = 0.04  # a step
@@ -128,6 +129,11 @@ def _guarded(hook: Callable[..., None]) -> Callable[..., None]:
 
 
 @_guarded
+def _count_arrival(_scheduler: Any, request: Any, *_args: Any, **_options: Any) -> None:
+    _met[ARRIVALS] += ";abort=" in request.rid
+
+
+@_guarded
 def _count_batch(scheduler: Any, batch: Any, *_args: Any, **_options: Any) -> None:
     role, requests = _role(scheduler), batch.reqs
     if not requests:
@@ -215,6 +221,7 @@ def register() -> None:
     hooks: dict[str, tuple[object, Any]] = {
         f"{scheduler}.ingest_requests": (_after_intake, HookType.AFTER),
         f"{scheduler}.process_disagg_prefill_inflight_queue": (_poll_sends, HookType.AROUND),
+        f"{scheduler}.handle_generate_request": (_count_arrival, HookType.BEFORE),
         f"{scheduler}.run_batch": (_count_batch, HookType.BEFORE),
         f"{scheduler}.continue_generation": (_note_resumed, HookType.BEFORE),
         f"{scheduler}.flush_cache": (_erase_kv, HookType.AFTER),

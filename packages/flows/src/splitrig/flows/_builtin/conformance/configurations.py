@@ -12,6 +12,8 @@ from splitrig.flows._builtin.conformance import census
 from splitrig.pdserver import FleetSpec
 
 ATTACHED = "attached"  # names the configuration of a fleet that runs already
+ASKED = "asked"  # the one that has as many engines and ranks as the flags or the profile say
+ONE_AND_ONE: dict[str, Any] = {"prefill": 1, "decode": 1, "prefill_tp": 1, "decode_tp": 1}
 RUNNING = 6  # requests at once
 ADMIN_KEY = secrets.token_hex(16)  # without one, SGLang 1.0 refuses pauses and updates
 ROUTER_ARGS = ("--disable-retries", "--disable-circuit-breaker")  # either would hide errors
@@ -65,7 +67,7 @@ class Configuration:
             "4",
         ]
         decode += ["--disaggregation-decode-enable-radix-cache"] if self.decode_cache else []
-        fields = {**self.fields, "model": model}
+        fields = {**({} if self.name == ASKED else ONE_AND_ONE), **self.fields, "model": model}
         for key, own in (("prefill_args", prefill), ("decode_args", decode)):
             fields[key] = [*own, *fields.get(key, ()), *getattr(base, key)]
         return dataclasses.replace(base, **fields)
@@ -127,6 +129,7 @@ CONFIGURATIONS = {
                 Configuration("no_cache", _TRANSFER, prefill_cache=False),
                 Configuration("page_1", (*_TRANSFER, "retraction"), page=1),
                 Configuration("two_and_two", _KV, fields={"prefill": 2, "decode": 2}),
+                Configuration(ASKED, ["lengths"]),
                 Configuration("experts", ("lengths", "batches"), experts=True),
                 Configuration("pipeline", _KV, fields={"prefill_args": ["--pp-size", "2"]}),
                 Configuration(

@@ -99,4 +99,4 @@ def _save(suite: Suite, name: str, one: Wrong) -> None:
         scenario=one.outcome.scenario, configuration=one.configuration.name, steps=one.steps
     )
     path = suite.run.dir / "replays" / f"{name}.json"
-    one.outcome.failures[0].replay = write_replay(path, replay, suite.run.job.named)
+    one.outcome.failures[0].replay = write_replay(path, replay, suite.run.job._shown)

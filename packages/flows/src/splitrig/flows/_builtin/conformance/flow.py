@@ -15,8 +15,10 @@ from splitrig.envhelpers import InputError, visible_devices
 from splitrig.flows import Part, Run, flow
 from splitrig.flows._builtin.conformance import census
 from splitrig.flows._builtin.conformance.configurations import (
+    ASKED,
     ATTACHED,
     CONFIGURATIONS,
+    ONE_AND_ONE,
     ROUTER_ARGS,
     Configuration,
     engine_env,
@@ -53,6 +55,12 @@ class Conformance(Part):
     )
     replay: Annotated[Path | None, "Play one file from a run's replays folder."] = None
 
+    _simulated_too = False
+
+    def __post_init__(self) -> None:
+        if self.job.attached and "seed" not in self.job.named:  # its caches may hold the last run's
+            self.seed = secrets.randbits(31)
+
     def fleet(self) -> dict[str, Any]:
         env = engine_env(self.job.asked.device)
         return {
@@ -76,9 +84,7 @@ class Conformance(Part):
 
     def lacks(self) -> list[str]:
         if not engine_of(self.job.spec).whole_api:
-            return [
-                "is simulated" if self.job.attached else "needs real SGLang: leave out --engine"
-            ]
+            return ["is simulated" if self.job.attached else "needs real SGLang, and not sim"]
         return ["shapes its fleets on this host alone"] if self.job.spec.ray_address else []
 
     def validate(self) -> None:
@@ -86,10 +92,6 @@ class Conformance(Part):
         if self.job.attached:
             for name in sorted(self.job.named.keys() & {"configuration", "thorough", "against"}):
                 raise InputError(f"--{name} needs fleets of splitrig's own; leave it out to attach")
-        elif (spec.prefill, spec.decode, spec.prefill_tp, spec.decode_tp) != (1, 1, 1, 1):
-            raise InputError(
-                "pd_conformance shapes its own fleets; choose among them with --configuration"
-            )
         if self.against:
             find_install(spec.engine_python, self.against, self.job.environ)
         if not self.stages():
@@ -134,10 +136,12 @@ class Conformance(Part):
             if self.saved
             else _among(self.configuration, CONFIGURATIONS, "configuration")
         )
+        asked = self.job.asked
+        shaped = any(getattr(asked, name) != 1 for name in ONE_AND_ONE)
         usual = [
             one
             for one in CONFIGURATIONS.values()
-            if self.thorough or self.job.asked.device in one.usual_on
+            if (shaped if one.name == ASKED else self.thorough or asked.device in one.usual_on)
         ]
         return list(filter(self.checks_in, [CONFIGURATIONS[name] for name in named] or usual))
 
@@ -165,10 +169,10 @@ def pd_conformance(run: Run) -> None:
         Results(asked.checks(), asked.strict, attached=run.job.attached),
         asked.stages(),
     )
-    seed, deadly = asked.seed, bool(asked.thorough or asked.saved) and not run.job.attached
-    if run.job.attached and "seed" not in run.job.named:  # its caches may hold the last run's
-        run.note("seed", str(seed := secrets.randbits(31)))
-    suite = Suite(run, results, seed, deadly)
+    if run.job.attached:
+        run.note("seed", str(asked.seed))
+    deadly = bool(asked.thorough or asked.saved) and not run.job.attached
+    suite = Suite(run, results, asked.seed, deadly)
     if asked.saved:
         _refuse_unjudged(run, asked.saved)
     try:

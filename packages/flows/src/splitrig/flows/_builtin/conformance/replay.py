@@ -12,7 +12,6 @@ from splitrig.envhelpers import InputError
 from splitrig.flows._builtin.conformance.census import QUEUES
 from splitrig.flows._builtin.conformance.configurations import ATTACHED, CONFIGURATIONS
 from splitrig.flows._builtin.conformance.steps import Step, sends_in, tags_of
-from splitrig.pdserver.seams import masked
 
 FORMAT = 1
 MOST_BYTES = 16 * 2**20
@@ -27,6 +26,8 @@ _CARRIED = (
     "engine_python",
     "transfer",
     "launch",
+    "prefill",
+    "decode",
     "prefill_arg",
     "decode_arg",
     "router_arg",
@@ -43,14 +44,14 @@ class Replay(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 def write_replay(path: Path, replay: Replay, named: Mapping[str, Any]) -> str:
-    """Returns the command, with those of the run's flags that say what was tested."""
+    """Returns the command, with those of the run's masked flags that say what was tested."""
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(msgspec.json.encode(replay) + b"\n")
     words = ["splitrig", "run", "pd_conformance", "--replay", str(path)]
     for name in filter(named.get, _CARRIED):
         values = named[name] if isinstance(named[name], list | tuple) else [named[name]]
         words += [f"--{name.replace('_', '-')}={value}" for value in values]
-    return shlex.join(masked(words))
+    return shlex.join(words)
 
 
 def read_replay(path: Path) -> Replay:

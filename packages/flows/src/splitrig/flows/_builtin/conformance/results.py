@@ -149,4 +149,6 @@ def configurations(seen: Results) -> Finding:
     summary = ", ".join(seen.started) or "none ran"
     summary += "".join(f"; {name} was not run: {why}" for name, why in seen.not_run.items())
     played = any(outcome.played for outcome in seen.outcomes)
+    if seen.attached:  # a pass here would make a run green in which no scenario showed anything
+        return Finding.skipped("an attached fleet is the only one", details)
     return Finding(played, summary if played else f"no round was played: {summary}", details)

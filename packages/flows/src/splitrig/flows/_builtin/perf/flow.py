@@ -29,13 +29,13 @@ class Comparison(Part):
     slower: Annotated[
         float, Option(min=0, max=1000, help="Fail if it is surely more than this many % slower.")
     ] = 10.0
-    pairs: Annotated[
-        int, Option(min=min(LOOKS), max=max(LOOKS), help="The most turns that each tree gets.")
-    ] = 24
+    pairs: Annotated[int, "The most turns that each tree gets."] = 24
 
     _loads_the_model = False
 
     def validate(self) -> None:
+        if self.pairs not in LOOKS:
+            raise InputError(f"--pairs is {self.pairs}; choose from {', '.join(map(str, LOOKS))}")
         if self.against:
             if self.job.attached or self.job.spec.ray_address:
                 raise InputError("--against starts both trees on this host; leave it out")
@@ -57,7 +57,8 @@ class Timings:
         return False in found or None not in found
 
 
-@flow(fleet={}, uses=[Comparison], minutes=30)
+# It gets no job in the matrix, where it would have nothing to compare with.
+@flow(fleet={}, uses=[Comparison], variants={"cpu": [], "cuda": []})
 def pd_perf(run: Run) -> None:
     """An SGLang serves no more slowly than the one that --against names.
 
@@ -72,9 +73,11 @@ def pd_perf(run: Run) -> None:
                 run.step("timing the fleet")
                 seen.new.append(time_fleet(run, fleet, secrets.token_hex()))  # it may be attached
             return
+        old = find_install(run.spec.engine_python, asked.against, run.job.environ)
+        run.note("against", f"SGLang {old.version} in {old.path}, at {old.commit or 'no commit'}")
         baseline = run.plan_for(dataclasses.replace(run.spec, sglang_src=asked.against))
         sides = [("new", run.plan, seen.new), ("old", baseline, seen.old)]
-        for number in range(1, max(n for n in LOOKS if n <= asked.pairs) + 1):
+        for number in range(1, asked.pairs + 1):
             for name, plan, timings in sides:
                 run.step(f"timing the {name} tree, turn {number}")
                 with run.fleet(plan) as fleet:

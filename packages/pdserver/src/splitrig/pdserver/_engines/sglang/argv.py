@@ -130,11 +130,15 @@ def plan_engine(
     if host.fork:  # it sleeps, then fakes a transfer; the fleet passes a real token instead
         args.append("--skip-server-warmup")
     server = plan_server(spec, host, host.address, port, gpus, args, "--disaggregation-ib-device")
+    env = {**server.env, **role_env(spec, role)}
+    if "PYTHONPATH" in role_env(spec, role):  # the checkout under test and our plugins stay on it
+        paths = (env["PYTHONPATH"], host.install.source, host.overlay)
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return replace(
         server,
         name=name,
         argv=(*server.argv, *role_args(spec, role)),
-        env={**server.env, **role_env(spec, role)},
+        env=env,
         role=role,
         bootstrap_port=port + _BOOTSTRAP if role == "prefill" else None,
     )
