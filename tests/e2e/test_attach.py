@@ -63,6 +63,7 @@ def test_a_right_fleet_passes_as_far_as_is_allowed(tmp_path):
         assert having(allowed, False) == set()
         assert having(allowed, True) > {"batches", "options", "pauses", "updates"}
         assert having(allowed, None) > {"aborts"}
+        assert "decode does not give prefill the key" in allowed.stdout
         assert "the router sends aborted requests again" in allowed.stdout
 
         refused = attach(tmp_path / "refused", router, "pd_smoke", token="another")
@@ -73,10 +74,11 @@ def test_a_right_fleet_passes_as_far_as_is_allowed(tmp_path):
 
 def test_aborts_are_played_behind_a_router_that_lets_errors_through(tmp_path):
     flags = ("--disable-retries", "--disable-circuit-breaker")
-    with plain_fleet(tmp_path, *flags, SPLITRIG_CENSUS="1") as router:
+    with plain_fleet(tmp_path, *flags, SPLITRIG_CENSUS="1", FLEET_KEY="") as router:
         asked = ("--allow=admin,weights", "--only=aborts,pauses,known_faults")
         run = attach(tmp_path / "run", router, "pd_conformance", *asked)
         assert having(run, True) == {"aborts", "pauses", "known_faults", "nothing_left"}
+        assert "not played" not in run.stdout
 
 
 def test_a_fleet_with_a_bug_fails(tmp_path):

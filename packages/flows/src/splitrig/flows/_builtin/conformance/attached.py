@@ -12,7 +12,7 @@ from splitrig.flows._builtin.conformance.engines import Engines, Unflushed, Unwa
 from splitrig.flows._builtin.conformance.player import Played
 from splitrig.flows._builtin.conformance.stage import Stage
 from splitrig.flows._builtin.conformance.steps import Pause, Send, Step, Update, Wait, sends_in
-from splitrig.pdserver import Member, RequestError
+from splitrig.pdserver import Client, Member, RequestError
 
 # Past these, the reference would take long, and so would the fleet's other users.
 _LARGEST_CHUNK, _LARGEST_POOL = 512, 4096
@@ -24,6 +24,10 @@ def _describe(engine: Member) -> dict[str, Any]:
     info = {**engine.client.get("/server_info"), **engine.client.get("/model_info")}
     with contextlib.suppress(RequestError):
         info["has_census"] = bool(engine.client.get(census.ROUTE))
+    try:
+        Client(engine.url).get("/model_info")
+    except RequestError as error:
+        info["wants_a_key"] = error.status == 401
     return info
 
 
@@ -39,6 +43,8 @@ class AttachedStage(Stage):
         self._kind: type[Engines] = (
             Engines if self._watched else Unwatched if "admin" in self._allowed else Unflushed
         )
+        release = run.placement.host.install.release.version
+        self._loses_retracted = release == "0.5.23" and prefill.get("wants_a_key")
         self._label = str(decode.get("weight_version"))
         # An update also renames the model, so only the name of its directory can be put back.
         names = {
@@ -75,7 +81,11 @@ class AttachedStage(Stage):
             return "it needs --allow admin,weights"
         if _updates(steps) and not self._restorable:
             return f"the engines' model could not be put back, as its name is not {self._model}"
-        if _aborts(steps) and self._router_retries:
+        pauses = {step.mode for step in steps if isinstance(step, Pause)}
+        if "retract" in pauses and self._loses_retracted:
+            return "a retracting pause loses its requests, as decode does not give prefill the key"
+        cut = pauses - {"in_place"} or any(send.abort_in or send.too_long_for for send in sends)
+        if cut and self._router_retries:
             return f"the router sends aborted requests again; start it with {' '.join(ROUTER_ARGS)}"
         return ""
 
@@ -130,11 +140,6 @@ class AttachedStage(Stage):
                 engine.client.post(route, body, timeout=_SECONDS)
             except RequestError as error:
                 self._run.warn(f"{engine.name} may not be as it was found: {error}")
-
-
-def _aborts(steps: Sequence[Step]) -> bool:
-    asked = any(send.abort_in or send.too_long_for for send in sends_in(list(steps)))
-    return asked or any(isinstance(step, Pause) and step.mode == "abort" for step in steps)
 
 
 def _updates(steps: Sequence[Step]) -> bool:
