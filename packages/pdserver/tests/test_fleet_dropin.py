@@ -197,6 +197,37 @@ def test_on_a_host_of_one_gpu_the_engines_share_it(tmp_path):
     assert run_pytest(tmp_path, ON_ONE_GPU, environ=environ) == {"test_serves": ("passed", "")}
 
 
+COMPILING = """
+import pytest
+from splitrig.pdserver._fleet import compiles
+from splitrig.pdserver.compat import PDDisaggregationServerBase
+
+compiles._LOOK_SECONDS = 0.02
+compiles.compiling = lambda engine: ["sampling"]
+
+
+class TestSlow(PDDisaggregationServerBase):
+    fleet_options = {"engine": "sim", "start_timeout": 1}
+    model = "some-org/some-model"
+    extra_prefill_args = ["--sim-fault", "never-listens"]
+
+    @pytest.fixture(autouse=True)
+    def capture(self, capsys):
+        self.capsys = capsys
+
+    def test_waits(self):
+        self.start_prefill()
+        with pytest.raises(TimeoutError, match="waited 1 s.*compiling.*start_timeout in fleet_opt"):
+            self.wait_server_ready(self.prefill_url + "/health")
+        assert "prefill is compiling the kernel sampling" in self.capsys.readouterr().err
+"""
+
+
+def test_the_wait_for_health_shows_compiles_and_ends_at_the_start_timeout(tmp_path):
+    outcomes = run_pytest(tmp_path, COMPILING, environ=fleet_environ(tmp_path))
+    assert outcomes == {"test_waits": ("passed", "")}
+
+
 def test_a_death_fails_one_test_and_the_next_gets_new_servers(outcomes):
     outcome, text = outcomes["test_dies"]
     assert outcome == "failure"

@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 _BACKEND = "--disaggregation-transfer-backend"
-_LAUNCH_SECONDS = 600.0
+_NOT_GIVEN = 600.0  # as in SGLang's signature; told from a caller's 600 by identity
 _HEALTH_SECONDS = 30.0  # longer than an engine waits for its scheduler
 _benches: list[Bench] = []  # of the classes that are set up; a launch belongs to the last
 
@@ -173,10 +173,11 @@ class PDDisaggregationServerBase(unittest.TestCase):
         _fail_fast(cls)
 
     @classmethod
-    def wait_server_ready(
-        cls, url: str, timeout: float = _LAUNCH_SECONDS, process: Any = None
-    ) -> None:
-        """Wait for a 200. Any server's death ends the wait, not only that of ``process``."""
+    def wait_server_ready(cls, url: str, timeout: float = _NOT_GIVEN, process: Any = None) -> None:
+        """Wait for a 200, by default for the ``start_timeout`` of ``fleet_options``.
+
+        Any server's death ends the wait, not only that of ``process``.
+        """
 
         def check_process() -> None:
             if process is not None and (status := process.poll()) is not None:
@@ -186,6 +187,7 @@ class PDDisaggregationServerBase(unittest.TestCase):
         bench = _bench_of(cls)
         if _deaths_expected(cls):
             bench.forgive()
+        timeout = bench.fleet.spec.start_timeout if timeout is _NOT_GIVEN else timeout
         began = time.monotonic()
         try:
             bench.await_url(url, timeout, check_process)
@@ -282,7 +284,7 @@ def _start(cls: _Class, role: Role, base_gpu: int) -> Server:
     return popen_launch_pd_server(
         cls.model,
         getattr(cls, f"{role}_url"),
-        _LAUNCH_SECONDS,
+        bench.fleet.spec.start_timeout,
         other_args=[
             *("--trust-remote-code", "--disaggregation-mode", role, "--tp-size", tp),
             *("--disaggregation-bootstrap-port", cls.bootstrap_port, "--base-gpu-id", base_gpu),

@@ -18,7 +18,7 @@ from splitrig.pdserver._engines.base import engine_of
 from splitrig.pdserver._fleet.client import Client
 from splitrig.pdserver._fleet.compiles import reporting_compiles
 from splitrig.pdserver._fleet.fleet import FIRST_TOKEN_SECONDS
-from splitrig.pdserver._fleet.member import PROBE_SECONDS, healthy
+from splitrig.pdserver._fleet.member import PROBE_SECONDS, Member, healthy
 from splitrig.pdserver._fleet.plan import FleetPlan, ProcessPlan
 from splitrig.pdserver._fleet.rig import Rig, model_argument
 from splitrig.pdserver._fleet.spec import (
@@ -29,7 +29,7 @@ from splitrig.pdserver._fleet.spec import (
     flag_value,
     sharing_problems,
 )
-from splitrig.pdserver._fleet.watch import MemberDied
+from splitrig.pdserver._fleet.watch import FleetError, MemberDied
 
 _BOOTSTRAP, _NCCL = "--disaggregation-bootstrap-port", "--nccl-port"
 _MODE, _BACKEND = "--disaggregation-mode", "--disaggregation-transfer-backend"
@@ -178,7 +178,8 @@ class Bench:
             Client(url).get("", timeout=PROBE_SECONDS)
             return True
 
-        self.watch.until(probe, timeout, url)
+        with self._reporting_compiles():
+            self.watch.until(probe, timeout, url)
         if ours:
             ours._answered = True
 
@@ -187,11 +188,11 @@ class Bench:
             reply = Client(router_url).post("/generate", _FIRST_REQUEST)
             return bool(reply["meta_info"]["finish_reason"]["type"] != "abort")
 
-        members = [server._member for server in self.servers.values() if server.poll() is None]
-        with reporting_compiles(self.site, members):
-            for member in members:  # a class may start the router while its engines still load
-                if member.url in self._routed:
-                    self.await_url(f"{member.url}/health", self._spec.start_timeout)
+        members = self._members()
+        for member in members:  # a class may start the router while its engines still load
+            if member.url in self._routed:
+                self.await_url(f"{member.url}/health", self._spec.start_timeout)
+        with self._reporting_compiles():
             self.fleet._warm_up(members, self._spec.start_timeout)
         what = "a token to pass through router, prefill and decode"
         self.watch.until(ask, FIRST_TOKEN_SECONDS, what)
@@ -210,6 +211,19 @@ class Bench:
             for server in self.servers.values():
                 server._start()
         self._await_all(list(self.servers))
+
+    def _members(self) -> list[Member]:
+        return [server._member for server in list(self.servers.values()) if server.poll() is None]
+
+    @contextlib.contextmanager
+    def _reporting_compiles(self) -> Iterator[None]:
+        try:
+            with reporting_compiles(self.site, self._members()):
+                yield
+        except FleetError as error:  # pytest has no such flag
+            advice = "Raise start_timeout in fleet_options, or the wait's own timeout"
+            error.args = (str(error).replace("Raise --start-timeout", advice),)
+            raise
 
     @contextlib.contextmanager
     def _vacated(self) -> Iterator[None]:
