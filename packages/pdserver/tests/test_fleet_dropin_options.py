@@ -3,6 +3,9 @@
 import pytest
 from fleet_support import fleet_environ, run_pytest
 
+from splitrig.envhelpers import InputError
+from splitrig.pdserver._dropin.options import spec_for
+
 PLUGIN = ("-p", "splitrig_dropin")
 
 USER = """
@@ -13,8 +16,14 @@ from splitrig.pdserver.compat import PDDisaggregationServerBase
 
 
 class TestMoved(PDDisaggregationServerBase):
-    fleet_options = {"device": "cpu"}
-    extra_prefill_env = {"PYTHONPATH": "/the/class"}
+    fleet_options = {
+        "device": "cpu",
+        "prefill_args": ["--page-size", "2"],
+        "prefill_env": {"FIRST": "options", "SECOND": "options"},
+        "router_args": ["--log-level", "debug"],
+    }
+    extra_prefill_args = ["--page-size", "4"]
+    extra_prefill_env = {"PYTHONPATH": "/the/class", "SECOND": "class"}
 
     def path(self, server):
         return psutil.Process(server.pid).environ()["PYTHONPATH"].split(":")
@@ -24,6 +33,12 @@ class TestMoved(PDDisaggregationServerBase):
         args, path = self.process_prefill.args, self.path(self.process_prefill)
         assert {"from/the-option", "cpu", "splitrig.pdserver._engines.sim"} <= set(args)
         assert (path[0], path[-1]) == (os.path.abspath("fork/python"), "/the/class")
+        assert [b for a, b in zip(args, args[1:]) if a == "--page-size"] == ["2", "4"]
+        environ = psutil.Process(self.process_prefill.pid).environ()
+        assert (environ["FIRST"], environ["SECOND"]) == ("options", "class")
+        self.start_decode()
+        self.launch_lb()
+        assert "debug" in self.process_lb.args
 
     def test_sglangs_launcher(self):
         args = ["--disaggregation-mode", "decode"]
@@ -39,11 +54,6 @@ def test_afterwards():
 """
 
 CONFTEST = """
-def pytest_addoption(parser):
-    if "--pd-attach" not in {o.names()[0] for o in parser.getgroup("splitrig").options}:
-        parser.addoption("--pd-attach")
-
-
 def pytest_warning_recorded(warning_message):
     with open("warnings", "a") as file:
         print(warning_message.message, file=file)
@@ -84,7 +94,20 @@ def test_options_fill_in_what_a_class_leaves_open(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("option", ["--pd-attach=http://127.0.0.1:1", "--pd-ray-address=auto"])
+@pytest.mark.parametrize("own", [{"decode": 2}, {"prefill_tp": 2}, {"router": "rust"}])
+def test_fleet_options_that_would_do_nothing_are_refused(own):
+    with pytest.raises(InputError, match=f"remove {next(iter(own))} from fleet_options"):
+        spec_for(own)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--pd-attach=http://127.0.0.1:1",
+        "--pd-attach-engine=http://127.0.0.1:1",
+        "--pd-ray-address=auto",
+    ],
+)
 def test_a_fleet_elsewhere_is_refused(tmp_path, option):
     outcome, text = run(tmp_path, option, "--pd-engine=sim")["test_stock_launch"]
     assert outcome == "error"

@@ -27,6 +27,8 @@ from splitrig.pdserver._fleet.spec import (
     Role,
     engine_gpus,
     flag_value,
+    role_args,
+    role_env,
     sharing_problems,
 )
 from splitrig.pdserver._fleet.watch import FleetError, MemberDied
@@ -124,8 +126,8 @@ class Bench:
         own = _without(args, _MODE, _BACKEND, _BOOTSTRAP, _NCCL, _BASE_GPU)
         changes: dict[str, Any] = {
             "model": model,
-            f"{role}_args": own,
-            f"{role}_env": own_env,
+            f"{role}_args": [*role_args(self._spec, role), *own],
+            f"{role}_env": {**role_env(self._spec, role), **own_env},
         }
         spec = dataclasses.replace(self._spec, **changes)
         spec = dataclasses.replace(spec, model=model_argument(spec))

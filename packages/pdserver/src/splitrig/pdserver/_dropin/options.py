@@ -8,13 +8,20 @@ from splitrig.envhelpers import InputError, visible_devices
 from splitrig.pdserver._dropin.pytest_plugin import option, tell
 from splitrig.pdserver._fleet.spec import FleetSpec, spec_from
 
+_ELSEWHERE = {
+    "prefill": "a class starts each further engine with popen_launch_pd_server",
+    "decode": "a class starts each further engine with popen_launch_pd_server",
+    "prefill_tp": "set prefill_tp_size on the class",
+    "decode_tp": "set decode_tp_size on the class",
+}
+
 
 def flag(name: str) -> str:
     return f"--pd-{name.replace('_', '-')}"
 
 
 def spec_for(own: Mapping[str, Any]) -> FleetSpec:
-    for name in ("attach", "ray_address", "spread"):
+    for name in ("attach", "attach_engine", "ray_address", "spread"):
         if option(name) or own.get(name):
             given = flag(name) if option(name) else f"{name} from fleet_options"
             raise InputError(
@@ -22,7 +29,11 @@ def spec_for(own: Mapping[str, Any]) -> FleetSpec:
                 f"remove {given}, or use the pd_fleet fixture"
             )
     for name, value in own.items():
+        if name in _ELSEWHERE:
+            raise InputError(f"remove {name} from fleet_options: {_ELSEWHERE[name]}")
         tell_if_overruled(name, value)
+    if own.get("router", "mini") != "mini":
+        raise InputError("remove router from fleet_options: launch_lb starts the mini router")
     names = (entry.name for entry in dataclasses.fields(FleetSpec))
     fields = {"model": "", **{n: option(n) for n in names if option(n)}, **own, "router": "mini"}
     if "device" not in fields:
