@@ -3,8 +3,7 @@
 import pytest
 from fleet_support import fleet_environ, run_pytest
 
-from splitrig.envhelpers import InputError
-from splitrig.pdserver._dropin.options import spec_for
+from splitrig.pdserver._dropin import options
 
 PLUGIN = ("-p", "splitrig_dropin")
 
@@ -95,9 +94,10 @@ def test_options_fill_in_what_a_class_leaves_open(tmp_path):
 
 
 @pytest.mark.parametrize("own", [{"decode": 2}, {"prefill_tp": 2}, {"router": "rust"}])
-def test_fleet_options_that_would_do_nothing_are_refused(own):
-    with pytest.raises(InputError, match=f"remove {next(iter(own))} from fleet_options"):
-        spec_for(own)
+def test_fleet_options_that_do_nothing_are_told_of(own, monkeypatch):
+    monkeypatch.setattr(options, "tell", (told := []).append)
+    options.spec_for({"device": "cpu", **own})
+    assert told[0].startswith(f"{next(iter(own))} in fleet_options has no effect")
 
 
 @pytest.mark.parametrize(

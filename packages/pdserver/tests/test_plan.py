@@ -72,6 +72,12 @@ def test_a_roles_own_path_pushes_neither_the_checkout_nor_the_plugins_off():
     assert env["PYTHONPATH"] == "/mine:/fork:/overlay"
 
 
+def test_each_of_several_ranks_on_a_cpu_is_given_cores():
+    name, wide = "SGLANG_CPU_OMP_THREADS_BIND", dataclasses.replace(SPEC, decode_tp=3)
+    assert (engine(wide).env[name].count("|"), name in engine().env) == (2, False)
+    assert engine(wide, inherited={name: "0|1|2"}).env[name] == "0|1|2"
+
+
 def test_an_engine_keeps_a_connection_for_longer_than_the_router_reuses_it():
     name = "SGLANG_TIMEOUT_KEEP_ALIVE"
     assert int(engine().env[name]) > 50

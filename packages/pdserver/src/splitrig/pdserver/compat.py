@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 _BACKEND = "--disaggregation-transfer-backend"
-_NOT_GIVEN = 600.0  # as in SGLang's signature; told from a caller's 600 by identity
+_SGLANGS_TIMEOUT = 600.0  # too short for a first start on a GPU
 _HEALTH_SECONDS = 30.0  # longer than an engine waits for its scheduler
 _benches: list[Bench] = []  # of the classes that are set up; a launch belongs to the last
 
@@ -173,7 +173,9 @@ class PDDisaggregationServerBase(unittest.TestCase):
         _fail_fast(cls)
 
     @classmethod
-    def wait_server_ready(cls, url: str, timeout: float = _NOT_GIVEN, process: Any = None) -> None:
+    def wait_server_ready(
+        cls, url: str, timeout: float = _SGLANGS_TIMEOUT, process: Any = None
+    ) -> None:
         """Wait for a 200, by default for the ``start_timeout`` of ``fleet_options``.
 
         Any server's death ends the wait, not only that of ``process``.
@@ -187,7 +189,7 @@ class PDDisaggregationServerBase(unittest.TestCase):
         bench = _bench_of(cls)
         if _deaths_expected(cls):
             bench.forgive()
-        timeout = bench.fleet.spec.start_timeout if timeout is _NOT_GIVEN else timeout
+        timeout = bench.fleet.spec.start_timeout if timeout == _SGLANGS_TIMEOUT else timeout
         began = time.monotonic()
         try:
             bench.await_url(url, timeout, check_process)

@@ -11,6 +11,7 @@ from splitrig.pdserver._fleet.spec import FleetSpec, spec_from
 _ELSEWHERE = {
     "prefill": "a class starts each further engine with popen_launch_pd_server",
     "decode": "a class starts each further engine with popen_launch_pd_server",
+    "router": "launch_lb starts the mini router",
     "prefill_tp": "set prefill_tp_size on the class",
     "decode_tp": "set decode_tp_size on the class",
 }
@@ -30,10 +31,8 @@ def spec_for(own: Mapping[str, Any]) -> FleetSpec:
             )
     for name, value in own.items():
         if name in _ELSEWHERE:
-            raise InputError(f"remove {name} from fleet_options: {_ELSEWHERE[name]}")
+            tell(f"{name} in fleet_options has no effect: {_ELSEWHERE[name]}")
         tell_if_overruled(name, value)
-    if own.get("router", "mini") != "mini":
-        raise InputError("remove router from fleet_options: launch_lb starts the mini router")
     names = (entry.name for entry in dataclasses.fields(FleetSpec))
     fields = {"model": "", **{n: option(n) for n in names if option(n)}, **own, "router": "mini"}
     if "device" not in fields:

@@ -133,7 +133,11 @@ def flag_value(args: Sequence[str], *spellings: str) -> str | None:
 
 
 def engine_gpus(spec: FleetSpec, role: Role) -> int:
-    """How many GPUs one engine takes, with any parallelism among its extra arguments."""
+    return engine_ranks(spec, role) * (spec.device == "cuda")
+
+
+def engine_ranks(spec: FleetSpec, role: Role) -> int:
+    """Those of one engine, with any parallelism among its extra arguments."""
     args = role_args(spec, role)
 
     def size(short: str, long: str, default: int = 1) -> int:
@@ -147,7 +151,7 @@ def engine_gpus(spec: FleetSpec, role: Role) -> int:
     ranks = size("tp", "tensor", role_tp(spec, role)) * size("pp", "pipeline")
     if "--enable-dp-attention" not in args:  # attention DP divides the ranks, plain DP repeats them
         ranks *= size("dp", "data")
-    return ranks if spec.device == "cuda" else 0
+    return ranks
 
 
 def gpu_roles(spec: FleetSpec) -> dict[str, int]:

@@ -13,7 +13,14 @@ from splitrig.pdserver._engines.base import Host
 from splitrig.pdserver._engines.sglang.memory import shared_card_args
 from splitrig.pdserver._engines.sglang.plugin import FORK_VARIABLE, PLATFORM
 from splitrig.pdserver._fleet.plan import ProcessPlan, extended, is_loopback
-from splitrig.pdserver._fleet.spec import FleetSpec, Role, role_args, role_env, role_tp
+from splitrig.pdserver._fleet.spec import (
+    FleetSpec,
+    Role,
+    engine_ranks,
+    role_args,
+    role_env,
+    role_tp,
+)
 
 # Offsets from --port. Ours: 1 torch rendezvous, 2 PD bootstrap. SGLang derives the rest under
 # attention DP: a handshake at 13, and a ZMQ block from 233 that has its own handshake.
@@ -33,6 +40,7 @@ _CPU_ARGS = (
     "--sleep-on-idle",  # or an idle scheduler spins a core
 )
 _CPU_DECODE_ARGS = ("--disaggregation-decode-retraction-backup", "cpu_tensor")  # needs no CUDA
+_CORES = "SGLANG_CPU_OMP_THREADS_BIND"  # without it, SGLang wants a NUMA node for each rank
 _CUDA_ARGS = ("--mem-fraction-static", "0.6")
 _MEMORY_A_COMPILER = 7 * 2**30  # one takes 2.5 GiB, and both roles compile at once
 _WATCHDOG_SECONDS = 300  # SGLang's own
@@ -131,6 +139,9 @@ def plan_engine(
         args.append("--skip-server-warmup")
     server = plan_server(spec, host, host.address, port, gpus, args, "--disaggregation-ib-device")
     env = {**server.env, **role_env(spec, role)}
+    if spec.device == "cpu" and (ranks := engine_ranks(spec, role)) > 1:
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        env.setdefault(_CORES, host.inherited.get(_CORES, "|".join([cores] * ranks)))
     if "PYTHONPATH" in role_env(spec, role):  # the checkout under test and our plugins stay on it
         paths = (env["PYTHONPATH"], host.install.source, host.overlay)
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
