@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TextIO
 from unittest import mock
 
 from splitrig.envhelpers import InputError, describe_exit, join_host_port
-from splitrig.pdserver._dropin.bench import Bench
+from splitrig.pdserver._dropin.bench import BACKEND, Bench
 from splitrig.pdserver._dropin.launchers import importing_sglangs_launcher, other_launcher
 from splitrig.pdserver._dropin.options import flag
 from splitrig.pdserver._dropin.pytest_plugin import option, tell
@@ -28,7 +28,6 @@ __all__ = [
     "popen_launch_pd_server",
 ]
 
-_BACKEND = "--disaggregation-transfer-backend"
 _SGLANGS_TIMEOUT = 600.0  # too short for a first start on a GPU
 _HEALTH_SECONDS = 30.0  # longer than an engine waits for its scheduler
 _benches: list[Bench] = []  # of the classes that are set up; a launch belongs to the last
@@ -139,7 +138,7 @@ class PDDisaggregationServerBase(unittest.TestCase):
             if cls.capture_per_side_logs:
                 for stream in ("stdout", "stderr"):
                     setattr(cls, f"_{role}_{stream}_buf", LogBuffer(bench.copy_output))
-        cls.transfer_backend = [_BACKEND, site.host.backend]
+        cls.transfer_backend = [BACKEND, site.host.backend]
         cls.rdma_devices = []  # each launch gets the NICs nearest to its GPUs, unless this is set
 
     @classmethod
@@ -238,7 +237,7 @@ _Class = type[PDDisaggregationServerBase]
 
 def configure_nixl_pd_backend(test_cls: _Class) -> None:
     """Have the class's engines move KV with NIXL. Call it after ``super().setUpClass()``."""
-    test_cls.transfer_backend, test_cls.rdma_devices = [_BACKEND, "nixl"], []
+    test_cls.transfer_backend, test_cls.rdma_devices = [BACKEND, "nixl"], []
 
 
 def assert_process_healthy(

@@ -118,12 +118,12 @@ def _words(options: Mapping[str, Any], flow: Flow, parameters: Sequence[Any]) ->
                 "that made the run, or call `splitrig run` without that flag"
             )
         parameter = spelt[name]
+        long = max(parameter.opts, key=len)
         if isinstance(value, bool):
             yield from (parameter.opts if value else parameter.secondary_opts)[:1]
         elif parameter.nargs > 1:
-            yield from (max(parameter.opts, key=len), *map(str, value))
+            yield from (long, *map(str, value))
         else:
-            long = max(parameter.opts, key=len)
             yield from (
                 f"{long}={item}" for item in (value if isinstance(value, list) else [value])
             )

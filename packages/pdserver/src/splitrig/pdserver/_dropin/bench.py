@@ -34,7 +34,7 @@ from splitrig.pdserver._fleet.spec import (
 from splitrig.pdserver._fleet.watch import FleetError, MemberDied
 
 _BOOTSTRAP, _NCCL = "--disaggregation-bootstrap-port", "--nccl-port"
-_MODE, _BACKEND = "--disaggregation-mode", "--disaggregation-transfer-backend"
+_MODE, BACKEND = "--disaggregation-mode", "--disaggregation-transfer-backend"
 _BASE_GPU = "--base-gpu-id"
 _MERGED = ("CUDA_VISIBLE_DEVICES", "PYTHONPATH")  # the plan builds on a class's own values
 _FIRST_REQUEST = {
@@ -123,7 +123,7 @@ class Bench:
         tell_if_overruled("model", model)
         # A class may pass all of os.environ, which must not undo what the plan sets.
         own_env = {k: v for k, v in env.items() if v != os.environ.get(k) and k not in _MERGED}
-        own = _without(args, _MODE, _BACKEND, _BOOTSTRAP, _NCCL, _BASE_GPU)
+        own = _without(args, _MODE, BACKEND, _BOOTSTRAP, _NCCL, _BASE_GPU)
         changes: dict[str, Any] = {
             "model": model,
             f"{role}_args": [*role_args(self._spec, role), *own],
@@ -132,7 +132,7 @@ class Bench:
         spec = dataclasses.replace(self._spec, **changes)
         spec = dataclasses.replace(spec, model=model_argument(spec))
         address, port = _address(url)
-        backend = flag_value(args, _BACKEND) or self.site.host.backend
+        backend = flag_value(args, BACKEND) or self.site.host.backend
         if backend == "mooncake" and self.site.host.fabric is None:
             backend = "mooncake_tcp"
         host = dataclasses.replace(

@@ -35,10 +35,8 @@ def spec_for(own: Mapping[str, Any]) -> FleetSpec:
         tell_if_overruled(name, value)
     names = (entry.name for entry in dataclasses.fields(FleetSpec))
     fields = {"model": "", **{n: option(n) for n in names if option(n)}, **own, "router": "mini"}
-    if "device" not in fields:
-        fields["device"] = "cuda" if visible_devices() else "cpu"
-    one_gpu = fields["device"] == "cuda" and len(visible_devices()) == 1
-    return spec_from({"share_gpus": one_gpu, **fields})
+    gpus = len(visible_devices()) if fields.get("device", "cuda") == "cuda" else 0
+    return spec_from({"device": "cuda" if gpus else "cpu", "share_gpus": gpus == 1, **fields})
 
 
 def tell_if_overruled(name: str, value: object) -> None:

@@ -146,9 +146,9 @@ def configurations(seen: Results) -> Finding:
             "; ".join(f"{name} did not start: {why}" for name, why in seen.not_started.items()),
             details,
         )
+    if seen.attached:  # a pass here would make a run green in which no scenario showed anything
+        return Finding.skipped("an attached fleet is the only one", details)
     summary = ", ".join(seen.started) or "none ran"
     summary += "".join(f"; {name} was not run: {why}" for name, why in seen.not_run.items())
     played = any(outcome.played for outcome in seen.outcomes)
-    if seen.attached:  # a pass here would make a run green in which no scenario showed anything
-        return Finding.skipped("an attached fleet is the only one", details)
     return Finding(played, summary if played else f"no round was played: {summary}", details)

@@ -39,7 +39,7 @@ class Comparison(Part):
         if self.against:
             if self.job.attached or self.job.spec.ray_address:
                 raise InputError("--against starts both trees on this host; leave it out")
-            find_install(self.job.spec.engine_python, self.against, self.job.environ)
+            self.old = find_install(self.job.spec.engine_python, self.against, self.job.environ)
 
 
 @dataclass
@@ -73,7 +73,7 @@ def pd_perf(run: Run) -> None:
                 run.step("timing the fleet")
                 seen.new.append(time_fleet(run, fleet, secrets.token_hex()))  # it may be attached
             return
-        old = find_install(run.spec.engine_python, asked.against, run.job.environ)
+        old = asked.old
         run.note("against", f"SGLang {old.version} in {old.path}, at {old.commit or 'no commit'}")
         baseline = run.plan_for(dataclasses.replace(run.spec, sglang_src=asked.against))
         sides = [("new", run.plan, seen.new), ("old", baseline, seen.old)]
