@@ -57,35 +57,51 @@ def test_two_guardians_get_disjoint_blocks(guardian, tmp_path):
 
 
 def test_a_port_is_one_leases_until_it_is_released(guardian, kernel):
-    kernel("1024\t65535", "7301")
+    kernel("1024\t65535", "31301")
     with guardian.lease(ports=1) as lease:
-        assert lease.ports == (7301,)
-        for again in (lease.add_ports, lambda: guardian.lease(ports=1)):
-            with pytest.raises(UnfitError, match="ip_local_reserved_ports"):
-                again()
-    assert guardian.lease(ports=1).ports == (7301,)
+        assert lease.ports == (31301,)
+        assert 31301 not in (lease.add_ports(), *guardian.lease(ports=1).ports)
+    assert guardian.lease(ports=1).ports == (31301,)
 
 
-def test_a_block_is_refused_if_a_hidden_port_is_busy_or_too_high(guardian, kernel):
+def test_jobs_that_share_only_a_network_get_different_ports(guardian, kernel, tmp_path):
+    kernel("1024\t65535", "31304")
+    with Guardian(environ=own_environ(tmp_path / "elsewhere")) as other:
+        with guardian.lease(ports=1) as lease:
+            assert lease.ports == (31304,)
+            assert other.lease(ports=1).ports != (31304,)
+        assert other.lease(ports=1).ports == (31304,)
+
+
+def test_a_host_whose_every_port_is_ephemeral_still_has_ports(guardian, kernel):
+    kernel("1024\t65535")
+    lease = guardian.lease(ports=50)
+    lease.add_ports(HIDDEN)
+    assert len(set(lease.ports)) == 50 + len(HIDDEN)
+    assert not [port for port in lease.ports if 10000 < port < 20000 or port in (8998, 6379)]
+
+
+def test_a_block_is_passed_over_if_a_hidden_port_is_busy_or_too_high(guardian, kernel):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         busy = squatter.getsockname()[1]
-        kernel("1024\t65535", f"7302,{busy},65400-65535")
-        with pytest.raises(UnfitError):
-            guardian.lease().add_ports((0, busy - 7302))
-    with pytest.raises(UnfitError):
-        guardian.lease().add_ports(HIDDEN)
-    assert guardian.lease().add_ports(highest=7302) == 7302
+        kernel("1024\t65535", f"31302,{busy}")
+        assert guardian.lease().add_ports((0, busy - 31302)) != 31302
+    kernel("1024\t65535", "31302,65400-65535")
+    assert guardian.lease().add_ports(highest=31302) == 31302
+    assert guardian.lease().add_ports(HIDDEN) + max(HIDDEN) <= 65535
+    with pytest.raises(UnfitError, match="too few ports from 1024 to 1000"):
+        guardian.lease().add_ports(highest=1000)
 
 
 def test_an_ipv6_host_is_checked_over_ipv6(guardian, kernel):
     try:
-        squatter = socket.create_server(("::1", 7303), family=socket.AF_INET6)
+        squatter = socket.create_server(("::1", 31303), family=socket.AF_INET6)
     except OSError:
         pytest.skip("no IPv6 loopback")
-    kernel("1024\t65535", "7303")
-    with squatter, pytest.raises(UnfitError):
-        guardian.lease().add_ports(host="[::1]")
-    assert guardian.lease().add_ports(host="::1") == 7303
+    kernel("1024\t65535", "31303")
+    with squatter:
+        assert guardian.lease().add_ports(host="[::1]") != 31303
+    assert guardian.lease().add_ports(host="::1") == 31303
 
 
 def test_a_link_in_place_of_the_lock_file_is_not_followed(guardian, tmp_path):

@@ -54,7 +54,7 @@ def grown(shape="4-6", last=-1.0, after=(True,) * 20):
 def test_all_three_shapes_pass_on_the_simulator(run, environ, tmp_path):
     environ["SGLANG_ELASTIC_SCALE_JOINING_LOG"] = str(tmp_path / "join.log")
     result = run(shape=None)
-    assert (result["verdict"], result["simulated"]) == ("pass", True)
+    assert (result["verdict"], result["simulated"]) == ("pass", True), result["error"]
     evidence = {check["name"]: check["evidence"] for check in result["checks"]}
     for shape, size in {"4-6": 6, "4-5-6": 6, "4-8": 8}.items():
         assert {f"rank {rank} at size {size}" for rank in range(size)} <= {

@@ -20,9 +20,9 @@ def try_flock(fd: int, mode: int) -> bool:
     return True
 
 
-def lock_byte(fd: int, offset: int) -> bool:
+def lock_byte(fd: int, offset: int, kind: int = fcntl.F_WRLCK) -> bool:
     try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack(_FLOCK, fcntl.F_WRLCK, 0, offset, 1, 0))
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack(_FLOCK, kind, 0, offset, 1, 0))
     except (BlockingIOError, PermissionError):
         return False
     return True

@@ -1,7 +1,13 @@
-"""Port leases: port N belongs to whoever has locked byte N of one shared file."""
+"""Port leases: port N belongs to whoever has locked byte N of one shared file.
+
+Jobs can share a network and no file, as containers on a host's network do. So the same byte is also
+locked on the network namespace itself, which all of them can open.
+"""
 
 import contextlib
 import errno
+import fcntl
+import itertools
 import random
 import socket
 from collections.abc import Collection, Iterator, Sequence
@@ -12,6 +18,7 @@ from splitrig.envhelpers._guard import locks
 from splitrig.envhelpers._network.hosts import bare_host
 
 LOCK_FILE = "ports.lock"
+NETWORK = "/proc/thread-self/ns/net"
 
 _SETTINGS = Path("/proc/sys/net/ipv4")
 # Ray's workers and Mooncake, SGLang's rendezvous, and Kubernetes' node ports: each is taken at
@@ -22,7 +29,7 @@ _DEFAULTS = (2379, 2380, 3000, 5000, 5555, 5557, 6379, 6789, 8000, 8080, 8265, 8
 
 
 def _tiers() -> Iterator[set[int]]:
-    """Ever larger sets of ports that the kernel never hands out by itself, best first."""
+    """Ever larger sets of ports, best first. The kernel hands out those of the last two itself."""
     low, high, reserved = 32768, 60999, ""
     with contextlib.suppress(OSError):
         low, high = map(int, (_SETTINGS / "ip_local_port_range").read_text().split())
@@ -35,6 +42,9 @@ def _tiers() -> Iterator[set[int]]:
     yield quiet.difference(range(10001))
     yield quiet
     yield usable
+    every = set(range(1024, 65536))
+    yield usable | every.difference(_DEFAULTS, *_CROWDED)
+    yield every
 
 
 def _resolve(host: str) -> tuple[socket.AddressFamily, tuple[object, ...]]:
@@ -60,32 +70,60 @@ def _bindable(family: socket.AddressFamily, address: tuple[object, ...], port: i
     return True
 
 
+def _alone(network: int, port: int) -> bool:
+    """A namespace opens only for reading, so its locks are shared: take one, and seek others."""
+    try:
+        locks.lock_byte(network, port, fcntl.F_RDLCK)
+        return not locks.byte_is_locked(network, port)
+    except OSError:  # a sandbox without such locks leaves it to the file
+        return True
+
+
+def give_back(fd: int, port: int = 0, count: int = 0) -> None:
+    """Unlock these ports, by default all."""
+    with contextlib.suppress(OSError):
+        locks.unlock_bytes(fd, port, count)
+
+
 def take(
-    fd: int, held: Collection[int], blocks: Sequence[Sequence[int]], host: str, highest: int
+    fds: tuple[int, int],
+    held: Collection[int],
+    blocks: Sequence[Sequence[int]],
+    host: str,
+    highest: int,
 ) -> list[int]:
-    """Lock a base plus each offset for every block of offsets, and return the bases."""
-    family, address = _resolve(host)
+    """Lock a base plus each offset for every block of offsets, and return the bases.
+
+    ``fds`` are those of the lock file and of ``NETWORK``.
+    """
+    (table, network), (family, address) = fds, _resolve(host)
     bases: list[int] = []
     taken = set(held)
+
+    def claim(port: int) -> bool:
+        locked = locks.lock_byte(table, port) and _alone(network, port)
+        return locked and _bindable(family, address, port)
+
     for tier in _tiers():
         candidates = [port for port in tier if port <= highest]
-        # A random start keeps a port that was just freed from being handed straight out again.
-        start = random.SystemRandom().randrange(len(candidates) or 1)
-        for base in candidates[start:] + candidates[:start]:
+        # So that a port which was just freed is seldom handed straight out again. The generator is
+        # our own, as a test may have seeded the shared one.
+        random.Random().shuffle(candidates)
+        for base in candidates:
             ports = [base + offset for offset in blocks[len(bases)]]
             if not tier.issuperset(ports) or not taken.isdisjoint(ports):
                 continue
-            if all(locks.lock_byte(fd, p) and _bindable(family, address, p) for p in ports):
+            if all(map(claim, ports)):
                 taken.update(ports)
                 bases.append(base)
                 if len(bases) == len(blocks):
                     return bases
             else:
-                for port in ports:
-                    locks.unlock_bytes(fd, port, 1)
+                for fd, port in itertools.product(fds, ports):
+                    give_back(fd, port, 1)
     raise UnfitError(
-        f"too few free ports up to {highest} on {host} outside the kernel's ephemeral range. "
-        "Narrow net.ipv4.ip_local_port_range, or set some aside in net.ipv4.ip_local_reserved_ports"
+        f"too few ports from 1024 to {highest} are free on {host}; "
+        "end the jobs that hold them, or ask for fewer"
     )
 
 

@@ -84,6 +84,8 @@ class Lease(contextlib.AbstractContextManager["Lease", None]):
                 undo.callback(os.close, self._record)
                 self._port_locks = open_lock(free_ports.LOCK_FILE, os.O_RDWR, folder.fd)
                 undo.callback(os.close, self._port_locks)
+                self._network = os.open(free_ports.NETWORK, os.O_RDONLY)
+                undo.callback(os.close, self._network)
                 link.call("open", [locked, self._port_locks], lease=self._name)
             finally:
                 os.close(locked)
@@ -137,7 +139,8 @@ class Lease(contextlib.AbstractContextManager["Lease", None]):
 
     def _add_blocks(self, blocks: list[list[int]], host: str, highest: int) -> list[int]:
         with self._open():
-            bases = free_ports.take(self._port_locks, self.ports, blocks, host, highest)
+            fds = self._port_locks, self._network
+            bases = free_ports.take(fds, self.ports, blocks, host, highest)
             for base, offsets in zip(bases, blocks, strict=True):
                 self.ports += tuple(base + offset for offset in offsets)
         return bases
@@ -261,7 +264,8 @@ class Lease(contextlib.AbstractContextManager["Lease", None]):
                     tuple(record.removed),
                     self._path,
                 )
-                wire.close_all([self._record, self._port_locks])
+                free_ports.give_back(self._network)  # a fork of ours may have a copy
+                wire.close_all([self._record, self._port_locks, self._network])
             return self._released
 
     def _end(self, wait_for_memory: bool) -> list[str]:
