@@ -7,6 +7,7 @@
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -30,9 +31,25 @@ release_pythons: dict[str, str] = {}
 
 
 def run(session: nox.Session, *argv: str | Path, **env: str) -> None:
-    # Should nox be killed, splitrig's guardian sees it. On Ctrl-C, give it time to write a record.
+    """Should nox be killed, splitrig's guardian sees it.
+
+    SIGINT may have reached nox alone, so the command soon gets TERM, and then has time to write its
+    record. nox would forget an interrupt if the command passed meanwhile.
+    """
     env |= {"SPLITRIG_OWNER_PID": str(os.getpid()), **venvs.KEEP_BYTECODE}
-    session.run(*argv, env=env, stderr=None, interrupt_timeout=60, terminate_timeout=10)
+    interrupts: list[int] = []
+
+    def interrupt(number: int, _frame: object) -> None:
+        interrupts.append(number)
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, interrupt)
+    try:
+        session.run(*argv, env=env, stderr=None, interrupt_timeout=2, terminate_timeout=60)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    if interrupts:
+        raise KeyboardInterrupt
 
 
 def flow_session(name: str) -> None:

@@ -23,8 +23,9 @@ def run_flow(session: nox.Session) -> None:
         extras = session.run_install(*flow, "--print-extras", *flags, silent=True, stderr=None)
         if extras and extras.strip():
             session.install(f"splitrig[{extras.strip()}] @ {URL}", silent=False)
-    # The run then ends if nox is killed, and has time to write its record after Ctrl-C.
-    session.run(*flow, *flags, env={"SPLITRIG_OWNER_PID": str(os.getpid())}, interrupt_timeout=60)
+    # The run then ends if nox is killed or interrupted, and has time to write its record.
+    env = {"SPLITRIG_OWNER_PID": str(os.getpid())}
+    session.run(*flow, *flags, env=env, interrupt_timeout=0, terminate_timeout=60)
 
 
 for name in list_flows():

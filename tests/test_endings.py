@@ -1,21 +1,60 @@
 """However a run ends, it leaves nothing. On the simulator here; on real SGLang in ``e2e``."""
 
+import contextlib
 import json
 import os
 import shlex
 import signal
 import subprocess
 import sys
+import time
 
 import httpx
+import psutil
 import pytest
-from driving import ENGINES, ROOT, SPLITRIG, Running, alive, eventually, held_by
+from driving import ENGINES, ROOT, SPLITRIG, Running, alive, eventually, finished, held_by
+from flow_support import splitrig
 
 SLOW = {"sim": ["--decode-arg=--sim-fault token-delay=0.2"], "sglang": []}
 # Stands where nox does: it names itself as the owner, and waits for the command.
 OWNER = """
 import os, subprocess, sys
 subprocess.run(sys.argv[1:], env={**os.environ, "SPLITRIG_OWNER_PID": str(os.getpid())})
+"""
+# Once the fleet serves, the record takes only half a line more, and decode is killed.
+FULL_ONCE_SERVING = """
+import errno, os, signal
+from splitrig.flows._cli import main, up
+
+def fill(ready, write=os.pwrite):
+    def full(fd, data, at):
+        write(fd, data[:9], at)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    os.pwrite = full
+    os.kill(ready["servers"][-1]["pid"], signal.SIGKILL)
+
+up.print_json = fill
+main()
+"""
+SUSPENDED = """
+import os, time
+from dataclasses import dataclass
+from splitrig.flows import Finding, flow
+
+@dataclass
+class Took:
+    seconds: float
+
+@flow()
+def mine(run, *, timed: bool = False):
+    began = time.monotonic()
+    run.step("waiting")
+    run.watch.until(lambda: os.path.exists("go"), 5, "the file")
+    run.see(Took(time.monotonic() - began if timed else 0))
+
+@mine.check
+def quick(took: Took):
+    return Finding(took.seconds < 5, f"{took.seconds} s")
 """
 
 
@@ -49,7 +88,7 @@ def test_sigkill_of_the_owner_ends_the_run_with_a_record(tmp_path):
         footprint = mid_rollout(run)
         run.process.kill()
         assert_all_gone(*footprint)
-    assert run.result["verdict"] == "fail"
+    assert (run.result["verdict"], run.result["error"]["kind"]) == ("fail", "interrupted")
 
 
 @pytest.mark.e2e
@@ -133,13 +172,59 @@ def test_keep_holds_the_survivors_of_a_death(tmp_path):
 
 
 def test_a_full_disk_does_not_hide_a_death(tmp_path):
-    with Running(tmp_path, "up", "--engine=sim", "--profile=cpu") as run:
-        ready = json.loads(eventually(lambda: run.stdout, "the ready line", 60))
-        (run.dir / "events.jsonl").unlink()
-        (run.dir / "events.jsonl").symlink_to("/dev/full")
-        os.kill(ready["servers"][-1]["pid"], signal.SIGKILL)
-        assert run.process.wait(30) == 1
-    assert "No space left" in run.result["error"]["message"]
+    command = [sys.executable, "-c", FULL_ONCE_SERVING]
+    with Running(tmp_path, "up", "--engine=sim", "--profile=cpu", command=command) as run:
+        assert run.process.wait(60) == 1
+    assert "warning: cannot write" in run.stderr
+    assert "splitrig: decode-0 was killed" in run.stderr
+    assert splitrig("report", run.dir).stdout.startswith("FAIL")
+
+
+def test_a_run_whose_owner_has_gone_is_cancelled_and_not_unfit(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", ""]) as owner:
+        pass
+    args = ("run", "pd_smoke", "--engine=sim", "--profile=cpu")
+    run = finished(tmp_path, *args, env={"SPLITRIG_OWNER_PID": str(owner.pid)})
+    assert (run.process.returncode, run.result["error"]["kind"]) == (1, "interrupted")
+
+
+@pytest.mark.slow
+def test_sigterm_of_every_process_of_a_job_blames_no_server(tmp_path):
+    with Running(tmp_path, "run", *training("sim")) as run:
+        processes, _ = mid_rollout(run)
+        for process in [run.process, *processes]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        assert run.process.wait(60) == 1
+    assert run.result["error"]["message"] == "interrupted by SIGTERM"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("timed", "status"), [(False, 0), (True, 1)])
+def test_a_suspended_run_does_not_blame_its_fleet(tmp_path, timed, status):
+    (tmp_path / "mine.py").write_text(SUSPENDED)
+    with Running(tmp_path, "run", "mine.py:mine", *["--timed"] * timed) as run:
+        run.wait_for_step("waiting")
+        time.sleep(0.2)
+        run.process.send_signal(signal.SIGSTOP)
+        time.sleep(6)
+        run.process.send_signal(signal.SIGCONT)
+        time.sleep(0.2)
+        (tmp_path / "go").touch()
+        assert run.process.wait(60) == status, run.stderr
+    assert "warning: splitrig itself was suspended for" in run.stderr
+    assert not timed or run.result["error"]["message"].startswith("splitrig itself was suspended")
+
+
+@pytest.mark.e2e
+def test_sigint_of_nox_alone_ends_the_run(tmp_path):
+    args = ("-s", "external_pd", "--", "--profile=cpu")
+    with Running(tmp_path, *args, command=[ROOT / "ci" / "nox"]) as run:
+        footprint = mid_rollout(run)
+        run.process.send_signal(signal.SIGINT)
+        assert run.process.wait(120) != 0
+        assert_all_gone(*footprint)
+    assert run.result["error"]["kind"] == "interrupted"
 
 
 def test_a_closed_pipe_does_not_cost_the_record(tmp_path):

@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import planted
+import psutil
 import pytest
-from driving import finished, shared_data
+from driving import Running, finished, shared_data
 
 pytestmark = pytest.mark.e2e
 
@@ -21,16 +22,25 @@ def failed(run):
     return [name for name, ok in run.checks.items() if not ok]
 
 
+def on_loopback_alone(folder, *args):
+    """Runs ``external_pd``, and watches where its processes listen."""
+    with Running(folder, "run", "external_pd", "--profile=cpu", *args) as run:
+        run.wait_for_step("rollout 1")
+        pids = {process.pid for process in run.footprint()[0]}
+        listening = (c for c in psutil.net_connections("tcp") if c.status == psutil.CONN_LISTEN)
+        hosts = {c.laddr.ip.removeprefix("::ffff:") for c in listening if c.pid in pids}
+        run.process.wait()
+    assert hosts == {"127.0.0.1"}
+    return run
+
+
 def test_external_pd_over_mooncake(tmp_path):
-    run = run_flow(tmp_path, "external_pd", "--transfer=mooncake")
-    assert failed(run) == []
+    assert failed(on_loopback_alone(tmp_path, "--transfer=mooncake")) == []
 
 
 def test_external_pd_over_nixl_on_gsm8k_by_stock_launch(tmp_path):
     prompts = shared_data("gsm8k/train_300.jsonl")
-    run = run_flow(
-        tmp_path, "external_pd", "--transfer=nixl", "--launch=stock", "--prompts", prompts
-    )
+    run = on_loopback_alone(tmp_path, "--transfer=nixl", "--launch=stock", "--prompts", prompts)
     assert failed(run) == []
 
 

@@ -1,7 +1,9 @@
 """Events on their way to the disk and back, and the verdict that they give."""
 
+import errno
 import json
 import math
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -25,8 +27,9 @@ def recorded(folder, *events):
     heard = []
     record = Record(folder, "mine", heard.append)
     record.open()
-    for event in (*events, End()):
+    for event in events:
         record.add(event)
+    record.close()
     assert heard == record.events == read_events(record.dir)
     return record
 
@@ -60,6 +63,30 @@ def test_the_verdict(events, verdict, status, cause):
     result = summarise([START, *events, End()])
     assert (result.verdict, exit_status(result), first_cause(result)) == (verdict, status, cause)
     assert bool(result.checks) == (verdict != "unfit")
+
+
+@pytest.mark.parametrize("room_again", [False, True])
+def test_a_full_disk_leaves_whole_lines_and_loses_none_if_room_returns(tmp_path, room_again):
+    record = Record(tmp_path, "mine", lambda event: None)
+    record.open()
+    record.add(START)
+
+    def full(fd, data, at, write=os.pwrite):
+        write(fd, data[:9], at)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "pwrite", full)
+        record.add(found("a", True))
+        record.add(found("b", True))
+        assert (record.dir / "events.jsonl").read_text().endswith("}\n")
+        if room_again:
+            patch.undo()
+        record.close()
+    assert read_events(record.dir) == (record.events if room_again else record.events[:1])
+    result = summarise(record.events)
+    assert (result.verdict, [check.ok for check in result.checks]) == ("fail", [True, True])
+    assert "No space left" in result.error.message
 
 
 def test_a_killed_run_is_judged_without_its_flow(tmp_path):

@@ -297,6 +297,58 @@ def test_a_secret_flag_stays_out_of_the_errors_and_steps():
     assert (len(files), "hunter2" in "".join([done.stdout, done.stderr, *files])) == (4, False)
 
 
+def test_secrets_stay_out_of_evidence_logs_and_views_and_change_no_verdict(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_hunter2")
+    name = own("""
+        import os
+        from splitrig.pdserver.seams import ProcessPlan
+
+        @dataclass
+        class Echo:
+            text: str
+
+        @flow()
+        def mine(run):
+            say = "import os, sys; print(os.environ['HF_TOKEN'], sys.argv[-1])"
+            argv = (sys.executable, "-c", say, "--key", "hunter3")
+            child = run.start(ProcessPlan("child", argv, {}))
+            child.wait()
+            run.see(Echo(child.log.read_text()))
+
+        @mine.check
+        def echoed(echo: Echo):
+            return Finding(os.environ["HF_TOKEN"] in echo.text, echo.text, {"all": [echo.text]})
+    """)
+    done = splitrig("run", name)
+    assert (done.status, "*** ***" in done.stdout) == (0, True)
+    files = [path.read_text() for path in Path("runs/latest/").rglob("*.*")]
+    assert (len(files), "hunter" in "".join([done.stdout, done.stderr, *files])) == (5, False)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [["run", "pd_smoke", "--no-such-flag"], ["run", "pd_smoke", "--decode=two"], ["up", "1"]],
+)
+def test_a_call_that_cannot_be_parsed_leaves_no_older_run_as_the_latest(call):
+    Path("runs/older").mkdir(parents=True)
+    Path("runs/latest").symlink_to("older")
+    assert (splitrig(*call).status, Path("runs/latest").exists()) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        (["external_pd", "--engine=sim", "--runs-dir=caf\udce9"], "is not UTF-8; give --runs-dir"),
+        (["pd_conformance", "--runs-dir=job[1]"], "has brackets; give --runs-dir"),
+        (["pd_smoke", "--model=job[1]"], "has brackets; give --model"),
+    ],
+)
+def test_a_path_that_engines_cannot_load_from_is_refused_at_once(call, said):
+    Path("job[1]").mkdir()
+    done = splitrig("run", *call, "--profile=cpu", "--dry-run")
+    assert (done.status, said in done.stderr) == (2, True), done.stderr
+
+
 def test_an_empty_model_flag_means_the_profiles():
     assert splitrig("run", "pd_smoke", *SIM, "--model=", "--dry-run").status == 0
 

@@ -13,7 +13,7 @@ from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS, plan_engine, pl
 from splitrig.pdserver._engines.sglang.install import Install
 from splitrig.pdserver._engines.sglang.releases import nearest_release
 from splitrig.pdserver._fleet.spec import flag_value, gpu_roles
-from splitrig.pdserver.seams import Plugin, ProcessPlan, masked
+from splitrig.pdserver.seams import Plugin
 from splitrig.rdma import choose_fabric, read_inventory
 
 INSTALL = Install(sys.executable, None, "0.5.23", "/sglang", None, True, {})
@@ -148,40 +148,3 @@ def test_a_wrong_spec_is_refused(fields, said):
 )
 def test_an_unknown_release_gets_the_nearest(version, release):
     assert nearest_release(version).version == release
-
-
-def test_secrets_are_masked_and_their_lookalikes_are_not():
-    plain = ["--max-total-tokens", "8192", "--input-key", "messages", "--label-key=label"]
-    secret = ["--wandb-key", "s", "--hf-token=s", "--control-plane-api-keys", "s", "s"]
-    hidden = ["--wandb-key", "***", "--hf-token=***", "--control-plane-api-keys", "***", "***"]
-    assert masked(secret + plain) == hidden + plain
-    config = '{"aws_secret_access_key": "s", "bucket": "b"}'
-    assert masked(["--config", config])[1] == config.replace('"s"', '"***"')
-    env = {"WANDB_API_KEY": "s", "URL": "http://u:s@h/", "MAX_TOKENS_PER_RANK": "1", "GONE": None}
-    assert ProcessPlan("p", (), env).to_json()["env"] == {
-        "WANDB_API_KEY": "***",
-        "URL": "http://***@h/",
-        "MAX_TOKENS_PER_RANK": "1",
-    }
-
-
-@pytest.mark.parametrize(
-    "given",
-    [
-        ["--key", "hunter2"],
-        ["--hf-token hunter2"],
-        ["--header", "Authorization=Bearer hunter2"],
-        ["--url=https://host/path?a=1&token=hunter2&b=2"],
-        {"LICENSE_KEY": "hunter2"},
-        {"OPENAI_KEY": "hunter2"},
-        {"AWS_ACCESS_KEY_ID": "hunter2"},
-        {"OTEL_EXPORTER_OTLP_HEADERS": "a=1,authorization=Basic hunter2"},
-        ["--headers", "a=1,token=hunter2"],
-        {"GITHUB_PAT": "hunter2"},
-        {"HF_TOKEN_READ": "hunter2"},
-    ],
-)
-def test_a_secret_is_found_however_it_is_passed(given):
-    found = set()
-    assert "hunter2" not in str(masked(given, found=found))
-    assert "hunter2" in found

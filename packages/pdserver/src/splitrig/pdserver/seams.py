@@ -8,7 +8,7 @@ from splitrig.pdserver._fleet.compiles import compiling
 from splitrig.pdserver._fleet.found import find_fleet, unmet_by
 from splitrig.pdserver._fleet.logs import log_tail
 from splitrig.pdserver._fleet.plan import FleetPlan, Plugin, ProcessPlan, is_loopback
-from splitrig.pdserver._fleet.secrets import masked, scrubbed
+from splitrig.pdserver._fleet.secrets import Secrets, masked
 from splitrig.pdserver._fleet.spec import cards_for, gpu_roles, sharing_problems, spec_from
 from splitrig.pdserver._fleet.watch import Watch
 from splitrig.pdserver._fleet.work import in_background, when_given_up
@@ -22,6 +22,7 @@ __all__ = [
     "Plugin",
     "ProcessPlan",
     "Scaling",
+    "Secrets",
     "Watch",
     "cards_for",
     "compiling",
@@ -35,7 +36,6 @@ __all__ = [
     "log_tail",
     "masked",
     "placement_of",
-    "scrubbed",
     "sharing_problems",
     "spec_from",
     "unmet_by",

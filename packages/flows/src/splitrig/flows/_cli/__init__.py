@@ -62,9 +62,9 @@ def _group(app: typer.Typer, name: str, about: str) -> typer.Typer:
 
 
 def main() -> None:
+    if sys.argv[1:2] in (["run"], ["up"]):
+        run.forget_last(sys.argv[2:])
     try:
         build_app(sys.argv[1:])(prog_name="splitrig")
     except (InputError, UnfitError) as error:
-        if sys.argv[1:2] == ["run"]:
-            run.forget_last(sys.argv[2:])
         stop(BAD_INPUT if isinstance(error, InputError) else UNFIT, error)

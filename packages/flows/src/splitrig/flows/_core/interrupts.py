@@ -14,7 +14,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._allowed = False
-        self._pending: str | None = None
+        self.received: str | None = None
         self._before: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "Interrupts":
@@ -29,16 +29,16 @@ class Interrupts:
             signal.signal(number, handler)
 
     def _receive(self, number: int, _frame: object) -> None:
-        self._pending = signal.Signals(number).name
+        self.received = signal.Signals(number).name
         if self._allowed:
             self._allowed = False
-            raise KeyboardInterrupt(self._pending)
+            raise KeyboardInterrupt(self.received)
 
     @contextlib.contextmanager
     def allowed(self, *, anew: bool = False) -> Iterator[None]:
         """With ``anew``, only a further signal interrupts."""
-        if self._pending and not anew:
-            raise KeyboardInterrupt(self._pending)
+        if self.received and not anew:
+            raise KeyboardInterrupt(self.received)
         self._allowed = True
         try:
             yield

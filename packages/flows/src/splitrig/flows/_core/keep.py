@@ -14,9 +14,8 @@ _REQUEST = {"text": "Hello", "sampling_params": {"max_new_tokens": 8, "temperatu
 
 def hold_if_failed(run: Run, fleet: Fleet, checks: Mapping[str, Check]) -> None:
     """Returns at once if the run has not failed, and otherwise only by an interrupt."""
-    events = run._record.events
-    causes = [error.message for error in ev.of_kind(events, ev.Error)]
-    for found in judge(ev.of_kind(events, ev.Seen), checks):
+    causes = [error.message for error in ev.of_kind(run._record.events, ev.Error)]
+    for found in judge(run._record.seen, checks):
         causes += [f"{found.name}: {found.evidence['summary']}"] if found.ok is False else []
     if not (causes and any(member.alive for member in fleet.members)):
         return

@@ -5,7 +5,6 @@ import dataclasses
 import importlib.metadata
 import platform
 import shutil
-import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from splitrig.envhelpers import InputError, UnfitError, visible_devices
 from splitrig.flows._assets.models import TINY, locate_model, prepare_model
 from splitrig.flows._core import attach, settle
+from splitrig.flows._core.blame import Blame
 from splitrig.flows._core.evidence import encode, judge, untaken
 from splitrig.flows._core.flags import COMMON, recorded
 from splitrig.flows._core.flow import Flow
@@ -28,8 +28,8 @@ from splitrig.flows._record.origin import file_of, origin
 from splitrig.flows._record.result import Result, summarise
 from splitrig.flows._record.store import Record, drop_latest, plain, write_result
 from splitrig.flows._record.views import write_views
-from splitrig.pdserver import FleetError, MemberDied, RequestError, Rig
-from splitrig.pdserver.seams import Placement, engine_of, masked, placement_of
+from splitrig.pdserver import FleetError, Rig
+from splitrig.pdserver.seams import Placement, Secrets, engine_of, masked, placement_of
 
 Named = Mapping[str, Any]  # the flags that were given
 
@@ -75,6 +75,7 @@ def execute(
     """Run a flow; returns its result and directory. A wrong call raises before either exists."""
     job, reason, refusal = None, "", None
     record = _record(flow, named, listener)
+    drop_latest(record.dir.parent)
     rig, work = Rig(environ=environ, listener=record.add), record.dir / "work"
     try:
         job, reason = settle.settle(jobs_for(flow, named, environ, work=work))
@@ -82,30 +83,29 @@ def execute(
         settle.require(job, rig)
     except UnfitError as error:
         refusal = error
-    except Exception:
-        drop_latest(record.dir.parent)
-        raise
-    with Interrupts() as interrupts:
+    record.secrets |= Secrets.inherited(environ)
+    with Interrupts() as interrupts, Blame(record, environ, interrupts) as blame:
         record.open()
         record.add(_start_event(record, flow, named, job, reason))
         try:
             if refusal or job is None:
                 raise refusal or AssertionError
-            _perform(job, record, rig, interrupts)
+            _perform(job, record, rig, interrupts, blame)
         except BaseException as error:
-            record.add(_error_event(error))
-        _judge(flow, named, record, interrupts)
-        record.add(ev.End())
+            blame.record(error)
+        _judge(flow, named, record, interrupts, blame)
+        record.close()
         result = summarise(record.events)
-        try:
-            write_result(record.dir, result)
-        except OSError as error:
-            raise UnfitError(f"cannot write the result in {record.dir}: {error}") from error
         if result.verdict != "fail":
             shutil.rmtree(work, ignore_errors=True)
         elif job:
             for part in job._parts:
                 part._after_failure()
+        try:
+            write_result(record.dir, result)
+        except OSError as error:  # the terminal and the step summary still get it
+            fault = ev.Error(kind="error", message=f"cannot write the result: {error}")
+            result = summarise([*record.events[:-1], fault, record.events[-1]])
         write_views(record.dir, record.events, result)
     return result, record.dir
 
@@ -179,7 +179,7 @@ def _reserved(
     )
 
 
-def _perform(job: Job, record: Record, rig: Rig, interrupts: Interrupts) -> None:
+def _perform(job: Job, record: Record, rig: Rig, interrupts: Interrupts, blame: Blame) -> None:
     flow = job._flow
     for name in _simulated_parts(job):
         record.add(ev.Simulated(name))
@@ -193,6 +193,8 @@ def _perform(job: Job, record: Record, rig: Rig, interrupts: Interrupts) -> None
             if model == job.work / "model" and (write := engine_of(job.spec).write_model):
                 write(model)
             placement = held.enter_context(_reserved(job, record, rig, model))
+        placement.watch.secrets |= record.secrets
+        record.secrets = placement.watch.secrets  # which learns those of each process
         run, placement.keeps = Run(job, record, rig, placement, model), bool(job.named.get("keep"))
         try:
             with contextlib.ExitStack() as parts, interrupts.allowed():
@@ -209,9 +211,8 @@ def _perform(job: Job, record: Record, rig: Rig, interrupts: Interrupts) -> None
                         "give evidence to run.see, and return a Finding from a check"
                     )
         except BaseException as error:  # recorded before the cleaning up, whose faults come second
-            event = _error_event(error)
-            host = placement.host_of(event.get("process", ""))
-            record.add(event | {"host": host} if host else event)
+            blame.record(error, placement.host_of)
+        blame.after_work()
         if placement.kept:
             with contextlib.suppress(KeyboardInterrupt), interrupts.allowed():
                 hold_if_failed(run, placement.kept, flow._checks_for(job.named))
@@ -221,19 +222,20 @@ def _perform(job: Job, record: Record, rig: Rig, interrupts: Interrupts) -> None
         record.add(encode(Left({**here, "hosts": hosts} if hosts else here)))
 
 
-def _judge(flow: Flow, named: Named, record: Record, interrupts: Interrupts) -> None:
+def _judge(flow: Flow, named: Named, record: Record, interrupts: Interrupts, blame: Blame) -> None:
     expected = {
         event.check: EXPECTABLE[event.check] for event in ev.of_kind(record.events, ev.Expect)
     }
-    seen = ev.of_kind(record.events, ev.Seen)
+    seen = record.seen
     shared, own = {**expected, "nothing_left": nothing_left}, list[ev.Judged]()
     try:
         with interrupts.allowed(anew=True):  # a user's check may never return
             own.extend(judge(seen, flow._checks_for(named)))
     except KeyboardInterrupt as error:
-        record.add(_error_event(error))
+        blame.record(error)
     for finding in (*own, *judge(seen, shared)):
         record.add(finding)
+    blame.after_checks(own)
     for kind in untaken(seen, flow.checks):
         record.add(ev.Warned(f"no check takes {kind}, so it was recorded and not judged"))
     if all(finding.ok is None for finding in own):
@@ -273,24 +275,3 @@ def _start_event(
         seed=seed,
         **origin(file_of(flow, [flow.drive, *flow.checks.values()])),
     )
-
-
-def _error_event(error: BaseException) -> dict[str, Any]:
-    event: dict[str, Any] = {"event": "error", "kind": "error", "message": str(error)}
-    if isinstance(error, MemberDied):
-        event |= {"kind": "died", "message": error.cause, "process": error.name}
-        event |= {"status": error.status, "log": error.log, "tail": error.tail}
-    elif isinstance(error, KeyboardInterrupt):
-        event |= {"kind": "interrupted", "message": f"interrupted by {error or 'SIGINT'}"}
-    elif isinstance(error, UnfitError):
-        event["kind"] = "unfit"
-    elif isinstance(error, InputError):
-        event["kind"] = "input"
-    elif not isinstance(error, FleetError | RequestError):
-        event["message"] = f"{type(error).__name__}: {error}"
-        event["tail"] = "".join(traceback.format_exception(error))
-    if host := getattr(error, "host", None):  # a lost node
-        event["host"] = host
-    if hints := getattr(error, "__notes__", None):
-        event["hints"] = hints
-    return event

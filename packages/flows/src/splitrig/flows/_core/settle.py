@@ -1,6 +1,8 @@
 """Chooses a run's profile, and says what a host lacks for one."""
 
 import math
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -125,8 +127,28 @@ def validate(job: Job) -> None:
         raise InputError(f"the profile {job.profile.name} names no model; add one, or give --model")
     if job.attached:
         attach.validate(job)
+    if job._engines:
+        _refuse_unspellable(job)
     for part in job._parts:
         part.validate()
+
+
+def _refuse_unspellable(job: Job) -> None:
+    """Engines hear of weights in JSON, find them by a glob, and open only names in UTF-8."""
+    real, model = not engine_of(job.spec).simulated, Path(job.spec.model)
+    paths = {job.work: "--runs-dir"} if "weights" in job._flow.needs else {}
+    if real and model.is_relative_to(job.work):
+        paths[job.work] = "--runs-dir"
+    elif real and os.path.exists(model):  # noqa: PTH110 (may not raise)
+        paths[model.absolute()] = "--model"
+    for path, given in paths.items():
+        why = "is not UTF-8" if re.search("[\ud800-\udfff]", str(path)) else None
+        why = "has brackets" if real and re.search(r"\[[^/]+\]", str(path)) else why
+        if why:
+            raise InputError(
+                f"engines cannot load weights from {str(path)!a}, as that name {why}; "
+                f"give {given} another path"
+            )
 
 
 def require(job: Job, rig: Rig) -> None:

@@ -1,11 +1,14 @@
 """The run directory. ``events.jsonl`` is the record; every other file is a view of it."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import math
 import os
 import secrets
+import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -14,15 +17,19 @@ from typing import Any
 
 import msgspec
 
-from splitrig.envhelpers import InputError
+from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._assets.drafts import drafted
-from splitrig.flows._record.events import FORMAT, End, Error, Event, Start, decode
+from splitrig.flows._record.events import FORMAT, End, Error, Event, Seen, Start, Warned, decode
 from splitrig.flows._record.result import Result, to_json
-from splitrig.pdserver.seams import scrubbed
+from splitrig.pdserver.seams import Secrets
 
 EVENTS = "events.jsonl"
 RESULT = "result.json"
 LARGEST_BYTES = 32 * 2**20  # of either file, when read back
+_ROOM_BYTES = 2**20
+# Fields by which a record is read. A secret that is a common word must not change them.
+_NAMES = {"event", "kind", "key", "id", "flow", "profile", "name", "role", "process", "topic"}
+_NAMES |= {"check", "checks", "directory", "file", "log", "digest", "commit"}
 _MALFORMED = (msgspec.ValidationError, ValueError, LookupError, TypeError, RecursionError)
 
 
@@ -55,19 +62,22 @@ def write_result(directory: Path, result: Result) -> None:
 class Record:
     """A run's directory, made by ``open``. Each event is on disk before ``add`` returns.
 
-    The file of events is locked until the run ends, which tells a live run from a killed one.
+    The file of events is locked until the run ends, which tells a live run from a killed one. On a
+    full disk it keeps whole lines, and the rest wait for room, of which some is held for the end.
     """
 
     def __init__(self, runs: Path, flow: str, listener: Callable[[Event], None]) -> None:
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{flow}-{secrets.token_hex(2)}"
         self.dir = Path(os.path.expanduser(runs), self.id).absolute()  # noqa: PTH111 (may not raise)
         self.events: list[Event] = []
-        self.secrets: set[str] = set()  # of the call; kept out of what the run says in words
+        self.seen: list[Seen] = []  # with its secrets, so that masking changes no verdict
+        self.secrets = Secrets()
         self._listener = listener
         self._lock = threading.RLock()
         self._began = time.monotonic()
         self._open = False
-        self._whole = True
+        self._unwritten, self._written = list[bytes](), 0
+        self._fault = ""
 
     def open(self) -> None:
         runs = self.dir.parent
@@ -77,37 +87,69 @@ class Record:
                 self._held = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o666)
                 with contextlib.suppress(OSError):  # a file system without locks
                     fcntl.flock(self._held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            with drafted(runs / "latest") as draft:
-                draft.symlink_to(self.id)
+            self._room = tempfile.TemporaryFile(dir=self.dir, buffering=0)  # noqa: SIM115
+            os.posix_fallocate(self._room.fileno(), 0, _ROOM_BYTES)
+            self._link(runs / "latest")
         except OSError as error:
-            raise InputError(f"cannot keep runs in {runs}: {error}; give --runs-dir") from error
+            shutil.rmtree(self.dir, ignore_errors=True)
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            kind, way = (UnfitError, "make room, or give") if full else (InputError, "give")
+            raise kind(f"cannot keep runs in {runs}: {error}; {way} --runs-dir") from error
         self._open = True
+
+    def _link(self, latest: Path) -> None:
+        try:
+            with drafted(latest) as draft:
+                draft.symlink_to(self.id)
+        except OSError:  # a file system may have no links, but no older run may keep the name
+            if os.path.lexists(latest):
+                raise
 
     def add(self, event: Event | Mapping[str, Any]) -> None:
         """A mapping is written whole, with any fields that its class does not name."""
         with self._lock:
             if not self._open:
                 return
-            now, elapsed = time.time(), round(time.monotonic() - self._began, 3)
-            line = plain(event) | {"time": now, "t": elapsed}
-            for key in line.keys() & {"text", "message", "tail"}:
-                line[key] = scrubbed(line[key], self.secrets)
-            if found := line.get("evidence"):
-                found["summary"] = scrubbed(found["summary"], self.secrets)
-            event = decode(line)
-            try:
-                with (self.dir / EVENTS).open("a", encoding="utf-8") as file:
-                    file.write(json.dumps(line) + "\n")
-            except OSError as error:  # a full disk fails the run, and must not stop its supervision
-                if self._whole and self.events:
-                    self._whole = False
-                    message = f"cannot write {self.dir / EVENTS}: {error}"
-                    self.events.append(Error(kind="error", message=message, time=now, t=elapsed))
-            self.events.append(event)
+            line = plain(event) | {"time": time.time()}
+            line["t"] = round(time.monotonic() - self._began, 3)
+            if isinstance(event := decode(line), Seen):
+                self.seen.append(event)
+            line |= self.secrets.scrub({key: line[key] for key in line if key not in _NAMES})
+            self.events.append(event := decode(line))
+            self._unwritten.append(json.dumps(line).encode() + b"\n")
+            fault = self._flush()
             if isinstance(event, End):
                 self._open = False
                 os.close(self._held)
             self._listener(event)
+            if fault and not self._fault:  # it fails the run, and must not stop its supervision
+                self._fault = fault
+                self.add(Warned(fault))
+
+    def close(self) -> None:
+        """For when the run's processes have gone, so that the room which was held stays ours."""
+        self._room.close()
+        for log in (self.dir / "logs").rglob("*"):
+            with contextlib.suppress(OSError):
+                if log.is_file() and not log.is_symlink():
+                    self.secrets.scrub_file(log)
+        if self._fault:
+            self.add(Error(kind="error", message=f"{self._fault}, so the logs may be cut short"))
+        self.add(End())
+
+    def _flush(self) -> str:
+        """Returns why not, if so."""
+        try:
+            while self._unwritten:
+                line, done = self._unwritten[0], 0
+                while done < len(line):
+                    done += os.pwrite(self._held, line[done:], self._written + done)
+                self._written += len(self._unwritten.pop(0))
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._held, self._written)
+            return f"cannot write {self.dir / EVENTS}: {error.strerror}"
+        return ""
 
 
 def drop_latest(runs: Path) -> None:

@@ -52,15 +52,14 @@ class _Output:
     def copy(self) -> None:
         with self._lock, contextlib.suppress(FileNotFoundError):  # the log goes with the lease
             for index, own in enumerate((sys.stdout, sys.stderr)):
-                if not (new := self._followers[index].read()):
-                    continue
-                with self.log.open("ab") as log:
-                    log.write(new)
-                text = self._decoders[index].decode(new)
-                for sink in filter(None, (self._sinks[index], own)):
-                    with contextlib.suppress(ValueError, OSError):  # its owner has closed it
-                        sink.write(text)
-                        sink.flush()
+                for new in self._followers[index].pieces():
+                    with self.log.open("ab") as log:
+                        log.write(new)
+                    text = self._decoders[index].decode(new)
+                    for sink in filter(None, (self._sinks[index], own)):
+                        with contextlib.suppress(ValueError, OSError):  # its owner has closed it
+                            sink.write(text)
+                            sink.flush()
 
     def follow(self, process: Process) -> None:
         def keep_copying() -> None:

@@ -68,6 +68,7 @@ class Fleet:
 
     def check(self) -> None:
         """Raise ``MemberDied`` if a member has died unasked."""
+        self._placement._read_logs()
         self._watch.check()
 
     def listed(self) -> dict[str, bool]:
@@ -223,16 +224,17 @@ class Fleet:
         return self._members[plan.name]
 
     def _signal(self, member: Member, number: signal.Signals) -> None:
-        self.check()
+        self._watch.check()
         if not member.alive:
             raise InputError(f"{member.name} is not running; restart it first")
         member._process.send_signal(number)
         member._frozen = number == signal.SIGSTOP
 
     def _end(self, members: Sequence[Member]) -> None:
-        # Engines keep nothing worth saving, and SGLang answers TERM with a five-second drain.
+        self._watch._read_logs()  # now, as what they log when they are stopped is no fault
         for member in members:
             self._watch.excuse(member._process)
+        # Engines keep nothing worth saving, and SGLang answers TERM with a five-second drain.
         wait([in_background(partial(m._process.stop, grace=0)) for m in members], _STOP_SECONDS)
         for member in members:
             member._down_since = member._down_since or time.monotonic()
@@ -252,10 +254,13 @@ class Fleet:
 
     def _admit(self, started: Sequence[Member]) -> None:
         """Wait until ``started`` serve, and prove it as far as the other members' state allows."""
-        deadline = time.monotonic() + self.spec.start_timeout
+        deadline = self._watch._clock() + self.spec.start_timeout
+
+        def left() -> float:
+            return max(0.0, deadline - self._watch._clock())
 
         def until(probe: Callable[[], object], what: str, at_most: float = float("inf")) -> None:
-            self._watch.until(probe, max(0.0, min(at_most, deadline - time.monotonic())), what)
+            self._watch.until(probe, min(at_most, left()), what)
 
         def pass_token(via: tuple[str, str] | None, through: str) -> None:
             until(
@@ -271,7 +276,7 @@ class Fleet:
             for member in started:
                 until(partial(healthy, member), f"{member.name} to be healthy (see {member.log})")
                 self._watch.emit("healthy", name=member.name)
-            self._warm_up(started, max(0.0, deadline - time.monotonic()))
+            self._warm_up(started, left())
         if self._planned.router is None:  # each engine stands alone
             for member in started:
                 until(partial(member.client.generate, _GREETING), f"a token from {member.name}")

@@ -1,12 +1,19 @@
-"""Reads logs that are still being written."""
+"""Reads logs that are still being written, in pieces of a bounded size."""
 
 import os
+import re
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from splitrig.pdserver._fleet.secrets import Secrets
 
 LINE_WIDTH = 400
 _TAIL_LINES = 20
 _TAIL_BYTES = 64 * 1024
+_PIECE_BYTES = 2**20
+_PREFIX_COLUMNS = 80  # room for a line's time, rank and level, even as JSON
 
 
 @dataclass
@@ -14,7 +21,7 @@ class Follower:
     log: Path
     offset: int = 0  # a negative one counts from the end
 
-    def read(self, most: int = -1) -> bytes:
+    def read(self, most: int) -> bytes:
         """What is new. A log that is not there yet, or has gone with its lease, has nothing."""
         try:
             with self.log.open("rb") as file:
@@ -25,8 +32,46 @@ class Follower:
             return b""
         return new
 
+    def pieces(self, size: int = _PIECE_BYTES) -> Iterator[bytes]:
+        """What is new by now. It ends however fast the log grows."""
+        try:
+            end = self.log.stat().st_size
+        except FileNotFoundError:
+            return
+        while self.offset < end and (piece := self.read(min(size, end - self.offset))):
+            yield piece
 
-def log_tail(log: Path | None) -> str:
-    text = Follower(log, -_TAIL_BYTES).read().decode(errors="replace") if log else ""
+
+class Search:
+    """Looks for a pattern in a log. A match that is quoted far into a line is a request's text."""
+
+    def __init__(self, pattern: bytes, follower: Follower) -> None:
+        self._pattern, self._follower = re.compile(pattern), follower
+        self._line, self._found, self._lock = b"", False, threading.Lock()
+
+    def found(self) -> bool:
+        """Whether the log has a match by now."""
+        with self._lock:
+            for piece in () if self._found else self._follower.pieces():
+                text = self._line + piece.replace(b"\r", b"\n")
+                self._found |= any(map(_is_said, self._pattern.finditer(text)))
+                self._line = line = text.rpartition(b"\n")[2]
+                if len(line) > 2 * LINE_WIDTH:
+                    self._line = line[:LINE_WIDTH] + line[-LINE_WIDTH:]
+            return self._found
+
+
+def _is_said(match: re.Match[bytes]) -> bool:
+    before = match.string[match.string.rfind(b"\n", 0, match.start()) + 1 : match.start()]
+    return len(before) <= _PREFIX_COLUMNS or not (b"'" in before or b'"' in before)
+
+
+def log_end(log: Path, size: int) -> str:
+    return Follower(log, -size).read(size).decode(errors="replace")
+
+
+def log_tail(log: Path | None, secrets: Secrets | None = None) -> str:
+    """The last lines, without ``secrets`` and without whatever is named as one."""
+    text = (secrets or Secrets()).scrub_log(log_end(log, _TAIL_BYTES)) if log else ""
     lines = [line[:LINE_WIDTH] for line in text.splitlines() if line.strip()]
     return "\n".join(lines[-_TAIL_LINES:])

@@ -1,25 +1,48 @@
-"""Masks secrets in what is printed or recorded."""
+"""Masks secrets in what is printed or recorded. They are learnt by name, then sought by value."""
 
+import contextlib
+import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote, unquote
 
 MASK = "***"
 _SECRET_NAME = re.compile(
-    r"(api|access|private|wandb|auth|licen[sc]e|^--)[-_]?keys?$|(?<!stop-)(?<!eos-)token$"
-    r"|(?-i:_KEY(_ID)?$)|token_(read|write)|_pat$|secret|passw|credential|authorization",
+    r"(^--|[-_.]|api|access|private|wandb|auth|licen[sc]e|(?-i:[a-z](?=K)))keys?([-_]\w{1,2})?$"
+    r"|token$|token_(read|write)|[-_](pat|pwd|pass)$|^(pass|sig)$"
+    r"|secret|passw|passphrase|credential|authorization|cookie|signature$",
+    re.IGNORECASE,
+)
+# Keys that name a column or a cache entry, and a model's tokens.
+_LOOKALIKE = re.compile(
+    r"(^|[-_])((input|label|prompt|metadata|tool|reward|multimodal|routing|cache|extra|graph)[-_]keys?"
+    r"|(stop|[be]os|pad|unk|per|first)[-_]token)$",
     re.IGNORECASE,
 )
 # Each has the secret's name, if any, and the secret.
 _WITHIN = [
-    re.compile(r'"(?P<name>[\w.-]+)"\s*:\s*"(?P<value>(?:[^"\\]|\\.)*)"'),
-    re.compile(r"\bBearer (?P<value>[^\s\"']+)"),
+    re.compile(
+        r"""(?<![\w.-])(?P<name>[\w.-]+)\\*["']? ?[:=] *(?P<escape>\\*)(?P<quote>["'])"""
+        r"(?P<value>(?:\\(?!(?P=quote))|(?!(?P=escape)(?P=quote))(?:\\.|.)){1,4096})"
+    ),
+    re.compile(r"\bBearer (?P<value>[^\s\"'\\]+)"),
     re.compile(r"(?i:authorization)[=:] ?Basic (?P<value>[^\s\"',]+)"),
-    re.compile(r"(?<![^?&\s,=])(?P<name>[\w.-]+)=(?P<value>[^&\s\"']+)"),
-    re.compile(r"://(?P<value>[^/@\s]+)@"),
+    re.compile(r"(?<![^?&\s,;=\"'(])(?P<name>[\w.-]+)=(?!None\b)(?P<value>[^&\s\"']+)"),
+    re.compile(r"""(?<![\w-])(?P<name>--[\w-]+)(?: +|["'], ?["'])(?P<value>[^\s"'-][^\s"']*)"""),
+    re.compile(r"://(?P<value>[^/\s\"']+)@"),
 ]
 _FLAG = re.compile(r"(--[^=\s]*[=\s]?)(.*)", re.DOTALL)
 _SHORTEST = 4  # anything shorter turns up in other text by chance
+_SHORTEST_INHERITED = 8  # a variable that nobody gave us may be a switch, or a placeholder
+_LONGEST_USER = 16
+_PIECE_BYTES = 2**20
+
+
+def _is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name) and not _LOOKALIKE.search(name))
 
 
 def masked(value: Any, name: str = "", found: set[str] | None = None) -> Any:
@@ -34,24 +57,12 @@ def masked(value: Any, name: str = "", found: set[str] | None = None) -> Any:
         return list(_words(value, name, found))
     if not isinstance(value, str):
         return value
-    if value and _SECRET_NAME.search(name):
+    inner = set(_in_json(value, _is_secret(name)))
+    found |= inner
+    if value and _is_secret(name):
         found.add(value)
         return MASK
-    for pattern in _WITHIN:
-        at = 0
-        while match := pattern.search(value, at):
-            at = match.start("value")  # a harmless value may hold a further name
-            if _SECRET_NAME.search(match.groupdict().get("name", "secret")):
-                found.add(match["value"])
-                value = value[:at] + MASK + value[match.end("value") :]
-    return value
-
-
-def scrubbed(text: str, secrets: Iterable[str]) -> str:
-    """For free text, such as an error's, where no name tells of a secret."""
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, MASK) if len(secret) >= _SHORTEST else text
-    return text
+    return Secrets(inner).scrub(_by_name(value, found))
 
 
 def _words(argv: Sequence[Any], flag: str, found: set[str]) -> Iterator[Any]:
@@ -61,3 +72,92 @@ def _words(argv: Sequence[Any], flag: str, found: set[str]) -> Iterator[Any]:
             flag = "" if match[2] else match[1]
         else:
             yield masked(arg, flag, found)
+
+
+def _in_json(text: str, secret: bool) -> Iterator[str]:
+    """All that stands below a secret's name, be it a list, a number or further JSON."""
+    pending: list[tuple[object, bool]] = []
+    with contextlib.suppress(ValueError, RecursionError):
+        pending += [(json.loads(text), secret)] if text.lstrip()[:1] in "{[" else []
+    for value, below in pending:
+        if isinstance(value, dict):
+            pending += [(item, below or _is_secret(key)) for key, item in value.items()]
+        elif isinstance(value, list):
+            pending += [(item, below) for item in value]
+        elif below and type(value) in (str, int):
+            yield str(value)
+        elif isinstance(value, str):
+            yield from _in_json(value, False)
+
+
+def _by_name(text: str, found: set[str]) -> str:
+    for pattern in _WITHIN:
+        kept, done, at = [], 0, 0
+        while match := pattern.search(text, at):
+            at = match.start("value")  # a harmless value may hold a further name
+            if _is_secret(match.groupdict().get("name", "secret")):
+                found.update(_of_login(match["value"]) if match[0][0] == ":" else [match["value"]])
+                kept += [text[done:at], MASK]
+                done = at = match.end("value")
+        text = "".join([*kept, text[done:]])
+    return text
+
+
+def _of_login(login: str) -> list[str]:
+    """A program may log the password alone. A short login that has none is a user's name."""
+    _, colon, password = login.partition(":")
+    return [login, password] if colon else [login] * (len(login) > _LONGEST_USER)
+
+
+def _spellings(secrets: Iterable[str]) -> list[str]:
+    """As Python, JSON or a URL would write them, also one within another. Longest first."""
+    forms = {part for secret in set(secrets) for part in (secret, *secret.splitlines())}
+    forms |= {url for form in forms for url in (unquote(form), quote(os.fsencode(form), safe=""))}
+    for _ in range(2):
+        forms |= {quoted[1:-1] for form in forms for quoted in (repr(form), json.dumps(form))}
+    return sorted((form for form in forms if len(form.strip()) >= _SHORTEST), key=len, reverse=True)
+
+
+class Secrets(set[str]):
+    """Those that are known. Give it to ``masked`` as ``found``, and it learns more."""
+
+    @classmethod
+    def inherited(cls, environ: Mapping[str, str]) -> Self:
+        """Those among the variables that every child gets. A file's path is none."""
+        found: set[str] = set()
+        for name, value in environ.items():
+            if (_is_secret(name) or "://" in value) and not os.path.lexists(value):
+                masked(value, name, found)
+        return cls(secret for secret in found if len(secret) >= _SHORTEST_INHERITED)
+
+    def scrub(self, value: Any) -> Any:
+        """For text in which no name tells of a secret, or for all the text of lists and dicts."""
+        forms = _spellings(self)
+
+        def without(item: Any) -> Any:
+            if isinstance(item, dict):
+                return {key: without(inner) for key, inner in item.items()}
+            if isinstance(item, list):
+                return [without(inner) for inner in item]
+            for form in forms if isinstance(item, str) else ():
+                item = item.replace(form, MASK)
+            return item
+
+        return without(value) if forms else value
+
+    def scrub_log(self, text: str) -> str:
+        """Programs log their settings, so here a name tells of a secret too."""
+        return _by_name(self.scrub(text), set())
+
+    def scrub_file(self, path: Path) -> None:
+        """Overwrite each with stars, in place: a log may be huge, and its disk full."""
+        if not (forms := [os.fsencode(form) for form in _spellings(self)]):
+            return
+        overlap = max(map(len, forms))
+        with path.open("r+b", buffering=0) as file:
+            for start in range(0, path.stat().st_size, _PIECE_BYTES):
+                piece = os.pread(file.fileno(), _PIECE_BYTES + overlap, start)
+                for form in forms:
+                    at = -1
+                    while (at := piece.find(form, at + 1)) >= 0:
+                        os.pwrite(file.fileno(), b"*" * len(form), start + at)

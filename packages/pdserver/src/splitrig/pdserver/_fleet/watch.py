@@ -1,7 +1,6 @@
 """Waits that have a deadline and end at once when a watched process dies."""
 
 import contextlib
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,8 @@ from typing import Any, TypeVar
 
 from splitrig.envhelpers import Process, describe_exit
 from splitrig.pdserver._fleet.client import RequestError
-from splitrig.pdserver._fleet.logs import LINE_WIDTH, Follower, log_tail
+from splitrig.pdserver._fleet.logs import Follower, Search, log_tail
+from splitrig.pdserver._fleet.secrets import Secrets
 from splitrig.pdserver._fleet.work import Work, in_background, when_given_up
 
 T = TypeVar("T")
@@ -20,6 +20,7 @@ Listener = Callable[[dict[str, Any]], None]
 _POLL_SECONDS = 0.02
 _LOG_POLL_SECONDS = 0.1
 _TRACEBACK_SECONDS = 0.2
+_SLICE_SECONDS = 0.5
 _NEWS_SECONDS = 0.5  # a broken connection arrives before news of the death that broke it
 
 
@@ -30,9 +31,16 @@ class FleetError(RuntimeError):
 class MemberDied(FleetError):
     """A process ended, or logged a fatal error, when nobody had asked it to."""
 
-    def __init__(self, name: str, role: str, status: int | None, log: Path | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        role: str,
+        status: int | None,
+        log: Path | None,
+        secrets: Secrets | None = None,
+    ) -> None:
         self.name, self.role, self.status, self.log = name, role, status, log
-        self.tail = log_tail(log)
+        self.tail = log_tail(log, secrets)
         self.cause = f"{name} {'logged a fatal error' if status is None else describe_exit(status)}"
         super().__init__(
             f"{self.cause}. The end of {log}:\n{self.tail}" if self.tail else self.cause
@@ -46,12 +54,15 @@ class Watch:
     """
 
     def __init__(self, listener: Listener | None = None) -> None:
+        self.secrets = Secrets()  # to keep out of the ends of logs
         self._listener = listener
+        self._searches: dict[Process, Search] = {}  # for a fatal error
         self._changed = threading.Condition()
         self._watched: dict[Process, str] = {}
         self._failures: dict[Process | None, FleetError] = {}
         self._causes: list[FleetError] = []  # the failures that followed from no other
         self._answers: list[Callable[[], None]] = []
+        self._read_at, self._waited = time.monotonic(), 0.0
 
     def emit(self, event: str, **fields: Any) -> None:
         if self._listener:
@@ -81,16 +92,20 @@ class Watch:
             expected = process not in self._watched or (may_finish and status == 0)
             self.emit("exit", name=process.name, status=status, expected=expected)
             if not expected:
-                self._fail(process, MemberDied(process.name, role, status, process.log))
+                self._fail(
+                    process, MemberDied(process.name, role, status, process.log, self.secrets)
+                )
 
         process.exited.add_done_callback(ended)
         if fatal and (log := process.log):
-            in_background(lambda: self._scan(process, role, fatal, Follower(log, log_offset)))
+            search = self._searches[process] = Search(fatal, Follower(log, log_offset))
+            in_background(lambda: self._scan(process, search))
 
     def excuse(self, process: Process) -> None:
         """Its end, past or to come, is no failure."""
         with self._changed:
             self._watched.pop(process, None)
+            self._searches.pop(process, None)
             self._failures.pop(process, None)
 
     def death(self, *, after_error: bool = False) -> FleetError | None:
@@ -106,6 +121,7 @@ class Watch:
 
     def check_missed(self) -> None:
         """Raise a death that has never been raised, even if it has been excused since."""
+        self._read_logs()
         for death in self._causes:
             if death.__traceback__ is None:
                 raise death
@@ -177,10 +193,13 @@ class Watch:
             given_up.set()
             self._wake()
 
+        def over() -> object:
+            return reached() or self._failures or given_up.is_set()
+
         with when_given_up(stop), self._changed:
-            self._changed.wait_for(
-                lambda: reached() or self._failures or given_up.is_set(), timeout
-            )
+            deadline = self._clock() + timeout
+            while not over() and (left := deadline - self._clock()) > 0:
+                self._changed.wait(min(left, _SLICE_SECONDS))
         self.check()
         if given_up.is_set():
             raise FleetError("the wait was given up")
@@ -196,6 +215,13 @@ class Watch:
             with self._changed:
                 self._answers.remove(answer)
 
+    def _clock(self) -> float:
+        """Waits read it once a slice. A longer gap is none of the fleet's: we were suspended."""
+        with self._changed:
+            before, self._read_at = self._read_at, time.monotonic()
+            self._waited += min(self._read_at - before, 2 * _SLICE_SECONDS)
+            return self._waited
+
     def _wake(self, *_: object) -> None:
         with self._changed:
             self._changed.notify_all()
@@ -205,16 +231,26 @@ class Watch:
         with self._changed:
             if process is None or process in self._watched:
                 self._causes += [] if self._failures else [failure]
-                self._failures[process] = failure
+                self._failures.setdefault(process, failure)
                 self._changed.notify_all()
                 for answer in self._answers:
                     in_background(answer)
 
-    def _scan(self, process: Process, role: str, fatal: bytes, follower: Follower) -> None:
-        text = b""
-        while not wait([process.exited], _LOG_POLL_SECONDS).done:
-            text = text.rpartition(b"\n")[2][:LINE_WIDTH] + follower.read()
-            if re.search(fatal, text):
-                if not wait([process.exited], _TRACEBACK_SECONDS).done:
-                    self._fail(process, MemberDied(process.name, role, None, process.log))
+    def _scan(self, process: Process, search: Search) -> None:
+        while process in self._searches and not wait([process.exited], _LOG_POLL_SECONDS).done:
+            if search.found():
+                self._fail_on_log(process)
                 return
+
+    def _read_logs(self) -> None:
+        """Take in the fatal errors that have been logged by now. The scans may lag behind."""
+        for process, search in list(self._searches.items()):
+            if process not in self._failures and search.found():
+                self._fail_on_log(process)
+
+    def _fail_on_log(self, process: Process) -> None:
+        """If it exits in a moment, its status says more."""
+        ended = wait([process.exited], _TRACEBACK_SECONDS).done and not process.exited.exception()
+        status = (process.poll() or None) if ended else None
+        role = self._watched.get(process, "")
+        self._fail(process, MemberDied(process.name, role, status, process.log, self.secrets))

@@ -25,6 +25,7 @@ from splitrig.pdserver._engines.base import Host
 from splitrig.pdserver._engines.sglang.preload import Templates
 from splitrig.pdserver._fleet.found import FoundSpec
 from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan, child_env
+from splitrig.pdserver._fleet.secrets import Secrets, masked
 from splitrig.pdserver._fleet.spec import FleetSpec, Role, cards_for
 from splitrig.pdserver._fleet.watch import Listener, Watch
 
@@ -84,6 +85,7 @@ class Placement(ABC):
 
     def __init__(self, order: Order) -> None:
         self._order, self.watch = order, Watch(order.listener)
+        self.watch.secrets = Secrets.inherited(order.environ)
         roles = self.own_gpus(order.gpus)
         cards = cards_for(order.spec, roles)
         if count := 0 if order.dry else sum(cards.values()):
@@ -195,6 +197,7 @@ class Placement(ABC):
     ) -> Process:
         """Start a process here. Its death, other than by status 0 if it may finish, ends waits."""
         self.logs.mkdir(parents=True, exist_ok=True)
+        masked([plan.argv, plan.env], found=self.watch.secrets)
         log = tap.log if tap else self.logs / f"{plan.name}.log"
         out, err = tap.streams if tap else (log, None)
         offset = log.stat().st_size if log.exists() else 0
@@ -208,6 +211,10 @@ class Placement(ABC):
         role = plan.role or plan.name
         self.watch.add(process, role, may_finish=may_finish, fatal=plan.fatal, log_offset=offset)
         return process
+
+    def _read_logs(self) -> None:
+        """Have the watch take in all that has been logged by now."""
+        self.watch._read_logs()
 
     def _beside(self, process: Process, function: Callable[..., T], *args: object) -> T:
         """What a module's function makes of a process, on that process's host."""

@@ -13,7 +13,7 @@ from splitrig.pdserver._engines.sglang.argv import ENGINE_PORTS, ROUTER_PORTS
 from splitrig.pdserver._engines.sglang.overlay import FLEET_PLUGINS
 from splitrig.pdserver._engines.sglang.plugin import FORK_VARIABLE
 from splitrig.pdserver._engines.sglang.preload import Templates
-from splitrig.pdserver._fleet.logs import Follower
+from splitrig.pdserver._fleet.logs import log_end
 from splitrig.pdserver._fleet.plan import ProcessPlan
 from splitrig.pdserver._fleet.spec import (
     ENGINE_ROLES,
@@ -156,7 +156,7 @@ class Local(Placement):
         except Exception as error:
             for log in sorted(self.logs.glob("*.log")):
                 if fabric := self._fabric_of(log.stem):
-                    text = Follower(log, -_DIAGNOSED_BYTES).read().decode(errors="replace")
+                    text = log_end(log, _DIAGNOSED_BYTES)
                     for hint in (f"{log.stem}: {found}" for found in diagnose_log(text, fabric)):
                         if hint not in getattr(error, "__notes__", ()):
                             error.add_note(hint)

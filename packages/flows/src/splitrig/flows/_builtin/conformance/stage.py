@@ -120,5 +120,9 @@ class Stage:
 
 def cause_of(death: MemberDied) -> str:
     """With the last exception in its log."""
-    text = death.log.read_bytes()[-_LOG_BYTES:].decode(errors="replace") if death.log else ""
+    if death.log is None:
+        return death.cause
+    with death.log.open("rb") as log:
+        log.seek(max(0, death.log.stat().st_size - _LOG_BYTES))
+        text = log.read(_LOG_BYTES).decode(errors="replace")
     return ": ".join([death.cause, *(line[:300] for line in _EXCEPTION.findall(text)[-1:])])

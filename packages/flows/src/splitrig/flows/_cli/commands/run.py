@@ -70,15 +70,16 @@ def perform(
 
 
 def forget_last(args: Sequence[str]) -> None:
-    """After a refused call, whose flags may never have been parsed."""
+    """Before anything can refuse the call, or end it."""
+    if {"--dry-run", "--help", "--print-extras"} & set(args):
+        return
     from splitrig.flows._core.flags import COMMON
     from splitrig.flows._record.store import drop_latest
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     default = COMMON["runs_dir"].default
     parser.add_argument("--runs-dir", type=Path, nargs="?", default=default, const=default)
-    if not {"--dry-run", "--help", "--print-extras"} & set(args):
-        drop_latest(parser.parse_known_args(args)[0].runs_dir)
+    drop_latest(parser.parse_known_args(args)[0].runs_dir)
 
 
 @contextlib.contextmanager

@@ -6,13 +6,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from splitrig.pdserver.seams import Secrets
+
 _ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 # Control codes, halves of surrogate pairs, and the marks that reorder the text around them.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
-# Programs log their arguments, keys included, and a report is a file that people pass on.
-_QUOTED_SECRET = re.compile(
-    r"""((?:api_key|password|secret)['"]?[=:] ?)(['"])(?:(?!\2).){1,1000}""", re.IGNORECASE
-)
 _TABLE_COLUMNS = 8
 
 
@@ -23,7 +21,8 @@ def visible(text: str) -> str:
 
 
 def without_keys(log: str) -> str:
-    return _QUOTED_SECRET.sub(r"\1\2***", log)
+    """A killed run, or one of an earlier release, has not scrubbed its own logs."""
+    return Secrets().scrub_log(log)
 
 
 def date(seconds: float) -> str:

@@ -10,6 +10,7 @@ import psutil
 
 from splitrig.envhelpers import Device, join_host_port
 from splitrig.pdserver._engines.base import Host
+from splitrig.pdserver._engines.sglang import loopback
 from splitrig.pdserver._engines.sglang.memory import shared_card_args
 from splitrig.pdserver._engines.sglang.plugin import FORK_VARIABLE, PLATFORM
 from splitrig.pdserver._fleet.plan import ProcessPlan, extended, is_loopback
@@ -30,8 +31,8 @@ ROUTER_PORTS = (0, 1)  # HTTP, Prometheus
 
 # SGLang says this when a worker has crashed, and may take a minute more to exit.
 FATAL = (
-    rb"(?m)^.{0,80}?((?:Scheduler|Controller|Manager|Router) hit an exception"
-    rb"|Received sigquit from a child|SIGQUIT received)"
+    rb"Scheduler hit an exception|Controller hit an exception|Manager hit an exception"
+    rb"|Router hit an exception|Received sigquit from a child|SIGQUIT received|Fatal Python error"
 )
 
 _CPU_ARGS = (
@@ -80,7 +81,7 @@ def engine_env(spec: FleetSpec, host: Host, gpus: Sequence[Device]) -> dict[str,
     if host.fork:
         env[FORK_VARIABLE] = "1"
     if is_loopback(host.address):
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", loopback.VARIABLE: "1"}
         if host.fabric is None:  # whatever the backend, so that both fork from one import
             defaults["UCX_NET_DEVICES"] = "lo"
     env.update({name: value for name, value in defaults.items() if name not in host.inherited})

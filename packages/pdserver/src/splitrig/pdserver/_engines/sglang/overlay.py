@@ -11,6 +11,7 @@ _FILE = Path(__file__).with_name("plugin.py")
 FLEET_PLUGINS = (
     Plugin("splitrig_cpu", _FILE, {"sglang.srt.platforms": "activate"}),
     Plugin("splitrig_fleet", _FILE, {"sglang.srt.plugins": "register"}),
+    Plugin("splitrig_loopback", _FILE.with_name("loopback.py"), {"sglang.srt.plugins": "register"}),
     Plugin("splitrig_unstarted_cuda", _FILE.with_name("unstarted_cuda.py"), {}),
 )
 

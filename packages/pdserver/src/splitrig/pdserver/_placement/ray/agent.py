@@ -68,9 +68,12 @@ class Agent:
         self._asked = time.monotonic()
         in_background(self._keep_watch)
 
+    def _is_asked(self) -> bool:
+        return time.monotonic() < self._asked + SILENCE_SECONDS
+
     def _keep_watch(self) -> None:
         try:
-            while time.monotonic() < self._asked + SILENCE_SECONDS:
+            while self._is_asked():
                 self._copy_logs()
                 time.sleep(_LOG_SECONDS)
         finally:
@@ -189,6 +192,10 @@ class Agent:
     def ping(self) -> None:
         pass
 
+    def flush(self, key: int) -> None:
+        self._copy_logs()
+        self._news.put(("result", key, None))
+
     def release(self, key: int) -> None:
         self._copy_logs()
         self._news.put(("result", key, self.site.release()[""] if self._logs else {}))
@@ -197,8 +204,13 @@ class Agent:
         with self._copying, contextlib.suppress(FileNotFoundError):  # they go with the lease
             for log in self._logs.glob("*.log") if self._logs else ():
                 follower = self._followers.setdefault(log, Follower(log))
-                while chunk := follower.read(_CHUNK_BYTES):
+                for chunk in follower.pieces(_CHUNK_BYTES):
                     self._news.put(("log", log.stem, chunk))
+                    # What the driver has not taken stays on the disk, not in our memory.
+                    while self._news.qsize() > 2 * _MOST_NEWS and self._is_asked():
+                        time.sleep(_LOG_SECONDS / 10)
+                    if not self._is_asked():
+                        return
 
 
 def _priority_warnings() -> list[str]:

@@ -104,6 +104,13 @@ class Node:
                 future.set_exception(lost)
         return lost
 
+    def fetch_logs(self) -> None:
+        """Wait until the copies have all that was logged by now, or the node is lost."""
+        key, copied = self._expect()
+        with contextlib.suppress(NodeLost):
+            self.call("flush", key)
+            self._watch.wait(copied, CALL_SECONDS, f"the logs of {self}")
+
     def release(self) -> dict[str, Any]:
         """Free the node; returns what it had and has left, or why that is unknown."""
         key, left = self._expect()
@@ -120,7 +127,8 @@ class Node:
                 listener({**event, "host": self.name})
             case "log", name, chunk if self.logs:
                 name += f"@{self.name.replace('/', '_')}" if name == "preload" else ""
-                with (self.logs / f"{name}.log").open("ab") as file:
+                # A full disk here is no fault of the node.
+                with contextlib.suppress(OSError), (self.logs / f"{name}.log").open("ab") as file:
                     file.write(chunk)
             case "result", key, value if future := self._awaited.pop(key, None):
                 future.set_result(value)

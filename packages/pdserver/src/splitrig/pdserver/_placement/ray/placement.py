@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 from splitrig.envhelpers import InputError, Process, UnfitError
 from splitrig.pdserver._engines.base import Host, engine_of
 from splitrig.pdserver._fleet.plan import Plugin, ProcessPlan
+from splitrig.pdserver._fleet.secrets import masked
 from splitrig.pdserver._fleet.spec import ENGINE_ROLES, FleetSpec, Role, engine_gpus
 from splitrig.pdserver._fleet.watch import FleetError
 from splitrig.pdserver._fleet.work import in_background
@@ -161,6 +162,7 @@ class OnRay(Local):
             in_background(partial(self._homes[name].call, "preload", self._placed[name]))
         if (node := self._homes.get(plan.name)) is None:
             return super().start_server(plan, tap)
+        masked([plan.argv, plan.env], found=self.watch.secrets)
         self._placed[plan.name], log = plan, self.logs / f"{plan.name}.log"
         with log.open("ab") as file:
             file.write(f"splitrig: {plan.name} runs on {node}\n".encode())
@@ -169,6 +171,10 @@ class OnRay(Local):
         process = self.watch.call(lambda: node.start(plan, log), CALL_SECONDS, what)
         self.watch.add(process, plan.role, fatal=plan.fatal, log_offset=offset)
         return process
+
+    def _read_logs(self) -> None:
+        self._cluster.each(Node.fetch_logs)
+        super()._read_logs()
 
     def _beside(self, process: Process, function: Callable[..., T], *args: object) -> T:
         if isinstance(process, RemoteProcess):
