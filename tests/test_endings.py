@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -176,7 +177,7 @@ def test_a_full_disk_does_not_hide_a_death(tmp_path):
     with Running(tmp_path, "up", "--engine=sim", "--profile=cpu", command=command) as run:
         assert run.process.wait(60) == 1
     assert "warning: cannot write" in run.stderr
-    assert "splitrig: decode-0 was killed" in run.stderr
+    assert re.search("splitrig: decode-0 was killed.*No space left", run.stderr)
     assert splitrig("report", run.dir).stdout.startswith("FAIL")
 
 

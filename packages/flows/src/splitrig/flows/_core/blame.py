@@ -38,6 +38,8 @@ class Blame:
         if isinstance(error, FleetError | RequestError) and not isinstance(error, MemberDied):
             self._if_suspended(self._suspension.seconds())
         event = _event(error)
+        if event["kind"] != "interrupted" and (fault := self._record.fault()):
+            event["message"] += f" (perhaps because splitrig {fault})"
         host = host_of(event.get("process", ""))
         self._record.add(event | {"host": host} if host else event)
 

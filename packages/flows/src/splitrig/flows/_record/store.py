@@ -122,12 +122,26 @@ class Record:
                 self._open = False
                 os.close(self._held)
             self._listener(event)
-            if fault and not self._fault:  # it fails the run, and must not stop its supervision
-                self._fault = fault
-                self.add(Warned(fault))
+            self._warn_of(fault)
+
+    def fault(self) -> str:
+        """Why this directory could not be written to, now or earlier, if so."""
+        try:  # a short event may still fit where a log does not
+            os.posix_fallocate(room := self._room.fileno(), _ROOM_BYTES, _ROOM_BYTES // 16)
+            os.ftruncate(room, _ROOM_BYTES)
+        except OSError as error:
+            self._warn_of(error)
+        return self._fault
+
+    def _warn_of(self, error: OSError | None) -> None:
+        """It fails the run, and must not stop its supervision."""
+        if error and not self._fault:
+            self._fault = f"cannot write in {self.dir.parent}: {error.strerror}"
+            self.add(Warned(self._fault))
 
     def close(self) -> None:
         """For when the run's processes have gone, so that the room which was held stays ours."""
+        self.fault()
         self._room.close()
         for log in (self.dir / "logs").rglob("*"):
             with contextlib.suppress(OSError):
@@ -137,8 +151,7 @@ class Record:
             self.add(Error(kind="error", message=f"{self._fault}, so the logs may be cut short"))
         self.add(End())
 
-    def _flush(self) -> str:
-        """Returns why not, if so."""
+    def _flush(self) -> OSError | None:
         try:
             while self._unwritten:
                 line, done = self._unwritten[0], 0
@@ -148,8 +161,8 @@ class Record:
         except OSError as error:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._held, self._written)
-            return f"cannot write {self.dir / EVENTS}: {error.strerror}"
-        return ""
+            return error
+        return None
 
 
 def drop_latest(runs: Path) -> None:
