@@ -47,6 +47,8 @@ class Card:
     instance: int = 0
     error: int | None = None
     polls: int = 0
+    minor: int | None = None
+    dead: bool = False  # it gives no handle, or on AMD no UUID
 
     def memory(self, version=None):
         if self.error:
@@ -69,6 +71,7 @@ def forget_host(monkeypatch):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: fail(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     monkeypatch.setattr(nvidia, "CONTROL_NODE", Path("/nonexistent"))
+    monkeypatch.setattr(nvidia, "BOUND_CARDS", Path("/nonexistent"), raising=False)
     monkeypatch.setattr(amd, "CONTROL_NODE", Path("/nonexistent"))
     devices._warn_once.cache_clear()
 
@@ -92,11 +95,16 @@ def fake_nvml(monkeypatch, found):
     def mig_slice(card, place):
         return card.slices[place] if place < len(card.slices) else fail(pynvml.NVML_ERROR_NOT_FOUND)
 
+    def handle(place):
+        card = found[place] or fail(pynvml.NVML_ERROR_NO_PERMISSION)
+        return fail(pynvml.NVML_ERROR_UNKNOWN) if card.dead else card
+
     answers = {
         "Init": lambda: sessions.append(1),
         "Shutdown": sessions.pop,
         "DeviceGetCount": lambda: len(found),
-        "DeviceGetHandleByIndex": lambda i: found[i] or fail(pynvml.NVML_ERROR_NO_PERMISSION),
+        "DeviceGetHandleByIndex": handle,
+        "DeviceGetMinorNumber": lambda card: card.minor,
         "DeviceGetUUID": lambda card: card.uuid,
         "DeviceGetName": lambda card: card.name,
         "DeviceGetPciInfo": lambda card: SimpleNamespace(busId=card.bus_id),
@@ -131,6 +139,14 @@ def fake_amdsmi(monkeypatch, found, hip_ids=None):
             raise AmdError(card.error)
         return {"vram_total": card.total // MIB, "vram_used": card.used // MIB}
 
+    def unless_dead(answer):
+        def query(card):
+            if card.dead:
+                raise AmdError(12)
+            return answer(card)
+
+        return query
+
     module = SimpleNamespace(
         AmdSmiException=AmdError,
         AmdSmiLibraryException=AmdError,
@@ -138,17 +154,19 @@ def fake_amdsmi(monkeypatch, found, hip_ids=None):
         amdsmi_init=lambda: None,
         amdsmi_shut_down=lambda: None,
         amdsmi_get_processor_handles=lambda: found,
-        amdsmi_get_gpu_device_uuid=lambda card: card.uuid[4:],
+        amdsmi_get_gpu_device_uuid=unless_dead(lambda card: card.uuid[4:]),
         amdsmi_get_gpu_device_bdf=lambda card: card.bus_id.lower(),
         amdsmi_get_gpu_asic_info=lambda card: {"market_name": card.name},
         amdsmi_get_gpu_vram_usage=vram,
         amdsmi_get_gpu_process_list=lambda card: [
             {"pid": pid, "memory_usage": {"vram_mem": size}} for pid, size in card.processes.items()
         ],
-        amdsmi_get_gpu_enumeration_info=lambda card: {
-            "hip_id": (hip_ids or range(len(found)))[found.index(card)],
-            "hip_uuid": card.uuid[:12],
-        },
+        amdsmi_get_gpu_enumeration_info=unless_dead(
+            lambda card: {
+                "hip_id": (hip_ids or range(len(found)))[found.index(card)],
+                "hip_uuid": card.uuid[:12],
+            }
+        ),
     )
     monkeypatch.setitem(sys.modules, "amdsmi", module)
     monkeypatch.setattr(amd, "CONTROL_NODE", Path(os.devnull))

@@ -23,6 +23,7 @@ from splitrig.envhelpers import (
     InputError,
     UnfitError,
     device_environment,
+    device_processes,
     split_devices,
     visible_devices,
 )
@@ -170,6 +171,35 @@ def test_a_lost_gpu_is_a_broken_runner(monkeypatch):
     assert not sessions
 
 
+@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize("death", [{"dead": True}, {"error": pynvml.NVML_ERROR_GPU_IS_LOST}])
+def test_a_dead_card_keeps_its_number_and_stops_only_those_who_see_it(
+    monkeypatch, caplog, place, death
+):
+    found = cards(3)
+    vars(found[place]).update(death)
+    fake_nvml(monkeypatch, found)
+    working = {n: card.uuid for n, card in enumerate(found) if n != place}
+    numbers, uuids = ",".join(map(str, working)), ",".join(working.values())
+    for mask in (numbers, uuids):
+        assert {d.index: d.uuid for d in visible_devices({"CUDA_VISIBLE_DEVICES": mask})} == working
+    assert indices({"CUDA_VISIBLE_DEVICES": ""}) == []
+    assert [f"GPU {place}, outside the mask" in line for line in caplog.messages] == [True]
+    for mask in (None, "0,1,2", f"{uuids},{found[place].uuid}"):
+        with pytest.raises(UnfitError, match=f"GPU {place} does not answer.*DEVICES={numbers}$"):
+            visible_devices({} if mask is None else {"CUDA_VISIBLE_DEVICES": mask})
+
+
+@pytest.mark.parametrize("code", [pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_INVALID_ARGUMENT])
+@pytest.mark.parametrize(
+    "query", ["Name", "PciInfo", "MemoryInfo", "MigMode", "ComputeRunningProcesses"]
+)
+def test_a_query_that_we_can_do_without_may_fail(monkeypatch, query, code):
+    fake_nvml(monkeypatch, cards(2))
+    monkeypatch.setattr(pynvml, f"nvmlDeviceGet{query}", lambda *_, **__: fail(code))
+    assert [device_processes(device, {}) for device in visible_devices({})] == [{}, {}]
+
+
 @pytest.mark.parametrize(
     ("tool", "status", "said"),
     [
@@ -218,6 +248,23 @@ def test_amd_tells_no_answer_from_failure(monkeypatch):
     assert visible_devices(fake_amdsmi(monkeypatch, cards(1, error=2)))[0].memory_used is None
     with pytest.raises(UnfitError, match="runner is broken"):
         visible_devices(fake_amdsmi(monkeypatch, cards(1, error=34)))
+
+
+def test_a_dead_amd_card_keeps_its_number(monkeypatch):
+    found = cards(3)
+    found[2].dead = True
+    environ = fake_amdsmi(monkeypatch, found, hip_ids=[2, 0, 1])
+    seen = visible_devices(environ | {"HIP_VISIBLE_DEVICES": "0,2"})
+    assert [(device.index, device.uuid[0]) for device in seen] == [(0, "1"), (2, "0")]
+    with pytest.raises(UnfitError, match="GPU 1 does not answer"):
+        visible_devices(environ)
+
+
+def test_an_amd_partition_has_one_name_in_every_job(monkeypatch):
+    parts = [Card("GPU-same", bus_id=f"0000:1b:00.{n}") for n in range(3)]
+    names = [device.uuid for device in visible_devices(fake_amdsmi(monkeypatch, parts))]
+    assert len(set(names)) == 3
+    assert [d.uuid for d in visible_devices(fake_amdsmi(monkeypatch, parts[1:]))] == names[1:]
 
 
 def test_amd_graphics_need_amdsmi_only_where_rocm_is_installed(monkeypatch, tmp_path):

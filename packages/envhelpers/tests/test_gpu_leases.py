@@ -1,3 +1,4 @@
+import contextlib
 import fcntl
 import os
 import signal
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from fake_drivers import cards, fake_nvml
 from guardian_support import CLEAN, eventually, logged, own_environ, python
 
 from splitrig.envhelpers import (
@@ -17,8 +19,10 @@ from splitrig.envhelpers import (
     holders,
     visible_devices,
 )
+from splitrig.envhelpers._guard import locks
 from splitrig.envhelpers._leases import gpu_queue
-from splitrig.envhelpers._vendors import sim
+from splitrig.envhelpers._leases.lockdir import LockDir
+from splitrig.envhelpers._vendors import nvidia, sim
 from splitrig.envhelpers._vendors.base import GIB, Device
 
 HOLDER = """
@@ -253,6 +257,99 @@ def test_real_cards_use_slimes_files_and_slices_share_their_cards(guardian, monk
     assert [guardian.lease(1, timeout=0).gpus[0] for _ in slices] == slices
     with (tmp_path / "slime_3").open("a+") as file, pytest.raises(BlockingIOError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@pytest.fixture
+def job(monkeypatch, tmp_path):
+    """A guardian that sees only some of a host's four cards, and counts those from 0."""
+    host = cards(4)
+    for n, card in enumerate(host):
+        card.minor, card.bus_id = n, f"00000000:{n}B:00.0"
+    monkeypatch.setattr(gpu_queue, "_SLIME_LOCK", str(tmp_path / "shm" / "slime_{}"))
+    (tmp_path / "shm").mkdir()
+    with contextlib.ExitStack() as guardians:
+
+        def seeing(*numbers, folder="locks"):
+            fake_nvml(monkeypatch, [host[n] for n in numbers])
+            environ = own_environ(tmp_path, SPLITRIG_LOCK_DIR=str(tmp_path / folder))
+            return guardians.enter_context(Guardian(0.1, environ))
+
+        seeing.host = host
+        yield seeing
+
+
+@contextlib.contextmanager
+def as_slime(path):
+    with path.open("a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+@pytest.mark.parametrize("folder", ["locks", "other locks"])
+def test_a_card_is_known_by_its_uuid_whatever_a_job_calls_it(job, folder):
+    assert indices(job(1).lease(1, timeout=0)) == [0]
+    assert indices(job(2, folder=folder).lease(1, timeout=0)) == [0]
+    assert "GPU 1 held by a job" in refusal(job(0, 1, folder=folder), 2)
+
+
+@pytest.mark.parametrize("sysfs", [False, True])
+def test_slimes_locker_is_excluded_by_the_jobs_index_and_by_the_hosts(
+    job, tmp_path, monkeypatch, sysfs
+):
+    guardian = job(2)
+    if sysfs:
+        job.host[2].minor = 1
+        monkeypatch.setattr(nvidia, "BOUND_CARDS", tmp_path)
+        for n in range(4):
+            (tmp_path / f"0000:{n}b:00.0").touch()
+    for path in (tmp_path / "shm" / f"slime_{n}" for n in (0, 2)):
+        with as_slime(path):
+            assert "held by slime's locker" in refusal(guardian, 1)
+        with guardian.lease(1, timeout=0), pytest.raises(BlockingIOError), as_slime(path):
+            pass
+    with as_slime(tmp_path / "shm" / "slime_1"):
+        guardian.lease(1, timeout=0)
+
+
+def test_an_older_splitrig_that_locks_index_0_holds_only_its_own_card(job, tmp_path):
+    guardian = job(2)
+    code = "import fcntl, sys; fcntl.flock(f := open(sys.argv[1], 'a'), 2); print(flush=True)"
+    with (
+        LockDir(own_environ(tmp_path)) as folder,
+        python(f"{code}; sys.stdin.read()", {}, tmp_path / "shm" / "slime_0") as older,
+    ):
+        older.stdout.readline()
+        _, record = folder.create_record(f"older (me, pid {older.pid})", [], 0)
+        locks.append(record, {"gpus": [job.host[1].uuid]})
+        assert list(holders(own_environ(tmp_path))) == [job.host[1].uuid]
+        assert indices(guardian.lease(1, timeout=0)) == [0]
+        os.close(record)
+
+
+def test_only_the_death_of_a_leased_card_spoils_a_release(job):
+    guardian = job(0, 1)
+    first, second = guardian.lease(1), guardian.lease(1)
+    job.host[1].dead = True
+    assert first.release().leaks == ()
+    assert "cannot tell whether GPU memory came back" in second.release().leaks[0]
+
+
+def test_leases_work_without_dev_shm(job, tmp_path):
+    (tmp_path / "shm").rmdir()
+    job(0).lease(1, timeout=0)
+    assert "held by" in refusal(job(0), 1)
+
+
+def test_a_file_of_slimes_that_we_may_not_open_counts_while_it_is_locked(
+    job, tmp_path, monkeypatch
+):
+    path, access = tmp_path / "shm" / "slime_0", os.access
+    guardian = job(0)
+    monkeypatch.setattr(os, "access", lambda file, mode: file != str(path) and access(file, mode))
+    with as_slime(path):
+        assert f"slime's locker (pid {os.getpid()})" in refusal(guardian, 1)
+    with guardian.lease(1, timeout=0), as_slime(path):
+        pass
 
 
 @pytest.mark.parametrize("plant", [lambda path: path.symlink_to("target"), os.mkfifo])

@@ -42,8 +42,8 @@ def get_physical_device_indices(devices: Sequence[int]) -> Sequence[int]:
         return devices
     with open_driver(os.environ) as driver:
         has_devices = bool(driver.devices())
-    if has_devices:
-        physical = [device.index for device in visible_devices()]
+    if (visible := visible_devices()) or has_devices:
+        physical = [device.index for device in visible]
     else:
         physical = _indices_on_trust(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
     return [physical[position] for position in devices if 0 <= position < len(physical)]

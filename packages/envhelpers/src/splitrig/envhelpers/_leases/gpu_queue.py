@@ -1,7 +1,7 @@
 """GPU leases: all or none, first come first served, and shared with slime's locker.
 
-A card belongs to whoever has locked its file. A waiter may try only for cards that no earlier
-waiter could use, so it needs no lock on the queue, and a dead waiter drops out of it by itself.
+A card belongs to whoever has locked the file of its UUID. A waiter may try only for cards that no
+earlier waiter could use, so it needs no lock on the queue, and a dead waiter drops out by itself.
 """
 
 import contextlib
@@ -15,15 +15,16 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from splitrig.envhelpers._errors import UnfitError, read_number
+from splitrig.envhelpers._errors import InputError, UnfitError, read_number
 from splitrig.envhelpers._gpu.devices import Device, visible_devices
 from splitrig.envhelpers._gpu.memory import describe_memory, format_size, wait_for_memory
 from splitrig.envhelpers._guard import locks
-from splitrig.envhelpers._leases.lockdir import LockDir, Record, open_lock
+from splitrig.envhelpers._leases.lockdir import LockDir, Record, open_lock, pid_space
 from splitrig.envhelpers._leases.sweep import ancestors, sweep_folder
 from splitrig.envhelpers._vendors import open_driver
 from splitrig.envhelpers._vendors.base import MIB, Driver
@@ -48,11 +49,14 @@ def busy_share(device: Device, environ: Mapping[str, str]) -> float:
 
 def holders(environ: Mapping[str, str] | None = None) -> dict[str, str]:
     """Who holds each leased GPU, by UUID."""
-    with LockDir(environ) as folder:
-        held = _holders([record for record in folder.records() if record.live])
+    environ = os.environ if environ is None else environ
+    with LockDir(environ) as folder, open_driver(environ) as driver:
+        records = [record for record in folder.records() if record.live]
+        held = _holders(records)
         for device in visible_devices(environ):
-            if device.uuid not in held and (pids := _lockers(_slime_lock(folder, device))):
-                held[device.uuid] = f"slime's locker (pid {min(pids)})"
+            for lock in _host_locks(folder, device, driver):
+                if pids := _lockers(lock.path) - _owners(records):
+                    held.setdefault(device.uuid, f"{lock.rival} (pid {min(pids)})")
     return held
 
 
@@ -60,10 +64,47 @@ def _holders(records: Sequence[Record]) -> dict[str, str]:
     return {uuid: record.holder for record in reversed(records) for uuid in record.gpus}
 
 
-def _slime_lock(folder: LockDir, device: Device) -> str:
-    if device.vendor == "sim":
-        return str(folder.path / f"sim_gpu_lock_{device.index}.lock")
-    return _SLIME_LOCK.format(device.index)
+def _owners(records: Iterable[Record]) -> set[int]:
+    """The other processes that lease GPUs: their cards are known by UUID, whatever they lock."""
+    near = (record for record in records if record.gpus and record.pid_space == pid_space())
+    pids = {int(pid) for record in near for pid in re.findall(r"pid (\d+)\)$", record.holder)}
+    return pids - {os.getpid()}
+
+
+class _HostLock(NamedTuple):
+    path: str
+    mode: int
+    rival: str
+
+
+def _host_locks(folder: LockDir, device: Device, driver: Driver) -> list[_HostLock]:
+    """What keeps out those who do not look in our lock directory.
+
+    slime's locker knows a card by its index, which may be ours or the host's. Two jobs can give
+    one index to different cards, so we only share those files.
+    """
+
+    def path(key: object) -> str:
+        if device.vendor == "sim":
+            return str(folder.path / f"sim_gpu_lock_{key}.lock")
+        return _SLIME_LOCK.format(key)
+
+    indices = {device.index, driver.host_index(device.uuid)} - {None}
+    return [
+        _HostLock(path(_plain(device.uuid)), fcntl.LOCK_EX, "a job with another lock directory"),
+        *(_HostLock(path(index), fcntl.LOCK_SH, "slime's locker") for index in indices),
+    ]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w-]", "_", name)
+
+
+def _may_open(path: str) -> bool:
+    """Not if /dev/shm is read-only or missing, or if slime made the file under a strict umask."""
+    if os.path.lexists(path):
+        return Path(path).is_symlink() or os.access(path, os.R_OK)
+    return os.access(Path(path).parent, os.W_OK)
 
 
 def _lockers(path: str) -> set[int]:
@@ -97,7 +138,7 @@ def memory_leaks(
     try:
         over = wait_for_memory(limits, timeout, environ)
         lines = describe_memory(over, environ).values() if over else ()
-    except UnfitError as error:
+    except (InputError, UnfitError) as error:  # a card that has died may have lost its UUID
         return [f"cannot tell whether GPU memory came back: {error}"]
     return [f"memory did not come back within {timeout:g} s on {line}" for line in lines]
 
@@ -142,7 +183,10 @@ class Request:
         """Wait in the queue, in the place of the record ``name``."""
         deadline = time.monotonic() + timeout
         said = None
-        with open_driver(self._environ) as driver, contextlib.closing(self._changes()) as changes:
+        with (
+            open_driver(self._environ) as driver,
+            contextlib.closing(self._changes(driver)) as changes,
+        ):
             while True:
                 check()
                 grant, obstacles = self._attempt(name, driver)
@@ -182,7 +226,7 @@ class Request:
         grant = Grant(memory_timeout=self._memory_timeout)
         try:
             for device in sorted(free, key=lambda device: (device.index, device.uuid)):
-                if obstacle := self._take(device, driver, grant):
+                if obstacle := self._take(device, driver, grant, _owners(peers)):
                     obstacles[device] = obstacle
                 elif len(grant.devices) == self._count:
                     grant.devices.sort(key=self.devices.index)
@@ -192,7 +236,7 @@ class Request:
                 locks.drop(grant.fds.pop())
         return None, obstacles
 
-    def _take(self, device: Device, driver: Driver, grant: Grant) -> str | None:
+    def _take(self, device: Device, driver: Driver, grant: Grant, owners: set[int]) -> str | None:
         """Add a card to the grant, or say what is in the way."""
         with contextlib.ExitStack() as undo:
             fds = []
@@ -204,15 +248,22 @@ class Request:
                 return locks.try_flock(fds[-1], mode)
 
             # One lease at a time holds a card, so the leases within it need only their depth.
-            ours = re.sub(r"[^\w-]", "_", f"{device.vendor}-{device.uuid}-{self.depth}") + ".lock"
+            ours = _plain(f"{device.vendor}-{device.uuid}-{self.depth}") + ".lock"
             if not lock(ours, fcntl.LOCK_EX, self._folder.fd):
                 return "held by a job that is ending"
-            slimes = _slime_lock(self._folder, device)
-            mode = fcntl.LOCK_SH if device.is_mig else fcntl.LOCK_EX
-            if not self.depth and not lock(slimes, mode):
-                pids = _lockers(slimes)
-                if not pids & (ancestors() - {os.getpid()}):  # else the locker is running us
-                    return f"held by slime's locker{f' (pid {min(pids)})' if pids else ''}"
+            for path, mode, rival in (
+                () if self.depth else _host_locks(self._folder, device, driver)
+            ):
+                may_open = _may_open(path)
+                if may_open and lock(path, mode):
+                    continue
+                pids = _lockers(path)
+                # The locker may be running us, or be an older splitrig with another card.
+                harmless = (ancestors() - {os.getpid()}) | (
+                    owners if mode == fcntl.LOCK_SH else set()
+                )
+                if (may_open or pids) and not pids & harmless:
+                    return f"held by {rival}{f' (pid {min(pids)})' if pids else ''}"
             share = self._shares[device]
             used, total = driver.memory_used(device.uuid), device.memory_total
             if used and total and not self.depth and used > share * total:
@@ -229,7 +280,7 @@ class Request:
             grant.limits[device.uuid] = used + _MEMORY_SLACK
         return None
 
-    def _changes(self) -> Generator[None, None, None]:
+    def _changes(self, driver: Driver) -> Generator[None, None, None]:
         """Yield whenever another look may be worth it. Without inotify that is just polling."""
         libc = ctypes.CDLL(None)
         inotify = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -240,8 +291,9 @@ class Request:
                 folder = f"/proc/self/fd/{self._folder.fd}".encode()
                 libc.inotify_add_watch(inotify, folder, _IN_ATTRIB | _IN_CLOSE_WRITE | _IN_DELETE)
                 for device in self.devices:
-                    slimes = os.fsencode(_slime_lock(self._folder, device))
-                    libc.inotify_add_watch(inotify, slimes, _IN_CLOSE_WRITE | _IN_DONT_FOLLOW)
+                    for lock in _host_locks(self._folder, device, driver):
+                        path = os.fsencode(lock.path)
+                        libc.inotify_add_watch(inotify, path, _IN_CLOSE_WRITE | _IN_DONT_FOLLOW)
             yield
             pause = _SLOWEST_LOOK
             while True:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers._errors import UnfitError
-from splitrig.envhelpers._vendors.base import MIB, Device, Selection
-from splitrig.envhelpers._vendors.masks import at_position, read_mask, with_prefix
+from splitrig.envhelpers._vendors.base import MIB, Device, Driver, Selection
+from splitrig.envhelpers._vendors.masks import at_position, read_mask, spare_the_dead, with_prefix
 
 CONTROL_NODE = Path("/dev/kfd")
+
+_DRIVER_NOT_LOADED = 34
 
 
 def connect(environ: Mapping[str, str]) -> "Amd | None":
@@ -42,59 +44,78 @@ def _broken(error: Exception) -> UnfitError:
     )
 
 
-class Amd:
+class Amd(Driver):
     def __init__(self, amdsmi: Any) -> None:
         self._smi = amdsmi
         # HIP's order need not be the handles'. Releases before ROCm 6.4 cannot tell it.
         query = getattr(amdsmi, "amdsmi_get_gpu_enumeration_info", None)
-        found = [
-            (handle, (query and self._ask(query, handle)) or {})
-            for handle in amdsmi.amdsmi_get_processor_handles()
-        ]
-        if all(isinstance(info.get("hip_id"), int) for _, info in found):
-            found.sort(key=lambda pair: pair[1]["hip_id"])
+        handles = amdsmi.amdsmi_get_processor_handles()
+        infos = [(query and self._ask(query, handle)) or {} for handle in handles]
+        told = [info.get("hip_id") for info in infos]
+        gaps = (number for number in range(len(told)) if number not in told)
+        numbers = [number if isinstance(number, int) else next(gaps) for number in told]
+        order = sorted(range(len(handles)), key=numbers.__getitem__)
+        self._rocr_names = [infos[place].get("hip_uuid", "") for place in order]
         self._handles: dict[str, Any] = {}
-        self._rocr_names: dict[str, str] = {}
-        for index, (handle, info) in enumerate(found):
-            uuid = amdsmi.amdsmi_get_gpu_device_uuid(handle)
-            if uuid in self._handles:  # The partitions of one card can share its UUID.
-                uuid = f"{uuid}-{index}"
-            self._handles[uuid] = handle
-            self._rocr_names[uuid] = info.get("hip_uuid", "")
+        self._places: dict[str, tuple[int, str | None]] = {}
+        self._nameless: dict[Device, str] = {}  # dead cards, and why
+        for index, place in enumerate(order):
+            try:
+                self._add(index, handles[place])
+            except amdsmi.AmdSmiException as error:
+                self._nameless[Device(index, "", "", "amd")] = str(error)
+
+    def _add(self, index: int, handle: Any) -> None:
+        uuid = self._smi.amdsmi_get_gpu_device_uuid(handle)
+        bus_id = self._ask(self._smi.amdsmi_get_gpu_device_bdf, handle)
+        # The partitions of a card can share its UUID. Their PCI function is the same in every job.
+        if bus_id and not bus_id.endswith(".0"):
+            uuid += f".{bus_id.rpartition('.')[2]}"
+        if uuid in self._handles:
+            uuid += f"-{index}"
+        self._handles[uuid], self._places[uuid] = handle, (index, bus_id)
 
     def _ask(self, query: Callable[[Any], Any], handle: Any) -> Any:
-        """The driver's answer, or None when this device has none to give."""
+        """The answer to a query that we can do without; None if it fails."""
         try:
             return query(handle)
-        except self._smi.AmdSmiLibraryException as error:
-            codes = self._smi.amdsmi_wrapper
-            if error.get_error_code() in (
-                codes.AMDSMI_STATUS_NOT_SUPPORTED,
-                codes.AMDSMI_STATUS_NO_PERM,
-            ):
-                return None
-            raise _broken(error) from error
+        except self._smi.AmdSmiException:
+            return None
 
     def _memory(self, handle: Any) -> tuple[int | None, int | None]:
-        usage = self._ask(self._smi.amdsmi_get_gpu_vram_usage, handle) or {}
+        """Total and used. Raises only for a card that has lost its driver."""
+        try:
+            usage = self._smi.amdsmi_get_gpu_vram_usage(handle)
+        except self._smi.AmdSmiLibraryException as error:
+            if error.get_error_code() == _DRIVER_NOT_LOADED:
+                raise
+            return None, None
         total, used = usage.get("vram_total"), usage.get("vram_used")
         if isinstance(total, int) and isinstance(used, int) and total:
             return total * MIB, used * MIB
         return None, None
 
-    def devices(self) -> list[Device]:
-        found = []
-        for index, (uuid, handle) in enumerate(self._handles.items()):
+    def _look(self) -> tuple[list[Device], dict[Device, str]]:
+        """The working devices, and the dead ones."""
+        working, dead = [], dict(self._nameless)
+        for uuid, handle in self._handles.items():
+            index, bus_id = self._places[uuid]
             asic = self._ask(self._smi.amdsmi_get_gpu_asic_info, handle) or {}
-            bus_id = self._ask(self._smi.amdsmi_get_gpu_device_bdf, handle)
             name = asic.get("market_name") or "AMD GPU"
-            found.append(Device(index, uuid, name, "amd", *self._memory(handle), bus_id))
-        return found
+            try:
+                working.append(Device(index, uuid, name, "amd", *self._memory(handle), bus_id))
+            except self._smi.AmdSmiException as error:
+                dead[Device(index, uuid, "", "amd")] = str(error)
+        return working, dead
+
+    def devices(self) -> list[Device]:
+        return self._look()[0]
 
     def select(self, environ: Mapping[str, str]) -> Selection:
         """ROCr's mask comes first, and HIP's counts within what that leaves."""
         hip = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in environ else "CUDA_VISIBLE_DEVICES"
-        selection = Selection(self.devices())
+        working, dead = self._look()
+        selection = Selection(sorted([*working, *dead], key=lambda device: device.index))
         applied: list[str] = []
         for variable in ("ROCR_VISIBLE_DEVICES", hip, "GPU_DEVICE_ORDINAL"):
             if variable not in environ:
@@ -108,16 +129,19 @@ class Amd:
                 )
             selection = Selection(devices, selection.warnings + warnings)
             applied.append(setting)
-        return selection
+        return spare_the_dead(selection, dead, "ROCR_VISIBLE_DEVICES")
 
     def _narrow(self, devices: list[Device], variable: str, value: str) -> Selection:
-        names = {self._rocr_names[device.uuid]: device for device in devices}
+        names = {self._rocr_names[device.index]: device for device in devices}
         return read_mask(
             variable, value, lambda item: at_position(item, devices) or with_prefix(item, names)
         )
 
     def memory_used(self, uuid: str) -> int | None:
-        return self._memory(self._handles[uuid])[1] if uuid in self._handles else None
+        try:
+            return self._memory(self._handles[uuid])[1] if uuid in self._handles else None
+        except self._smi.AmdSmiException as error:
+            raise _broken(error) from error
 
     def processes(self, uuid: str) -> dict[int, int | None]:
         if uuid not in self._handles:

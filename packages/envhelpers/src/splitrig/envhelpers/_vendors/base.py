@@ -39,7 +39,7 @@ class Driver(Protocol):
     """A session with one vendor's driver. A driver that fails raises UnfitError."""
 
     def devices(self) -> list[Device]:
-        """All of them, in physical order, whatever the visibility variables say."""
+        """All that work, in physical order, whatever the visibility variables say."""
 
     def select(self, environ: Mapping[str, str]) -> Selection: ...
 
@@ -47,6 +47,10 @@ class Driver(Protocol):
 
     def processes(self, uuid: str) -> dict[int, int | None]:
         """Bytes by pid. The pids may be another PID namespace's: show them, never act on them."""
+
+    def host_index(self, uuid: str) -> int | None:
+        """Its index for a job that sees all of the host's cards, where the driver can tell."""
+        return None
 
     def close(self) -> None:
         """End the session, for a driver that has one."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
+from splitrig.envhelpers._errors import UnfitError
 from splitrig.envhelpers._vendors.base import Device, Selection
 
 MASK_VARIABLES = (
@@ -14,7 +15,7 @@ MASK_VARIABLES = (
 )
 
 _LEADING_NUMBER = re.compile(r"\s*([+-]?)0*(\d{1,18})", re.ASCII)
-_UUID_KINDS = ("GPU-", "MIG-")
+UUID_KINDS = ("GPU-", "MIG-")
 _HIDE_THE_REST = ("", "-1", "NoDevFiles")
 
 
@@ -36,7 +37,7 @@ def with_index(item: str, devices: Sequence[Device]) -> Device | None:
 
 def with_prefix(item: str, names: Mapping[str, Device]) -> Device | None:
     """The one device that has a UUID starting so."""
-    if not item.startswith(_UUID_KINDS) or item in _UUID_KINDS:
+    if not item.startswith(UUID_KINDS) or item in UUID_KINDS:
         return None
     prefix = _digits(item)
     found = {device for name, device in names.items() if _digits(name).startswith(prefix)}
@@ -67,6 +68,18 @@ def read_mask(variable: str, value: str, find: Callable[[str], Device | None]) -
     return Selection(chosen)
 
 
+def spare_the_dead(selection: Selection, dead: Mapping[Device, str], variable: str) -> Selection:
+    """A dead card keeps its number. It is an error inside the mask, and a warning outside."""
+    working = ",".join(dict.fromkeys(str(d.index) for d in selection.devices if d not in dead))
+    for device in filter(dead.__contains__, selection.devices):
+        raise UnfitError(
+            f"this runner is broken: GPU {device.index} does not answer: {dead[device]}. Reset it"
+            + (f", or leave it out with {variable}={working}" if working else "")
+        )
+    outside = (f"GPU {d.index}, outside the mask, does not answer: {dead[d]}" for d in dead)
+    return Selection(selection.devices, (*selection.warnings, *outside))
+
+
 def select_cuda(
     devices: list[Device], environ: Mapping[str, str], aliases: Mapping[str, Device]
 ) -> Selection:
@@ -77,7 +90,7 @@ def select_cuda(
     value = environ.get("CUDA_VISIBLE_DEVICES")
     if value is None or not devices:
         return Selection(devices)
-    if value.startswith(_UUID_KINDS):
+    if value.startswith(UUID_KINDS):
         names = {name: device for name, device in aliases.items() if "/" not in name}
         names |= {device.uuid: device for device in devices}
         return read_mask(
@@ -89,7 +102,7 @@ def select_cuda(
     chosen, warnings = read_mask(
         "CUDA_VISIBLE_DEVICES", value, lambda item: with_index(item, devices)
     )
-    mixed = len({device.name for device in devices if not device.is_mig}) > 1
+    mixed = len({device.name for device in devices if not device.is_mig} - {""}) > 1
     if chosen and mixed and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         warnings += (
             f"CUDA_VISIBLE_DEVICES={value!r} is ambiguous: this host has different cards, and CUDA "

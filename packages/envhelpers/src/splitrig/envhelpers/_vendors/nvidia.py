@@ -4,25 +4,18 @@ import contextlib
 import os
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import pynvml
 
 from splitrig.envhelpers._errors import UnfitError
-from splitrig.envhelpers._vendors.base import Device, Selection
-from splitrig.envhelpers._vendors.masks import select_cuda
+from splitrig.envhelpers._vendors.base import Device, Driver, Selection
+from splitrig.envhelpers._vendors.masks import UUID_KINDS, select_cuda, spare_the_dead
 
 CONTROL_NODE = Path("/dev/nvidiactl")
-
-_NO_ANSWER = (
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_NO_PERMISSION,
-    pynvml.NVML_ERROR_NOT_FOUND,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
-)
+BOUND_CARDS = Path("/sys/bus/pci/drivers/nvidia")  # all of the host's, even in a container
 
 
 def connect(environ: Mapping[str, str]) -> "Nvidia | None":
@@ -68,14 +61,11 @@ def _refuse_half_a_driver(environ: Mapping[str, str]) -> None:
 
 
 def _ask(query: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """The driver's answer, or None when this device or driver has none to give."""
+    """The answer to a query that we can do without; None if it fails."""
     try:
-        answer = query(*args, **options)
-    except pynvml.NVMLError as error:
-        if error.value in _NO_ANSWER:
-            return None
-        raise _broken(f"NVML fails: {error}") from error
-    return _text(answer)
+        return _text(query(*args, **options))
+    except pynvml.NVMLError:
+        return None
 
 
 def _text(answer: Any) -> Any:
@@ -83,10 +73,14 @@ def _text(answer: Any) -> Any:
 
 
 def _memory(handle: Any) -> tuple[int | None, int | None]:
-    """Total and used. Version 1 of the query counts the driver's own reservation as used."""
+    """Total and used. Raises only for a card that has fallen off the bus."""
+    # Version 1 of the query counts the driver's own reservation as used.
     info = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, version=pynvml.nvmlMemory_v2)
-    if info is None:
-        info = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    try:
+        info = info or pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise
     return (info.total, info.used) if info is not None and info.total else (None, None)
 
 
@@ -109,50 +103,92 @@ def _slices(card: Any) -> list[Any] | None:
     return [handle for handle in handles if handle is not None]
 
 
-def _cards() -> Iterator[Any]:
-    """The cards that this process may open. CUDA skips the others too when it numbers them."""
-    count = _ask(pynvml.nvmlDeviceGetCount) or 0
-    cards = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
-    if cards and all(card is None for card in cards):
+def _cards() -> list[Any]:
+    """A handle, or the error in its place, for each card that CUDA numbers."""
+    try:
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        raise _broken(f"NVML cannot count its GPUs: {error}") from error
+    cards = []
+    for place in range(count):
+        try:
+            cards.append(pynvml.nvmlDeviceGetHandleByIndex(place))
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_NO_PERMISSION:  # else it is another job's
+                cards.append(error)
+    if count and not cards:
         raise _broken(f"none of its {count} GPUs may be opened")
-    return (card for card in cards if card is not None)
+    return cards
 
 
-class Nvidia:
+class Nvidia(Driver):
     def __init__(self) -> None:
+        self._cards = _cards()
         self._handles: dict[str, Any] = {}
-        self._places: dict[str, tuple[int, str | None]] = {}
+        self._indices: dict[str, int] = {}
         self._aliases: dict[str, str] = {}
-        for index, card in enumerate(_cards()):
-            card_uuid = _ask(pynvml.nvmlDeviceGetUUID, card)
-            slices = _slices(card)
-            for handle in [card] if slices is None else slices:
-                uuid = _ask(pynvml.nvmlDeviceGetUUID, handle)
-                if uuid is None:
-                    raise _broken(f"GPU {index} gives no UUID")
-                self._handles[uuid] = handle
-                self._places[uuid] = (index, _bus_id(card))
-                if slices is not None:
-                    instance = _ask(pynvml.nvmlDeviceGetGpuInstanceId, handle)
-                    compute = _ask(pynvml.nvmlDeviceGetComputeInstanceId, handle)
-                    self._aliases[f"MIG-{card_uuid}/{instance}/{compute}"] = uuid
-                    self._aliases.setdefault(card_uuid, uuid)
+        self._nameless: dict[Device, str] = {}  # dead cards, and why
+        for index, card in enumerate(self._cards):
+            try:
+                if isinstance(card, pynvml.NVMLError):
+                    raise card
+                self._add(index, card)
+            except pynvml.NVMLError as error:
+                self._nameless[Device(index, "", "", "nvidia")] = str(error)
+
+    def _add(self, index: int, card: Any) -> None:
+        card_uuid, slices = _text(pynvml.nvmlDeviceGetUUID(card)), _slices(card)
+        for handle in [card] if slices is None else slices:
+            uuid = _text(pynvml.nvmlDeviceGetUUID(handle))
+            self._handles[uuid], self._indices[uuid] = handle, index
+            if slices is not None:
+                instance = _ask(pynvml.nvmlDeviceGetGpuInstanceId, handle)
+                compute = _ask(pynvml.nvmlDeviceGetComputeInstanceId, handle)
+                self._aliases[f"MIG-{card_uuid}/{instance}/{compute}"] = uuid
+                self._aliases.setdefault(card_uuid, uuid)
+
+    def _look(self) -> tuple[list[Device], dict[Device, str]]:
+        """The working devices, and the dead ones."""
+        working, dead = [], dict(self._nameless)
+        for uuid, handle in self._handles.items():
+            index = self._indices[uuid]
+            name = _ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU"
+            bus_id = _bus_id(self._cards[index])
+            try:
+                working.append(Device(index, uuid, name, "nvidia", *_memory(handle), bus_id))
+            except pynvml.NVMLError as error:
+                dead[Device(index, uuid, "", "nvidia")] = str(error)
+        return working, dead
 
     def devices(self) -> list[Device]:
-        found = []
-        for uuid, handle in self._handles.items():
-            index, bus_id = self._places[uuid]
-            name = _ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU"
-            found.append(Device(index, uuid, name, "nvidia", *_memory(handle), bus_id))
-        return found
+        return self._look()[0]
 
     def select(self, environ: Mapping[str, str]) -> Selection:
-        devices = {device.uuid: device for device in self.devices()}
-        aliases = {alias: devices[uuid] for alias, uuid in self._aliases.items()}
-        return select_cuda(list(devices.values()), environ, aliases)
+        working, dead = self._look()
+        every = sorted([*working, *dead], key=lambda device: device.index)
+        by_uuid = {device.uuid: device for device in every}
+        aliases = {alias: by_uuid[uuid] for alias, uuid in self._aliases.items()}
+        chosen, warnings = select_cuda(every, environ, aliases)
+        if warnings and environ["CUDA_VISIBLE_DEVICES"].startswith(UUID_KINDS):
+            chosen += self._nameless  # a UUID that names no device may be theirs
+        return spare_the_dead(Selection(chosen, warnings), dead, "CUDA_VISIBLE_DEVICES")
+
+    def host_index(self, uuid: str) -> int | None:
+        cards = {each: self._cards[index] for each, index in self._indices.items()}
+        if uuid not in cards:
+            return None
+        bound = sorted(path.name for path in BOUND_CARDS.glob("*:*"))
+        if (bus_id := _bus_id(cards[uuid])) in bound:
+            return bound.index(bus_id)
+        # Minor numbers are the host's too, but need not follow its order: only a second best.
+        minors = {each: _ask(pynvml.nvmlDeviceGetMinorNumber, cards[each]) for each in cards}
+        return minors[uuid] if any((n or 0) >= len(self._cards) for n in minors.values()) else None
 
     def memory_used(self, uuid: str) -> int | None:
-        return _memory(self._handles[uuid])[1] if uuid in self._handles else None
+        try:
+            return _memory(self._handles[uuid])[1] if uuid in self._handles else None
+        except pynvml.NVMLError as error:
+            raise _broken(f"{uuid} does not answer: {error}") from error
 
     def processes(self, uuid: str) -> dict[int, int | None]:
         if uuid not in self._handles:
