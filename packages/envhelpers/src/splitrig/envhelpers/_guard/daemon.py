@@ -24,7 +24,7 @@ class Lease:
         self.record = record
         self.locks = [ports]
         self.seen: set[procs.Identity] = set()
-        self.older_segments = shm.listing()
+        self.foreign_segments = shm.listing()
         self.segments: set[shm.Segment] = set()
         self.scratch: str | None = None
         self.memory_check: list[str] | None = None
@@ -110,12 +110,22 @@ class Daemon:
             lease = tree.lease
             found[key] = procs.descendants(tree.keeper[0], children)
             lease.saw(found[key])
-            if unknown := segments - lease.older_segments - lease.segments:
+            if unknown := segments - lease.foreign_segments - lease.segments:
                 inodes = shm.mapped([pid for pid, _ in found[key]], b" rw-s ")
-                if ours := {segment for segment in unknown if segment[1] in inodes}:
-                    lease.segments |= ours
-                    lease.note({"segments": sorted(ours), "keep_segments": self.keep_segments})
+                if used := {segment for segment in unknown if segment[1] in inodes}:
+                    self.adopt(lease, used)
         return found
+
+    def adopt(self, lease: Lease, segments: set[shm.Segment]) -> None:
+        """No file says who made it. One that a stranger uses too may be theirs, and so is left."""
+        pids = set(procs.all_pids())  # first, so that what our trees fork now is no stranger
+        family = [*self.watched, *procs.descendants(os.getpid(), procs.scan())]
+        inodes = shm.opened(pids - {pid for pid, _ in family})
+        theirs = {segment for segment in segments if segment[1] in inodes}
+        lease.foreign_segments |= theirs
+        if ours := segments - theirs:
+            lease.segments |= ours
+            lease.note({"segments": sorted(ours), "keep_segments": self.keep_segments})
 
     def advance(self) -> None:
         """Retire the trees and leases that have nothing left, and answer who waited for that."""
@@ -160,16 +170,19 @@ class Daemon:
 
     def free(self, lease: Lease) -> None:
         del self.leases[lease.name]
+        tidy = True
         if lease.scratch:
-            import shutil  # slow to import, and most leases have no use for it
+            from . import scratch  # slow to import, and most leases have no use for it
 
-            shutil.rmtree(lease.scratch, ignore_errors=True)
+            tidy = scratch.remove(lease.scratch)
         for fd in lease.locks:
             locks.drop(fd)
-        left = shm.abandoned(lease.segments)
-        if left and not self.keep_segments:
-            lease.note({"removed": [shm.remove(path, size) for (path, _), size in left.items()]})
-        if not (left and self.keep_segments):  # otherwise `splitrig clean` needs the record
+        for (path, _), size in shm.abandoned(lease.segments).items():
+            if not self.keep_segments and shm.remove(path):
+                lease.note({"removed": [shm.describe(path, size)]})
+            else:
+                tidy = False
+        if tidy:  # otherwise `splitrig clean` needs the record
             with contextlib.suppress(OSError):
                 os.unlink(lease.name, dir_fd=self.folder)
         locks.drop(lease.record)
@@ -179,7 +192,7 @@ class Daemon:
 
     def stop(self, trees: list[Tree], grace: float) -> None:
         segments = shm.listing()
-        if any(segments - tree.lease.older_segments - tree.lease.segments for tree in trees):
+        if any(segments - tree.lease.foreign_segments - tree.lease.segments for tree in trees):
             self.survey()  # the last chance to see whose they are
         for tree in trees:
             if not tree.hung_up:
@@ -260,7 +273,7 @@ class Daemon:
     def do_hold(self, request: Message, fds: list[int]) -> None:
         lease = self.leases[request["lease"]]
         lease.locks += fds
-        lease.older_segments = shm.listing()
+        lease.foreign_segments = shm.listing()
         lease.memory_check = request["memory_check"]
         lease.note({"gpus": request["gpus"]})
         os.utime(lease.record)  # wakes the next in the queue

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 Identity = tuple[int, int]
 Children = dict[int, list[Identity]]
@@ -69,6 +69,15 @@ def descendants(pid: int, children: Children) -> list[Identity]:
         if child != pid:
             found.extend(children.get(child, ()))
     return found
+
+
+def descriptors(pids: Iterable[int]) -> Iterator[tuple[str, str]]:
+    """The link in /proc, and its target, of all that these processes have open."""
+    for pid in pids:
+        with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
+            for link in links:
+                with contextlib.suppress(OSError):
+                    yield link.path, os.readlink(link.path)  # noqa: PTH115
 
 
 def open_pidfd(pid: int) -> int | None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
+import signal
 import stat
 from collections.abc import Iterable
 
@@ -45,18 +47,44 @@ def existing(segments: Iterable[Segment]) -> dict[Segment, int]:
     return sizes
 
 
+def opened(pids: Iterable[int]) -> set[int]:
+    """The inodes that these processes map or have open."""
+    inodes = mapped(pids := list(pids))
+    for link, target in procs.descriptors(pids):
+        with contextlib.suppress(OSError):
+            if target.startswith(f"{FOLDER}/"):
+                inodes.add(os.stat(link).st_ino)  # noqa: PTH116
+    return inodes
+
+
+def in_use(path: str) -> bool | None:
+    """Whether any user in any container has it open or mapped; None if the kernel will not say."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # else an open just now would kill us
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)  # granted only to the sole user
+        finally:
+            os.close(fd)
+    except OSError as error:
+        return True if isinstance(error, BlockingIOError) else None
+    return False
+
+
 def abandoned(segments: Iterable[Segment]) -> dict[Segment, int]:
-    """Those of ``existing`` that nobody maps."""
+    """Those of ``existing`` that nobody uses."""
     sizes = existing(segments)
-    in_use = mapped(procs.all_pids()) if sizes else set()
-    return {segment: size for segment, size in sizes.items() if segment[1] not in in_use}
+    used = {segment: in_use(segment[0]) for segment in sizes}
+    seen = opened(procs.all_pids()) if None in used.values() else set()
+    return {s: size for s, size in sizes.items() if not used[s] and s[1] not in seen}
 
 
 def describe(path: str, size: int) -> str:
     return f"shared memory {path} ({size} bytes)"
 
 
-def remove(path: str, size: int) -> str:
+def remove(path: str) -> bool:
+    """False if it stays."""
     with contextlib.suppress(OSError):
         os.unlink(path)  # noqa: PTH108
-    return describe(path, size)
+    return not os.path.lexists(path)

@@ -10,11 +10,11 @@ import fcntl
 import itertools
 import random
 import socket
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from splitrig.envhelpers._errors import InputError, UnfitError
-from splitrig.envhelpers._guard import locks
+from splitrig.envhelpers._guard import locks, procs
 from splitrig.envhelpers._network.hosts import bare_host
 
 LOCK_FILE = "ports.lock"
@@ -127,13 +127,13 @@ def take(
     )
 
 
-def listening() -> set[int]:
-    """The TCP ports on which anything listens."""
-    ports = set()
+def listening(pids: Iterable[int]) -> set[int]:
+    """The TCP ports on which these processes listen."""
+    ports, sockets = set(), {target for _, target in procs.descriptors(pids)}
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(FileNotFoundError):
             for line in Path("/proc/net", table).read_text().splitlines()[1:]:
-                _, local, _, state, *_ = line.split()
-                if state == "0A":
+                _, local, _, state, _, _, _, _, _, inode, *_ = line.split()
+                if state == "0A" and f"socket:[{inode}]" in sockets:
                     ports.add(int(local.rpartition(":")[2], 16))
     return ports

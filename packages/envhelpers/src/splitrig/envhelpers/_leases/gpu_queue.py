@@ -25,7 +25,7 @@ from splitrig.envhelpers._gpu.devices import Device, visible_devices
 from splitrig.envhelpers._gpu.memory import describe_memory, format_size, wait_for_memory
 from splitrig.envhelpers._guard import locks
 from splitrig.envhelpers._leases.lockdir import LockDir, Record, open_lock, pid_space
-from splitrig.envhelpers._leases.sweep import ancestors, sweep_folder
+from splitrig.envhelpers._leases.sweep import ancestors, orphans, sweep_folder
 from splitrig.envhelpers._vendors import open_driver
 from splitrig.envhelpers._vendors.base import MIB, Driver
 
@@ -51,8 +51,9 @@ def holders(environ: Mapping[str, str] | None = None) -> dict[str, str]:
     """Who holds each leased GPU, by UUID."""
     environ = os.environ if environ is None else environ
     with LockDir(environ) as folder, open_driver(environ) as driver:
-        records = [record for record in folder.records() if record.live]
-        held = _holders(records)
+        everyone = list(folder.records())
+        records = [record for record in everyone if record.live]
+        held = _orphaned(everyone) | _holders(records)
         for device in visible_devices(environ):
             for lock in _host_locks(folder, device, driver):
                 if pids := _lockers(lock.path) - _owners(records):
@@ -62,6 +63,16 @@ def holders(environ: Mapping[str, str] | None = None) -> dict[str, str]:
 
 def _holders(records: Sequence[Record]) -> dict[str, str]:
     return {uuid: record.holder for record in reversed(records) for uuid in record.gpus}
+
+
+def _orphaned(records: Iterable[Record]) -> dict[str, str]:
+    """The cards of dead runs whose processes live on, since no sweep of ours could end them."""
+    held: dict[str, str] = {}
+    for record in records:
+        if record.gpus and not record.live and (left := orphans(record)):
+            pids = ", ".join(str(pid) for pid, _ in left)
+            held |= dict.fromkeys(record.gpus, f"pid {pids}, left by the dead run {record.holder}")
+    return held
 
 
 def _owners(records: Iterable[Record]) -> set[int]:
@@ -211,7 +222,7 @@ class Request:
         if any(record.ours and not record.live for record in everyone):
             sweep_folder(self._folder)
         peers = [record for record in everyone if record.live and record.depth == self.depth]
-        held = _holders(peers)
+        held = _orphaned(everyone) | _holders(peers)
         ahead = [record for record in peers if record.name < name and not record.gpus]
         promised = {uuid: record.holder for record in reversed(ahead) for uuid in record.wants}
         obstacles = {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,11 +18,15 @@ from splitrig.envhelpers._leases.gpu_queue import ENCLOSING_LEASE, Grant, memory
 from splitrig.envhelpers._leases.link import BOOT, PATIENCE, GuardianLost, Link
 from splitrig.envhelpers._leases.lockdir import SCRATCH_PREFIX, LockDir, Record, open_lock
 from splitrig.envhelpers._leases.process import Process, Template
+from splitrig.envhelpers._leases.sweep import with_descendants
 
 StrPath = str | os.PathLike[str]
 
 _IMPORT_SECONDS = 900.0
-_LONGEST_TMPDIR = 19  # a Unix socket's path has room for 107 bytes, and Ray's take 72 below ours
+# A Unix socket's path has room for 107 bytes, and Ray's take 72 below ours. Odd characters would
+# trip the programs that put it into lists of paths, URLs or shell commands.
+_HANDY_TMPDIR = re.compile(r"/[\w./-]{0,18}", re.ASCII)
+_TMP = "/tmp"
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,15 @@ class Released:
     _record: Path = field(repr=False)
 
     def remains(self) -> dict[str, list[Any]]:
-        """Look at the host again, without the guardian's word: three lists, empty when clean."""
+        """Look at the host again, without the guardian's word: three lists, empty when clean.
+
+        A port counts if the lease's processes listen on it, or the caller does.
+        """
         with LockDir({"SPLITRIG_LOCK_DIR": str(self._record.parent)}) as folder:
             with folder.record(self._record.name) as record:
                 held = bool(record and record.live)
-            busy = free_ports.listening().intersection(self.ports)
+            ours = [os.getpid(), *(pid for pid, _ in with_descendants(self.pids))]
+            busy = free_ports.listening(ours).intersection(self.ports)
             table = open_lock(free_ports.LOCK_FILE, os.O_RDWR, folder.fd)
             # A port that is locked again, after our lease has gone, is a later lease's.
             ports = [port for port in sorted(busy) if held or not locks.byte_is_locked(table, port)]
@@ -146,18 +155,26 @@ class Lease(contextlib.AbstractContextManager["Lease", None]):
         return bases
 
     def scratch(self) -> Path:
-        """A private directory that goes with the lease, short-named enough for Unix sockets."""
+        """A private directory that goes with the lease.
+
+        A TMPDIR that is odd, or too long for Unix sockets, is used only if /tmp cannot be.
+        """
         with self._open():
-            if self._scratch is None:
-                parent = self._environ.get("TMPDIR", "")
-                if not parent.startswith("/") or len(os.fsencode(parent)) > _LONGEST_TMPDIR:
-                    parent = "/tmp"
-                path = Path(parent, SCRATCH_PREFIX + os.urandom(6).hex())
-                reply = self._link.call("scratch", lease=self._name, path=str(path))
-                if error := reply.get("error"):
-                    raise UnfitError(f"cannot create {path}: {error}. Set TMPDIR to another place")
-                self._scratch = path
+            self._scratch = self._scratch or self._make_scratch()
             return self._scratch
+
+    def _make_scratch(self) -> Path:
+        chosen, errors = self._environ.get("TMPDIR") or _TMP, []
+        order = (chosen, _TMP) if _HANDY_TMPDIR.fullmatch(chosen) else (_TMP, chosen)
+        for parent in dict.fromkeys(order):
+            path = Path(parent, SCRATCH_PREFIX + os.urandom(6).hex()).absolute()
+            reply = self._link.call("scratch", lease=self._name, path=str(path))
+            if "error" not in reply:
+                return path
+            errors.append(f"{parent}: {reply['error']}")
+        raise UnfitError(
+            f"cannot create a directory in {' or '.join(errors)}. Set TMPDIR to a writable place"
+        )
 
     def spawn(
         self,
@@ -256,6 +273,8 @@ class Lease(contextlib.AbstractContextManager["Lease", None]):
                     f"{shm.describe(path, size)} was left; `splitrig clean` removes it"
                     for (path, _), size in shm.abandoned(record.segments).items()
                 ]
+                if self._scratch and os.path.lexists(self._scratch):
+                    leaks.append(f"directory {self._scratch} could not be removed")
                 self._released = Released(
                     tuple(record.processes),
                     self.ports,

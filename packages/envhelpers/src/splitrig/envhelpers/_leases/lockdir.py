@@ -178,6 +178,8 @@ class LockDir(contextlib.AbstractContextManager["LockDir", None]):
                 if record:
                     yield record
 
-    def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+    def remove(self, name: str) -> bool:
+        """False if it stays."""
+        with contextlib.suppress(OSError):
             os.unlink(name, dir_fd=self.fd)
+        return not os.path.lexists(self.path / name)

@@ -1,27 +1,38 @@
-"""Removing what this user's dead runs left, and nothing else."""
+"""Removing what this user's dead runs left, and nothing else; and naming what has to stay."""
 
+import contextlib
 import os
-import shutil
+import re
 import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from splitrig.envhelpers._guard import procs, shm
+from splitrig.envhelpers._guard import procs, scratch, shm
 from splitrig.envhelpers._leases.lockdir import SCRATCH_PREFIX, LockDir, Record, pid_space
 
 _KILL_TIMEOUT = 10.0
+_HOST = "pid:[4026531836]"  # the first PID namespace, which shows the processes of all others
 
 
 def sweep(dry_run: bool = False, environ: Mapping[str, str] | None = None) -> list[str]:
-    """Remove the processes, shared memory and records of this user's dead runs; a line for each."""
+    """Remove the processes, shared memory and records of this user's dead runs; a line for each.
+
+    What has to stay, also of other users' dead runs, gets a line that starts with ``cannot``.
+    """
     with LockDir(environ) as folder:
-        return sweep_folder(folder, dry_run=dry_run, kept_too=True)
+        lines = sweep_folder(folder, dry_run=dry_run, kept_too=True)
+        for record in folder.records():
+            if not record.ours and not record.live:
+                left = [f"process {pid}" for pid, _ in orphans(record)]
+                left += [f"shared memory {s[0]}" for s in shm.listing() & {*record.segments}]
+                lines += [f"cannot remove {it} of {record.holder}: it is not yours" for it in left]
+    return [line.encode(errors="backslashreplace").decode() for line in lines]
 
 
 def sweep_folder(folder: LockDir, *, dry_run: bool = False, kept_too: bool = False) -> list[str]:
     """Segments that a run chose to keep go only with ``kept_too``."""
-    lines = []
+    lines: list[str] = []
     for record in folder.records():
         if record.ours and not record.live:
             segments = kept_too or not record.keep_segments
@@ -29,28 +40,62 @@ def sweep_folder(folder: LockDir, *, dry_run: bool = False, kept_too: bool = Fal
     return lines
 
 
-def _sweep_record(folder: LockDir, record: Record, dry_run: bool, segments: bool) -> list[str]:
-    if record.processes and record.pid_space != pid_space():
-        if record.pid_space.split()[:1] == pid_space().split()[:1]:
-            return []  # another container's, in which these pids mean something else
-        record.processes, record.segments = [], []  # from before a reboot
-    found = _with_descendants(record.processes)
-    lines = [f"process {pid} of {record.holder}" for pid, _ in found]
-    survivors = found if dry_run else kill(found)
-    if _is_our_scratch(Path(record.scratch)):
-        lines.append(f"directory {record.scratch} of {record.holder}")
-        if not dry_run:
-            shutil.rmtree(record.scratch, ignore_errors=True)
-    left = shm.existing(s for s in record.segments if Path(s[0]).parent == Path(shm.FOLDER))
-    if segments:
-        for (path, _), size in shm.abandoned(left).items():
-            line = shm.describe(path, size) if dry_run else shm.remove(path, size)
-            lines.append(f"{line} of {record.holder}")
-    if dry_run or (not survivors and (segments or not left)):
-        lines.append(f"record {folder.path / record.name}")
-        if not dry_run:
-            folder.remove(record.name)
-    return lines
+def orphans(record: Record) -> list[procs.Identity]:
+    """The processes of a dead run that live on, as far as we can see them, by our numbers."""
+    if record.pid_space == pid_space():
+        return with_descendants(record.processes)
+    if not _this_boot(record):
+        return []
+    starts, recorded = {start for _, start in record.processes}, set(record.processes)
+    alike = (p for p in map(procs.identify, procs.all_pids()) if p and p[1] in starts)
+    return with_descendants(p for p in alike if any((n, p[1]) in recorded for n in _pids(p[0])))
+
+
+def _pids(pid: int) -> list[int]:
+    """A process's numbers in the containers below ours."""
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"\nNSpid:(.*)", Path(f"/proc/{pid}/status").read_bytes()):
+            return [int(number) for number in found[1].split()[1:]]
+    return []
+
+
+def _this_boot(record: Record) -> bool:
+    return record.pid_space.split()[:1] == pid_space().split()[:1]
+
+
+def _sweep_record(folder: LockDir, record: Record, dry_run: bool, segments: bool) -> Iterator[str]:
+    of, path = f"of {record.holder}", folder.path / record.name
+    here = record.pid_space == pid_space()
+    found = orphans(record)
+    if found and not here:
+        yield from (f"cannot remove process {pid} {of}: end its container" for pid, _ in found)
+        return
+    survivors = [] if dry_run else kill(found)
+    for process in found:
+        it = f"process {process[0]} {of}"
+        yield f"cannot remove {it}: it outlasts SIGKILL" if process in survivors else it
+    unseen = record.processes and _this_boot(record) and not here and _HOST not in pid_space()
+    stays = bool(survivors or unseen)
+    if not unseen and _is_our_scratch(Path(record.scratch)):
+        it = f"directory {record.scratch} {of}"
+        gone = dry_run or scratch.remove(record.scratch)
+        yield it if gone else f"cannot remove {it}: it holds a mount, or another user's files"
+        stays |= not gone
+    left = shm.existing(shm.listing() & {*record.segments}) if _this_boot(record) else {}
+    stays |= bool(left) and not segments
+    for (file, _), size in shm.abandoned(left if segments else ()).items():
+        it = f"{shm.describe(file, size)} {of}"
+        gone = not (unseen and shm.in_use(file) is None) and (dry_run or shm.remove(file))
+        yield it if gone else f"cannot remove {it} from here"
+        stays |= not gone
+    if unseen:
+        yield (
+            f"cannot remove record {path} {of}: it ran in another container, which may still have "
+            "its processes. Run `splitrig clean` there or on the host"
+        )
+    elif not stays:
+        gone = dry_run or folder.remove(record.name)
+        yield f"record {path}" if gone else f"cannot remove record {path}: no write access"
 
 
 def _is_our_scratch(path: Path) -> bool:
@@ -60,7 +105,7 @@ def _is_our_scratch(path: Path) -> bool:
         return False
 
 
-def _with_descendants(processes: Iterable[procs.Identity]) -> list[procs.Identity]:
+def with_descendants(processes: Iterable[procs.Identity]) -> list[procs.Identity]:
     """Those that live, and all below them; never the caller or what it runs under."""
     roots = [process for process in processes if procs.alive(process)]
     if not roots:
@@ -85,7 +130,7 @@ def kill(processes: Iterable[procs.Identity]) -> list[procs.Identity]:
     frozen: set[procs.Identity] = set()
     try:
         # Freeze first: a parent killed while it forks would leave a child that nothing leads to.
-        while (new := set(_with_descendants(processes)) - frozen) and time.monotonic() < deadline:
+        while (new := set(with_descendants(processes)) - frozen) and time.monotonic() < deadline:
             frozen |= new
             procs.send(new, signal.SIGSTOP)
     finally:

@@ -166,7 +166,7 @@ def report_lines(report: Report) -> Iterator[str]:
         "proxies": lambda proxies: [f"{name}={value}" for name, value in proxies.items()],
         "rdma": lambda rdma: [rdma["reason"], *rdma["warnings"]],
         "engine": _engine_lines,
-        "leftovers": lambda left: left and [*left, "`splitrig clean` removes these"],
+        "leftovers": lambda left: left and [*left, "`splitrig clean` removes what it can"],
     }
     for name, show in sections.items():
         error = report["errors"].get(name)

@@ -75,7 +75,10 @@ class RayHead:
         self._run, self._python = run, python
         self._temp = run.placement.lease.scratch()
         if len(os.fsencode(self._temp)) > _LONGEST_TEMP_DIR:
-            raise UnfitError(f"Ray's sockets do not fit below {self._temp}; set TMPDIR=/tmp")
+            raise UnfitError(
+                f"{self._temp} is too long for Ray's sockets; "
+                "set TMPDIR to a writable path of at most 19 bytes"
+            )
         self._home = run.job.environ.get("HOME") or str(Path.home())
         count = len(_PORT_FLAGS) + 1 + _WORKER_PORTS
         base = run.placement.lease.add_ports(range(count), host=address)

@@ -15,7 +15,7 @@ def clean(
 ) -> None:
     """Remove the processes, shared memory and scratch files that your dead runs left.
 
-    Live runs, other users' runs and run directories are never touched.
+    Live runs, other users' runs and run directories are never touched. What has to stay is named.
     """
     from splitrig.envhelpers import sweep
 
@@ -24,6 +24,7 @@ def clean(
         print_json({"dry_run": dry_run, "leftovers": leftovers})
         return
     for line in leftovers:
-        print("would remove" if dry_run else "removed", line)
+        verb = "would remove" if dry_run else "removed"
+        print(line if line.startswith("cannot ") else f"{verb} {line}")
     if not leftovers:
         print("nothing to clean")
