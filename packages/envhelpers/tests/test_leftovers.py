@@ -13,9 +13,10 @@ from pathlib import Path
 import pytest
 from guardian_support import CLEAN, identities, living, logged, own_environ, python
 
-from splitrig.envhelpers import Guardian, UnfitError, holders, sweep, visible_devices
-from splitrig.envhelpers._guard import locks, procs
+from splitrig.envhelpers import Guardian, InputError, UnfitError, holders, sweep, visible_devices
+from splitrig.envhelpers._guard import locks, procs, shm
 from splitrig.envhelpers._leases import lease as lease_module
+from splitrig.envhelpers._leases import lockdir
 from splitrig.envhelpers._leases.lockdir import LockDir
 
 SWEEP = sys.modules[sweep.__module__]
@@ -180,6 +181,26 @@ def test_a_short_tmpdir_comes_first_and_a_missing_one_stops_nothing(tmp_path, mo
         monkeypatch.setattr(lease_module, "_TMP", "/proc")
         with pytest.raises(UnfitError, match=f"{short}: No such file.* or /proc: .*Set TMPDIR"):
             guardian.lease().scratch()
+
+
+def test_locks_have_a_place_without_dev_shm_that_no_umask_closes(tmp_path, monkeypatch):
+    monkeypatch.setattr(shm, "FOLDER", str(tmp_path / "absent"))
+    monkeypatch.setattr(lockdir, "_SECOND_HOME", str(tmp_path / "new"), raising=False)
+    umask = os.umask(0o077)
+    try:
+        with LockDir({}) as folder:
+            assert folder.path == tmp_path / "new" / "splitrig"
+    finally:
+        os.umask(umask)
+    assert [p.stat().st_mode & 0o777 for p in (folder.path.parent, folder.path)] == [0o755, 0o777]
+
+
+def test_a_removed_working_directory_is_named(guardian, tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    with pytest.raises(InputError, match="current directory was removed"):
+        guardian.lease().spawn("it", ["true"])
 
 
 def test_a_stranger_on_our_port_is_no_leak_but_our_own_listener_is(guardian):

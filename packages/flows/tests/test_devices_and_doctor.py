@@ -43,6 +43,12 @@ def test_devices_come_in_logical_order_with_their_holders(monkeypatch):
     assert "nightly" in table[2]
 
 
+def test_devices_are_listed_though_the_lock_directory_is_unusable(monkeypatch):
+    monkeypatch.setenv("SPLITRIG_SIM_GPUS", "1")
+    monkeypatch.setenv("SPLITRIG_LOCK_DIR", os.devnull)
+    assert "unknown: cannot keep leases" in splitrig("devices").splitlines()[1]
+
+
 def test_no_devices_is_an_answer_that_names_the_mask(monkeypatch):
     assert splitrig("devices", "--json") == {"devices": []}
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -115,6 +115,10 @@ def test_clean_removes_a_dead_runs_process_but_not_in_a_dry_run(environ):
         os.close(record)
         line = f"process {orphan.pid} of a dead run"
         assert line in json.loads(run(environ, "clean", "--dry-run", "--json").stdout)["leftovers"]
+        [path] = folder.path.glob("lease-*")
+        path.chmod(0o666)  # as good as another user's
+        assert run(environ, "clean").stdout.startswith(f"cannot remove {line}")
+        path.chmod(0o644)
         assert orphan.poll() is None
         assert f"removed {line}" in run(environ, "clean").stdout
         assert orphan.wait(60) == -signal.SIGKILL

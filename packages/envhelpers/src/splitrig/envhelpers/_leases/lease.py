@@ -244,6 +244,10 @@ class Lease(contextlib.AbstractContextManager["Lease", None]):
         variables = {k: os.fspath(v) for k, v in layers.items() if v is not None}
         if bad := [k for k, v in variables.items() if not k or "=" in k or "\0" in k + v]:
             raise InputError(f"cannot start {name}: the variable {bad[0]!r} is malformed")
+        try:
+            folder = Path(cwd or "").absolute()
+        except FileNotFoundError:
+            raise InputError(f"cannot start {name}: the current directory was removed") from None
         with self._open(), _streams(name, *logs) as streams:
             exited = self._link.expect("process", key)
             reply = self._link.call(
@@ -253,7 +257,7 @@ class Lease(contextlib.AbstractContextManager["Lease", None]):
                 lease=self._name,
                 argv=[os.fspath(word) for word in argv],
                 env=variables,
-                cwd=str(Path(cwd or "").absolute()),
+                cwd=str(folder),
                 template=template,
                 is_template=is_template,
             )

@@ -19,7 +19,7 @@ from typing import Any, Self
 from splitrig.envhelpers._errors import UnfitError
 from splitrig.envhelpers._guard import locks, procs, shm
 
-_DEFAULT = "/dev/shm/splitrig"
+_SECOND_HOME = "/tmp"
 SCRATCH_PREFIX = "sr-"
 _VERSION = 1
 _LARGEST_RECORD = 16 << 20
@@ -111,11 +111,16 @@ class LockDir(contextlib.AbstractContextManager["LockDir", None]):
 
     def __init__(self, environ: Mapping[str, str] | None) -> None:
         chosen = (os.environ if environ is None else environ).get("SPLITRIG_LOCK_DIR")
-        self.path = Path(chosen or _DEFAULT).absolute()
+        default = Path(shm.FOLDER if os.access(shm.FOLDER, os.W_OK) else _SECOND_HOME, "splitrig")
+        self.path = Path(chosen or default).absolute()
         flags = os.O_RDONLY | os.O_DIRECTORY
         try:
+            for parent in reversed(self.path.parents):
+                with contextlib.suppress(FileExistsError):
+                    parent.mkdir()
+                    parent.chmod(parent.stat().st_mode | 0o055)  # whatever our umask
             try:
-                self.path.mkdir(parents=True)
+                self.path.mkdir()
             except FileExistsError:
                 self.fd = os.open(self.path, flags if chosen else flags | os.O_NOFOLLOW)
             else:

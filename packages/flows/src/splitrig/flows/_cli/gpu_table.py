@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from splitrig.envhelpers import (
+    UnfitError,
     device_masks,
     device_processes,
     format_size,
@@ -15,7 +16,10 @@ from splitrig.envhelpers import (
 
 def read_devices(environ: Mapping[str, str]) -> list[dict[str, Any]]:
     devices = visible_devices(environ)
-    leased = holders(environ) if devices else {}
+    try:
+        leased = holders(environ) if devices else {}
+    except UnfitError as error:
+        leased = {device.uuid: f"unknown: {error}" for device in devices}
     return [
         {
             **dataclasses.asdict(device),
