@@ -153,6 +153,15 @@ def test_the_monitor_reports_a_failing_driver(four):
         monitor.stop()
 
 
+def test_no_pause_and_a_deadline_that_has_passed_are_accepted(four):
+    compat.wait_for_gpu_memory_to_clear(devices=[1], threshold_ratio=1, timeout_s=-1)
+    monitor = compat.DeviceMemoryMonitor(1, interval=0)
+    monitor.start()
+    four[1].used = 79 * GIB
+    monitor.stop()
+    assert monitor.peak_used_mb == 79 * 1024
+
+
 def test_a_dropped_monitor_stops(four):
     before = set(threading.enumerate())
     compat.DeviceMemoryMonitor(1).start()

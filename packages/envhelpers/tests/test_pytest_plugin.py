@@ -67,7 +67,7 @@ def test_marked_tests_get_a_lease_and_a_split_and_others_get_nothing(tmp_path, e
         @pytest.mark.parametrize("n", [pytest.param(1, marks=pytest.mark.gpus(1)), 2])
         def test_some(n, request):
             assert (len(visible_devices()), len(holders())) == (n, 2 - n)
-            assert ("gpu_split" in request.fixturenames) == (n == 1)
+            assert ("_splitrig_gpus" in request.fixturenames) == (n == 1)
 
         @pytest.mark.gpus(3)
         def test_too_many(): pass
@@ -111,14 +111,38 @@ def test_the_test_that_leaks_fails_and_the_next_does_not(tmp_path, environ, gpus
     """
     environ["SPLITRIG_SIM_GPUS"] = str(gpus)
     output, cases = run_pytest(tmp_path, environ, source, "gpus_lease_timeout=5")
-    expected = {"test_tidy": "passed", "test_leaky": "failure", "test_next": "passed"}
+    expected = {"test_tidy": "passed", "test_leaky": "error", "test_next": "passed"}
     assert outcomes(cases) == expected, output
-    assert "1 failed, 2 passed in" in output
+    assert "3 passed, 1 error in" in output
     assert "70.0 GiB did not come back on GPU 0" in output
     assert "(75161927680 bytes) by pid" in output
     assert "test_it.py::test_leaky: 71680 (simulated)" in output
     recorded = {p.get("name"): p.get("value") for p in cases["test_leaky"].iter("property")}
     assert recorded == {"gpu_peak_mib": "71680", "gpu_simulated": "True"}
+
+
+def test_other_plugins_and_a_projects_own_names_work_as_without_us(tmp_path, environ):
+    (tmp_path / "twice.py").write_text(
+        "from _pytest.runner import runtestprotocol\n"
+        "def pytest_runtest_protocol(item, nextitem):\n"
+        "    runtestprotocol(item, False, nextitem)\n"
+        "    return runtestprotocol(item, True, nextitem)\n"
+    )
+    source = """
+        @pytest.fixture
+        def gpu_split():
+            return "mine"
+
+        @pytest.mark.gpus(1)
+        def test_second_attempt(gpu_split):
+            kept.append(os.environ["SPLITRIG_LEASE"])
+            assert (len(set(kept)), gpu_split) == (2, "mine")
+
+        def test_odd_property(request):
+            request.node.user_properties.append((["a", "list"], 1))
+    """
+    output, _ = run_pytest(tmp_path, environ | {"PYTEST_ADDOPTS": "-p twice"}, source)
+    assert "2 passed in" in output
 
 
 def test_what_only_pytest_holds_is_no_leak(tmp_path, environ):

@@ -129,7 +129,7 @@ def test_the_test_whose_child_keeps_memory_is_the_one_that_fails(tmp_path):
         def test_next(): pass
     """
     output, cases = run_pytest(tmp_path, plugin_alone(), source, "gpus_leak_timeout=2")
-    expected = {"test_tidy": "passed", "test_leaky": "failure", "test_next": "passed"}
+    expected = {"test_tidy": "passed", "test_leaky": "error", "test_next": "passed"}
     assert outcomes(cases) == expected, output
 
 
@@ -157,7 +157,7 @@ def test_the_test_that_keeps_a_tensor_is_the_one_that_fails(tmp_path):
             conv(torch.ones(64, 64, 256, 256, device="cuda")).sum().backward()
     """
     output, cases = run_pytest(tmp_path, plugin_alone(), source, "gpus_leak_timeout=2")
-    assert list(outcomes(cases).values()) == ["passed", "failure", "passed"], output
+    assert list(outcomes(cases).values()) == ["passed", "error", "passed"], output
     assert "4.0 GiB of torch tensors did not come back" in output
 
 

@@ -66,8 +66,6 @@ class TestOverrides(Base):
         assert "--mem-fraction-static" in self.process_decode.args
         with pytest.raises(UnfitError, match="needs 5 GPUs"):
             self.start_decode(base="3")
-        with pytest.raises(InputError, match="api_key"):
-            popen_launch_pd_server(self.model, self.decode_url, 1, api_key="k")
 
     def test_3_handle(self):
         with pytest.raises(TimeoutExpired):

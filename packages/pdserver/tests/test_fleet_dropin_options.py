@@ -46,6 +46,16 @@ class TestMoved(PDDisaggregationServerBase):
         assert self.path(server)[0] == os.path.abspath("fork/python")
         assert psutil.Process(server.pid).environ()["TMPDIR"] != os.environ["TMPDIR"]
 
+    def test_what_sglangs_launcher_accepts(self):
+        args = ["--disaggregation-mode=decode", "--admin-api-key=a", "--port", 1, "--host", "x"]
+        args += ["--model-path", "from/the-option"]
+        given = popen_launch_pd_server("own", self.decode_url, 1, "k", args).args
+        assert given[-4:] == ["--api-key", "k", "--admin-api-key", "a"]
+        assert {"from/the-option", self.decode_port} <= set(given)
+        assert not {"own", "x"} & set(given)
+        self.wait_server_ready(self.decode_url + "/health", timeout=None)
+        self.launch_lb()
+
 
 def test_afterwards():
     assert popen_launch_pd_server() == "unguarded"
@@ -83,8 +93,8 @@ def run(folder, *options):
 def test_options_fill_in_what_a_class_leaves_open(tmp_path):
     given = {"engine": "sim", "sglang-src": "fork", "model": "from/the-option", "device": "cuda"}
     outcomes = run(tmp_path, *(f"--pd-{name}={value}" for name, value in given.items()))
-    assert list(outcomes.values()) == [("passed", "")] * 3
-    assert (tmp_path / "report.xml").read_text().count("pd_simulated") == 2
+    assert list(outcomes.values()) == [("passed", "")] * 4
+    assert (tmp_path / "report.xml").read_text().count("pd_simulated") == 3
     assert (tmp_path / "warnings").read_text().splitlines() == [
         "--pd-device=cuda is not used where the test sets its own device, cpu",
         "--pd-engine misses any server that TestMoved starts by popen_launch_server",
@@ -111,4 +121,33 @@ def test_fleet_options_that_do_nothing_are_told_of(own, monkeypatch):
 def test_a_fleet_elsewhere_is_refused(tmp_path, option):
     outcome, text = run(tmp_path, option, "--pd-engine=sim")["test_stock_launch"]
     assert outcome == "error"
+    assert len(text.splitlines()) == 1
     assert f"remove {option.partition('=')[0]}, or use the pd_fleet fixture" in text
+
+
+FORKS = """
+import os
+import pytest
+from splitrig.pdserver.compat import PDDisaggregationServerBase as Base
+
+
+def test_parent(pd_rig):
+    type("Moved", (Base,), {}).setUpClass()
+
+
+def test_fork(request):
+    if not os.fork():
+        try:
+            type("Moved", (Base,), {}).setUpClass()
+            os._exit(not request.getfixturevalue("pd_fleet").generate("a").text)
+        finally:
+            os._exit(1)
+    assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.slow
+def test_a_plugin_may_run_a_test_in_a_fork(tmp_path):
+    options = ("--pd-engine=sim", "--pd-device=cpu", "-Wignore::DeprecationWarning")
+    outcomes = run_pytest(tmp_path, FORKS, *PLUGIN, *options)
+    assert list(outcomes.values()) == [("passed", "")] * 2

@@ -1,5 +1,6 @@
 """What only the live host tells, with /sys, /dev and /proc moved under a temporary root."""
 
+import os
 import resource
 import subprocess
 import sys
@@ -108,7 +109,7 @@ def test_drop_in(host, environ, numbers):
     assert get_rdma_devices_args(environ=environ) == ",".join(f"mlx5_{n}" for n in numbers)
 
 
-def test_drop_in_counts_only_the_gpus_that_a_container_was_given(host):
+def test_drop_in_counts_only_the_gpus_that_a_container_was_given(host, monkeypatch):
     for i, gpu in enumerate(host.gpus):
         facts = f"Model: \t H100\nGPU UUID: \t GPU-{i}abc\nDevice Minor: \t {7 - i}"
         host.write(f"proc/driver/nvidia/gpus/{gpu}/information", facts)
@@ -116,6 +117,10 @@ def test_drop_in_counts_only_the_gpus_that_a_container_was_given(host):
     host.write("dev/nvidia2", "")
     assert get_rdma_devices_args([1], environ={}) == "mlx5_6"
     assert get_rdma_devices_args(environ={"CUDA_VISIBLE_DEVICES": "GPU-5a"}) == "mlx5_5"
+    host.write("dev/nvidia0", "")  # Slurm shows every node, and its cgroup refuses some
+    access = os.access
+    monkeypatch.setattr(os, "access", lambda p, m: not str(p).endswith("nvidia0") and access(p, m))
+    assert get_rdma_devices_args([1], environ={}) == "mlx5_6"
 
 
 def test_drop_in_invents_no_name(tmp_path, caplog):

@@ -4,6 +4,7 @@ Devices are logical positions, as there. Nothing here imports torch or creates a
 """
 
 import contextlib
+import math
 import os
 import sys
 import time
@@ -34,6 +35,7 @@ _CLEAN_RATIO = 0.05
 _CLEAN_TIMEOUT = 60.0
 _ASCEND_IDLE = 3 * GIB
 _SECONDS_BETWEEN_COLLECTIONS = 1.0
+_SHORTEST_INTERVAL = 0.001
 
 
 def get_physical_device_indices(devices: Sequence[int]) -> Sequence[int]:
@@ -96,8 +98,8 @@ def _share(device: Device, ratio: float) -> int:
 
 
 def _wait(limits: Mapping[Device, int], condition: str, timeout: float) -> None:
-    if not timeout >= 0:
-        raise InputError(f"timeout_s must be 0 or more, not {timeout!r}")
+    if math.isnan(timeout):
+        raise InputError(f"timeout_s must be a number, not {timeout!r}")
     names = ", ".join(str(device.index) for device in limits) or "(none)"
     print(f"[GPU Memory Monitor] Waiting for GPU {names}: {condition}")
     print(f"[GPU Memory Status]\n{_usage(limits)}")
@@ -170,7 +172,8 @@ class DeviceMemoryMonitor:
     def start(self) -> None:
         """Begin anew, forgetting any earlier peak."""
         self.stop()
-        self._monitor = MemoryMonitor(_at([self.device_index]), self.interval).__enter__()
+        interval = self.interval or _SHORTEST_INTERVAL
+        self._monitor = MemoryMonitor(_at([self.device_index]), interval).__enter__()
         self._running = True
         self._torch_before, self._torch_peak = self._torch_high_water(), 0
 

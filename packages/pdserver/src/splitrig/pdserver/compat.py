@@ -46,12 +46,10 @@ def popen_launch_pd_server(
 
     As in SGLang, ``timeout`` has no effect. Outside a class, the engine ends with this process.
     """
-    if api_key:
-        raise InputError("remove api_key: SGLang would write the key to its log")
     if not _benches:
         _benches.append(Bench({}))
         _benches[-1].hold_gpus(len(ROLES))
-    args = [str(arg) for arg in other_args]
+    args = [str(arg) for arg in other_args] + (["--api-key", api_key] if api_key else [])
     sinks = return_stdout_stderr or (None, None)
     return _benches[-1].launch_engine(model, base_url, args, env or {}, sinks)
 
@@ -173,7 +171,7 @@ class PDDisaggregationServerBase(unittest.TestCase):
 
     @classmethod
     def wait_server_ready(
-        cls, url: str, timeout: float = _SGLANGS_TIMEOUT, process: Any = None
+        cls, url: str, timeout: float | None = _SGLANGS_TIMEOUT, process: Any = None
     ) -> None:
         """Wait for a 200, by default for the ``start_timeout`` of ``fleet_options``.
 
@@ -188,7 +186,8 @@ class PDDisaggregationServerBase(unittest.TestCase):
         bench = _bench_of(cls)
         if _deaths_expected(cls):
             bench.forgive()
-        timeout = bench.fleet.spec.start_timeout if timeout == _SGLANGS_TIMEOUT else timeout
+        if timeout is None or timeout == _SGLANGS_TIMEOUT:
+            timeout = bench.fleet.spec.start_timeout
         began = time.monotonic()
         try:
             bench.await_url(url, timeout, check_process)

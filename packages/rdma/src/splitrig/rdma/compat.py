@@ -53,11 +53,11 @@ def _numbered_gpus(inventory: Inventory) -> dict[str, str]:
     nvidia = [gpu for gpu in inventory.gpus if gpu.vendor == "nvidia"]
     every = {gpu.place.bus_id or "": "" for gpu in nvidia or inventory.gpus}
     given = {}
-    # A container's sysfs shows all of the host's GPUs, but CUDA numbers only those it was given.
+    # sysfs shows all of the host's GPUs, but CUDA numbers only those that the job may open.
     for address in every if inventory.host else ():
         text = _sysfs.read(_sysfs.LIVE_ROOT / "proc/driver/nvidia/gpus" / address / "information")
         facts = dict(re.findall(r"^([^:\n]+):[ \t]*(.*)$", text or "", re.MULTILINE))
-        if (_sysfs.LIVE_ROOT / f"dev/nvidia{facts.get('Device Minor')}").exists():
+        if os.access(_sysfs.LIVE_ROOT / f"dev/nvidia{facts.get('Device Minor')}", os.R_OK):
             given[address] = facts.get("GPU UUID", "")
     return given or every
 

@@ -11,14 +11,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pytest
-from _pytest.runner import runtestprotocol
 
 from splitrig.envhelpers._errors import InputError, UnfitError, read_number
 
 if TYPE_CHECKING:
     from splitrig.envhelpers._gpu.devices import Device
 
-_LEAK = pytest.StashKey[str]()
 _DIRTY = pytest.StashKey[dict[str, int]]()
 _PEAKS = "gpu_peak_mib"
 
@@ -42,12 +40,18 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if isinstance(item, pytest.Function) and item.get_closest_marker("gpus"):
             # First, so that every other fixture of the test lives inside the lease.
-            item.fixturenames = list(dict.fromkeys(["gpu_split", *item.fixturenames]))
+            item.fixturenames = list(dict.fromkeys(["_splitrig_gpus", *item.fixturenames]))
 
 
 @pytest.fixture
-def gpu_split(request: pytest.FixtureRequest) -> Iterator[dict[str, tuple[Device, ...]]]:
+def gpu_split(_splitrig_gpus: dict[str, tuple[Device, ...]]) -> dict[str, tuple[Device, ...]]:
     """The leased devices by role. ``gpus(2)`` is short for ``gpus(all=2)``."""
+    return _splitrig_gpus
+
+
+@pytest.fixture
+def _splitrig_gpus(request: pytest.FixtureRequest) -> Iterator[dict[str, tuple[Device, ...]]]:
+    """The lease itself, under a name that no project's own fixture replaces."""
     from splitrig.envhelpers._gpu.devices import split_devices, visible_devices
     from splitrig.envhelpers._testing import per_test
 
@@ -87,8 +91,7 @@ def gpu_split(request: pytest.FixtureRequest) -> Iterator[dict[str, tuple[Device
         item.user_properties += [(_PEAKS, held.peaks_mib()), ("gpu_simulated", held.simulated)]
         leaks = held.leaks(int(leak_mib * 2**20), leak_timeout, lambda: _drop_references(item))
     if leaks:
-        item.stash[_LEAK] = "\n".join(["this test leaked GPU memory:", *leaks])
-        pytest.fail(item.stash[_LEAK], pytrace=False)
+        pytest.fail("\n".join(["this test leaked GPU memory:", *leaks]), pytrace=False)
 
 
 def _roles(mark: pytest.Mark | None) -> dict[str, int]:
@@ -115,28 +118,11 @@ def _drop_references(item: pytest.Function) -> None:
         vars(sys).pop(name, None)
 
 
-def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-    """A leak shows only after teardown, so the reports wait: else the test counts as passed."""
-    if not item.get_closest_marker("gpus"):
-        return None
-    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-    reports = runtestprotocol(item, log=False, nextitem=nextitem)
-    leak = item.stash.get(_LEAK, None)
-    if leak and [report.outcome for report in reports] == ["passed", "passed", "failed"]:
-        _, call, teardown = reports
-        call.outcome, call.longrepr = "failed", teardown.longrepr
-        teardown.outcome, teardown.longrepr = "passed", None
-    for report in reports:
-        item.ihook.pytest_runtest_logreport(report=report)
-    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-    return True
-
-
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     lines = []
     for reports in terminalreporter.stats.values():
         for report in reports:
-            recorded = dict(getattr(report, "user_properties", ()))
+            recorded = {str(pair[0]): pair[-1] for pair in getattr(report, "user_properties", ())}
             if _PEAKS in recorded and report.when == "teardown":
                 mark = " (simulated)" if recorded["gpu_simulated"] else ""
                 lines.append(f"{report.nodeid}: {recorded[_PEAKS] or 'no GPU'}{mark}")

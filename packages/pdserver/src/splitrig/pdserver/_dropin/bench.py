@@ -36,6 +36,8 @@ from splitrig.pdserver._fleet.watch import FleetError, MemberDied
 _BOOTSTRAP, _NCCL = "--disaggregation-bootstrap-port", "--nccl-port"
 _MODE, BACKEND = "--disaggregation-mode", "--disaggregation-transfer-backend"
 _BASE_GPU = "--base-gpu-id"
+_MODEL = ("--model-path", "--model")
+_KEYS = ("--api-key", "--admin-api-key")  # a FleetSpec refuses them, as a run's logs are published
 _MERGED = ("CUDA_VISIBLE_DEVICES", "PYTHONPATH")  # the plan builds on a class's own values
 _FIRST_REQUEST = {
     "input_ids": [7, 5, 3],
@@ -44,8 +46,8 @@ _FIRST_REQUEST = {
 
 
 @cache
-def _rig() -> tuple[Rig, dict[str, str]]:
-    """One for the process, so that all classes fork from one SGLang; and its environment."""
+def _rig(pid: int) -> tuple[Rig, dict[str, str]]:
+    """One for each process, so that all classes fork from one SGLang; and its environment."""
     exits = contextlib.ExitStack()
     atexit.register(exits.close)
     return exits.enter_context(Rig()), dict(os.environ)
@@ -80,7 +82,7 @@ class Bench:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._spec = spec = spec_for(options)
         self.simulated = engine_of(spec).simulated
-        rig, _ = _rig()
+        rig, _ = _rig(os.getpid())
         rig._environ = dict(os.environ)  # classes set variables before they call us
         with contextlib.ExitStack() as exits:
             site = exits.enter_context(rig.reserve(spec, gpus={}, share=True))
@@ -120,10 +122,13 @@ class Bench:
         role = next((role for role in ROLES if role == flag_value(args, _MODE)), None)
         if role is None:
             raise InputError(f"other_args needs {_MODE} prefill or {_MODE} decode")
+        model = flag_value(args, *_MODEL) or model
         tell_if_overruled("model", model)
         # A class may pass all of os.environ, which must not undo what the plan sets.
         own_env = {k: v for k, v in env.items() if v != os.environ.get(k) and k not in _MERGED}
-        own = _without(args, _MODE, BACKEND, _BOOTSTRAP, _NCCL, _BASE_GPU)
+        own = _without(args, _MODE, BACKEND, _BOOTSTRAP, _NCCL, _BASE_GPU, *_MODEL, *_KEYS)
+        own = _without(own, "--host", "--port")  # the URL wins, as in SGLang
+        keys = [word for flag in _KEYS if (key := flag_value(args, flag)) for word in (flag, key)]
         changes: dict[str, Any] = {
             "model": model,
             f"{role}_args": [*role_args(self._spec, role), *own],
@@ -149,7 +154,7 @@ class Bench:
         def plan() -> ProcessPlan:
             gpus = [self.cards.held[number] for number in numbers]
             stock = engine_of(spec)._plan_engine(spec, host, role, role, port, gpus)
-            argv = (*_without(stock.argv, _NCCL, _BOOTSTRAP), *ports)
+            argv = (*_without(stock.argv, _NCCL, _BOOTSTRAP), *ports, *keys)
             return dataclasses.replace(stock, argv=argv, env={**path, **stock.env})
 
         self.hold_gpus(max(numbers, default=-1) + 1)
@@ -194,6 +199,9 @@ class Bench:
         for member in members:  # a class may start the router while its engines still load
             if member.url in self._routed:
                 self.await_url(f"{member.url}/health", self._spec.start_timeout)
+        routed = [self.servers[url] for url in self._routed if url in self.servers]
+        if any("--api-key" in server.args for server in routed):
+            return  # the mini router passes no key on
         with self._reporting_compiles():
             self.fleet._warm_up(members, self._spec.start_timeout)
         what = "a token to pass through router, prefill and decode"
@@ -284,7 +292,7 @@ class Bench:
 
     def _launch(self, name: str, plan: Callable[[], ProcessPlan], url: str, sinks: Sinks) -> Server:
         # Classes set variables in os.environ before they launch, and the guardian's is older.
-        before, now = _rig()[1], dict(os.environ)
+        before, now = _rig(os.getpid())[1], dict(os.environ)
         keys = (before.keys() | now.keys()) - {"PYTEST_CURRENT_TEST"}
         changed = {key: now.get(key) for key in keys if now.get(key) != before.get(key)}
 

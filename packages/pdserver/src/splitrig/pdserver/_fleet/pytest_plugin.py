@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _FLEET: pytest.StashKey[Fleet] = pytest.StashKey()
 _REPORTED = pytest.StashKey[bool]()
+_RIG_OWNER = pytest.StashKey[int]()
 _OPTIONS = {
     "model": "a Hub name or a directory",
     "engine": "sglang, or sim for the simulator",
@@ -51,10 +52,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture(scope="session")
-def pd_rig() -> Iterator[Rig]:
+def pd_rig(pytestconfig: pytest.Config) -> Iterator[Rig]:
     """One guardian for the session, so that later fleets fork from the first one's SGLang."""
     from splitrig.pdserver import Rig
 
+    pytestconfig.stash[_RIG_OWNER] = os.getpid()
     with Rig() as rig:
         yield rig
 
@@ -63,13 +65,17 @@ def pd_rig() -> Iterator[Rig]:
 def pd_fleet(request: pytest.FixtureRequest, pd_rig: Rig) -> Iterator[Fleet]:
     """A ready fleet for one test, as ``@pytest.mark.pd_fleet`` describes it."""
     from splitrig.envhelpers import InputError, UnfitError
-    from splitrig.pdserver import FleetError
+    from splitrig.pdserver import FleetError, Rig
 
     logs = request.getfixturevalue("tmp_path_factory").mktemp("pd_fleet")
     stash = request.node.stash
     stash[_REPORTED] = False
+    forked = request.config.stash.get(_RIG_OWNER, os.getpid()) != os.getpid()
     try:
-        with pd_rig.fleet(_spec(request), logs=logs) as fleet:
+        with (
+            Rig() if forked else contextlib.nullcontext(pd_rig) as rig,
+            rig.fleet(_spec(request), logs=logs) as fleet,
+        ):
             stash[_FLEET] = fleet
             yield fleet
     except (FleetError, InputError, UnfitError) as error:
@@ -125,6 +131,11 @@ def pytest_runtest_makereport(
 ) -> Generator[None, Any, None]:
     """A member's death fails the test, whether or not the test noticed, and is shown first."""
     report = (yield).get_result()
+    if call.when == "setup" and call.excinfo and hasattr(getattr(item, "cls", None), "_pd_bench"):
+        from splitrig.envhelpers import InputError, UnfitError
+
+        if call.excinfo.errisinstance((InputError, UnfitError)) and report.failed:
+            report.longrepr = str(call.excinfo.value)  # the drop-in's refusals need no traceback
     if call.when != "call" or _FLEET not in item.stash:
         return
     fleet = item.stash[_FLEET]
