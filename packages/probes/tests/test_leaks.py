@@ -4,11 +4,12 @@ import mmap
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from probes_fixtures import PAGE, shared_pages
 
-from splitrig.envhelpers import UnfitError
+from splitrig.envhelpers import Guardian, UnfitError
 from splitrig.probes import LeakError, _leaks, leak_check
 from splitrig.probes._cuda.driver import CudaError, Driver
 from splitrig.probes._cuda.region import Region, address_of
@@ -176,3 +177,10 @@ def test_a_leak_through_torch_is_found_and_its_caches_are_not(gpu):
     torch.cuda.empty_cache()
     (line,) = found
     assert f"{64 << 20} bytes at {address:#x}" in line
+
+
+def test_a_lease_that_outlasts_the_block_is_no_leak(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as locks:
+        monkeypatch.setenv("SPLITRIG_LOCK_DIR", locks)
+        with Guardian() as guardian, leak_check():
+            guardian.lease(ports=1)

@@ -1,7 +1,9 @@
 """A leak check for any code that shares or registers host memory."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from splitrig.envhelpers import UnfitError
 from splitrig.probes._cuda import holdings
@@ -68,7 +70,10 @@ def _snapshot() -> dict[object, str]:
 
 
 def _is_shared_memory(path: str) -> bool:
-    return path.startswith(SHARED_MEMORY) and not path.startswith(SEMAPHORE)
+    """A lease holds its lock files, which lie in /dev/shm too."""
+    locks = Path(os.environ.get("SPLITRIG_LOCK_DIR") or "/dev/shm/splitrig")
+    shared = path.startswith(SHARED_MEMORY) and not path.startswith(SEMAPHORE)
+    return shared and not Path(path).is_relative_to(locks)
 
 
 def _registrations() -> set[HostRange]:

@@ -76,10 +76,4 @@ def _shared(pid: int) -> list[list[Held]]:
         listings = (holdings.descriptors(pid), holdings.mappings(pid))
     except OSError:  # it has just ended
         return [[], []]
-    return [[each for each in listing if _is_a_region(each.path)] for listing in listings]
-
-
-def _is_a_region(path: str) -> bool:
-    """A hand-off that takes a lease holds its lock files, which lie in /dev/shm too."""
-    locks = os.environ.get("SPLITRIG_LOCK_DIR") or "/dev/shm/splitrig"
-    return _is_shared_memory(path) and not Path(path).is_relative_to(locks)
+    return [[each for each in listing if _is_shared_memory(each.path)] for listing in listings]
