@@ -68,7 +68,7 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     policy = torch_policy.TorchPolicy(prepare_model(args.model), "cpu", args.lr)
-    prompts = read_prompts(args.prompts) if args.prompts else generate_prompts(4, 0)
+    prompts = read_prompts(args.prompts).rows if args.prompts else generate_prompts(4, 0)
     groups = [roll_out(policy, prompt, args.new_tokens) for prompt in prompts[:4]]
     print(
         f"learning rate {policy.lr:.2g}, prompt tokens", [len(group.prompt_ids) for group in groups]

@@ -35,6 +35,10 @@ SLIME = [
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
 
+def chat(*turns):
+    return [{"role": role, "content": text} for role, text in turns]
+
+
 def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
@@ -54,14 +58,19 @@ def parquet(rows, **options):
 
 
 @pytest.fixture(scope="module")
-def load(tmp_path_factory):
+def load_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("prompts") / "data"
 
-    def load(content):
+    def load(content, *keys):
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_prompts(path)
+        return read_prompts(path, *keys)
 
     return load
+
+
+@pytest.fixture(scope="module")
+def load(load_file):
+    return lambda *args: load_file(*args).rows
 
 
 SAVED = {
@@ -146,7 +155,7 @@ def test_a_column_with_decimal_commas_is_read_that_way(load):
 GOOD = jsonl(ROWS)
 BAD = {
     "line 3: not valid JSON": GOOD + '{"question": "q", "answer": \n',
-    "line 4: no label or answer in this row; it has question": GOOD + '\n{"question": "q"}',
+    "line 4: no label or answer among the columns (question)": GOOD + '\n{"question": "q"}',
     "line 3: answer is empty": GOOD + '{"question": "q", "answer": null}',
     "line 3: a row must be an object": GOOD + "7",
     "line 2: answer is given twice": '[\n{"question": "q", "answer": 1, "answer": 2}]',
@@ -154,6 +163,12 @@ BAD = {
     "line 1: answer has several lines": '{"question": "q", "answer": "1+1=2\\nSo 2 or 3"}',
     "line 1: label is nan": '{"question": "q", "label": NaN}',
     "line 1: label must be text or a number": '{"question": "q", "label": true}',
+    "line 1: label is a list of 2 labels": '{"question": "q", "label": [1, 2]}',
+    "as in --label-key 'label.n'": '{"question": "q", "label": {"n": 1}}',
+    "(problem, solution); rename yours, or give --label-key": '{"problem": "q", "solution": "1"}',
+    "with no image": parquet(
+        [{"prompt": chat(("user", [{"type": "image", "text": "", "url": "a.png"}])), "label": 1}]
+    ),
     "line 1: no message has the role user": '{"messages": [], "label": 1}',
     "line 1: question holds a NUL or half": '{"question": "\\ud800", "label": 1}',
     "line 1: the array is never closed": json.dumps(ROWS)[:-1],
@@ -164,7 +179,7 @@ BAD = {
     "line 3: its encoding is unknown": GOOD.encode() + b'{"question": "\xff"}',
     "line 2: its encoding is unknown": "question,answer\n5, пять?,1".encode("cp1251"),
     "row 2: answer is empty": parquet([ROWS[0], {"question": "q", "answer": None}]),
-    "found text": parquet([{"text": "q"}]),
+    "(text); rename yours, or give --input-key and --label-key": parquet([{"text": "q"}]),
     "not a whole Parquet file": parquet(ROWS)[:-20],
     "gzip; unpack it": gzip.compress(GOOD.encode()),
     "it has no rows": " \n",
@@ -223,10 +238,132 @@ def test_a_damaged_file_is_read_or_refused_cleanly(load, content, place, noise):
 def test_real_gsm8k():
     if not (data := os.environ.get("SPLITRIG_TEST_DATA")):
         pytest.skip("SPLITRIG_TEST_DATA does not name a folder with GSM8K rows")
-    prompts = read_prompts(Path(data, "gsm8k", "test_300.jsonl"))
+    prompts = read_prompts(Path(data, "gsm8k", "test_300.jsonl")).rows
     assert len(prompts) == 300
     assert prompts[146].label == "2125"
     assert all(re.fullmatch(r"-?\d+", prompt.label) for prompt in prompts)
+
+
+def flat(rows):
+    return table(rows, cell=repr)
+
+
+def by_column(rows):
+    return json.dumps({key: [row[key] for row in rows] for key in rows[0]})
+
+
+def by_index(rows):
+    return json.dumps({key: dict(enumerate(row[key] for row in rows)) for key in rows[0]})
+
+
+def split(rows):
+    return json.dumps({"columns": [*rows[0]], "index": [0], "data": [[*r.values()] for r in rows]})
+
+
+every_form = pytest.mark.parametrize(
+    "write", [jsonl, json.dumps, table, flat, parquet, by_column, by_index, split]
+)
+ASKED = chat(("user", "Twice 4?"))
+LAYOUTS = {
+    "verl": {
+        "data_source": "sums",
+        "prompt": ASKED,
+        "ability": "math",
+        "reward_model": {"style": "rule", "ground_truth": "8"},
+        "extra_info": {"index": 0, "answer": "4 + 4"},
+    },
+    "verl, flattened": {"prompt": ASKED, "reward_model.ground_truth": 8},
+    "verl, a list": {"prompt": ASKED, "reward_model": {"ground_truth": ["8"]}},
+    "verl, a list as text": {"prompt": ASKED, "reward_model": {"ground_truth": '["8"]'}},
+    "SkyRL": {"prompt": ASKED, "reward_spec": {"ground_truth": "8"}},
+    "slime": {"prompt": ASKED, "label": "8", "metadata": {"from": "a book"}},
+    "OpenRLHF": {"input": "Twice 4?", "label": ["8"]},
+    "OpenRLHF, chat": {"context_messages": ASKED, "label": "8"},
+    "TRL": {"prompt": ASKED, "solution": "$\\boxed{8}$"},
+    "open-instruct": {"messages": ASKED, "ground_truth": "8", "dataset": "sums"},
+    "copies": {"question": "Twice 4?", "problem": "Twice 4?", "label": 8, "answer": "#### 8"},
+    "MATH": {"problem": "Twice 4?", "solution": "4 + 4", "answer": 8, "Unique ID": "a", "x": None},
+}
+
+
+@every_form
+def test_published_layouts_are_read_whole(load_file, write):
+    for name, row in LAYOUTS.items():
+        if write is flat or write is table:
+            row = {key: value for key, value in row.items() if value is not None}
+        found = load_file(write([row, row]))
+        assert (found.rows, found.warnings) == ([Prompt("Twice 4?", "8")] * 2, []), name
+
+
+@every_form
+def test_keys_name_other_columns_and_parts_of_them(load_file, write):
+    row = {"question": "Not this", "task": {"Text": "Twice 4?", "hint": "Add"}, "gold": {"n": [8]}}
+    for label_key in ("gold.n", "Gold.n.0"):
+        found = load_file(write([row, row]), "task.text", label_key)
+        assert found.rows == [Prompt("Twice 4?", "8")] * 2
+        assert set(re.findall(r"'(\S+)'", *found.warnings)) == {"question", "task.hint"}
+    with pytest.raises(InputError, match=r"no 'gold\.m' among the columns .*gold\.n.*--label-key"):
+        load_file(write([row]), "task.text", "gold.m")
+    with pytest.raises(InputError, match=r"no 'text' .*task.*--input-key"):
+        load_file(write([row]), "text", "gold.n")
+
+
+@every_form
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"options": ["A) 6", "B) 8"]},
+        {"Body": "A box holds 4."},
+        {"images": [{"path": "a.png"}]},
+        {"A": 0},
+        {"problem": "Another text"},
+        {"answer": "9"},
+    ],
+    ids=lambda more: next(iter(more)),
+)
+def test_a_column_that_may_matter_is_named(load_file, write, more):
+    row = {"question": "Twice 4?", "label": "8"}
+    blank = "" if write in (flat, table) else None
+    found = load_file(write([row | dict.fromkeys(more, blank), row | more]))
+    assert found.rows == [Prompt("Twice 4?", "8")] * 2
+    (warning,) = found.warnings
+    assert f"left out the column {next(iter(more))!r};" in warning
+
+
+def turns(*roles, **more):
+    messages = [{"role": role, "content": "q", **more} for role in roles]
+    return jsonl([{"messages": messages, "label": 1}] * 3)
+
+
+ONE = '{"question": "q", "answer": 1}'
+LEFT_OUT = {
+    "the system message, as only the last user turn is asked (line 1 and 2 more)": turns(
+        "system", "user"
+    ),
+    "earlier turns": turns("user", "assistant", "user"),
+    "later turns": turns("user", "assistant"),
+    "the column 'images'": turns("user", images=["a.png"]),
+    "the column 'column 2'": ",,question,answer\n0,a fact,q,1\n",
+    "the column 'fact'": "fact,fact,question,answer\na fact,,q,1\n",
+    "the column 'test'": f'{{"version": 1, "train": [{ONE}], "test": [{{"question": "r"}}]}}',
+    "a row of totals (line 3)": "question,answer\nq,1\nSum,1\n",
+    "what is above the header (line 2)": "sep=,\nAnswer in cents\n,\nquestion,answer\nq,1\n",
+    "what looks like a row in a comment (line 3)": f"{ONE}\n# a note\n# {ONE}\n",
+    "all but the last value of a name that an object repeats": f'{{"0": {ONE}, "0": {ONE}}}',
+}
+
+
+@pytest.mark.parametrize("what", LEFT_OUT)
+def test_whatever_else_is_left_out_is_named(load_file, what):
+    found = load_file(LEFT_OUT[what])
+    assert set(found.rows) == {Prompt("q", "1")}
+    (warning,) = found.warnings
+    assert f"left out {what}" in warning
+
+
+def test_a_row_about_sums_is_no_row_of_totals(load_file):
+    found = load_file("topic,question,answer\nsum,q,1\nTotal,,1\n")
+    assert (found.rows, len(found.warnings)) == ([Prompt("q", "1")], 1)
 
 
 def test_generated_problems_are_seeded_and_their_labels_right():
@@ -245,8 +382,12 @@ def test_the_command(tmp_path):
         return subprocess.run(argv, capture_output=True, text=True)
 
     rows = [{"question": prompt.question, "label": prompt.label} for prompt in PROMPTS]
-    assert json.loads(run(GOOD, "--json").stdout) == {"rows": rows}
+    assert json.loads(run(GOOD, "--json").stdout) == {"rows": rows, "warnings": []}
     assert "    1  a\\x1b[2J b\n" in run(jsonl([{"question": "a\x1b[2J\nb", "label": 1}])).stdout
+    odd = jsonl([{"q": "Which?", "options": "A or B", "gold": "A"}])
+    told = run(odd, "--json", "--input-key=q", "--label-key=gold")
+    (warning,) = json.loads(told.stdout)["warnings"]
+    assert ("'options'" in warning, told.stderr) == (True, f"warning: {warning}\n")
     bad = run(GOOD + "{", "--json")
     assert (bad.returncode, bad.stdout) == (2, "")
     assert "line 3" in bad.stderr

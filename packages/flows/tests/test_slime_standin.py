@@ -35,7 +35,12 @@ def train(folder, *args):
 
 @pytest.mark.slow
 def test_the_job_gets_its_text_as_text_and_its_assertion_is_the_verdict(tmp_path):
-    run = train(tmp_path, "--train-arg=--seed=$(false); 'x'")
+    row = {"text": "What is 2 + 2?", "gold": {"values": ["4"]}, "table": "2 | 2"}
+    (tmp_path / "own.jsonl").write_text(json.dumps(row))
+    own = [f"--prompts={tmp_path / 'own.jsonl'}", "--input-key=text", "--label-key=gold.values"]
+    run = train(tmp_path, "--train-arg=--seed=$(false); 'x'", *own)
+    assert "left out the column 'table'" in (tmp_path / "runs/latest/events.jsonl").read_text()
+    assert "left out the column 'table'" in run.stderr
     assert (run.process.returncode, run.result["error"]["status"]) == (1, 1)
     cause = (
         r"slime's assertion failed at slime_standin.py:\d+: `assert not workers.*` it cannot train"

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
@@ -33,16 +33,19 @@ class Exam:
     prompts: tuple[str, ...]
     answers: tuple[Decimal, ...]
     source: str
+    warnings: tuple[str, ...] = ()
 
 
 def read_exam(path: Path, count: int) -> Exam:
     """The first five rows are the shots, and up to `count` after them the questions."""
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file; the gate needs one to checksum")
-    rows = [(row.question, row.solution, row.label) for row in read_prompts(path)]
+    file = read_prompts(path)
+    rows = [(row.question, row.solution, row.label) for row in file.rows]
     if len(rows) <= SHOTS:
         raise InputError(f"{path} has {len(rows)} rows; the gate needs {SHOTS} shots and one more")
-    return _exam(rows[: SHOTS + count], f"{path} (SHA-256 {_checksum(path)})")
+    exam = _exam(rows[: SHOTS + count], f"{path} (SHA-256 {_checksum(path)})")
+    return replace(exam, warnings=tuple(file.warnings))
 
 
 def generate_exam(problems: Callable[[int], list[tuple[str, str]]], count: int) -> Exam:

@@ -1,6 +1,7 @@
 """GSM8K as a part of a flow."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +37,12 @@ class Gsm8k(Part):
     def prepare(self, progress: Callable[[str], None]) -> None:
         if not engine_of(self.job.spec).problems and not self.gsm8k:
             progress(f"GSM8K is in {data.fetch_test_set(self.job.environ)}")
+
+    @contextlib.contextmanager
+    def started(self, run: Run) -> Iterator[None]:
+        for warning in self._exam.warnings:
+            run.warn(warning)
+        yield
 
     def take(self, run: Run, url: str) -> Score:
         """Ask the server at ``url`` every question."""

@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,7 +13,7 @@ from typer import Option
 from splitrig import weightsync
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._assets.models import TINY
-from splitrig.flows._assets.prompts import Prompt, generate_prompts, read_prompts
+from splitrig.flows._assets.prompts import Prompt, PromptFile, generate_prompts, read_prompts
 from splitrig.flows._core.discovery import importing
 from splitrig.flows._core.flags import passed_on
 from splitrig.flows._core.job import Part
@@ -42,6 +43,8 @@ class Trainer(Part):
     prompts: Annotated[Path | None, "JSONL, JSON, CSV or Parquet. Default: the trainer's own."] = (
         None
     )
+    input_key: Annotated[str | None, "The question's column in --prompts, or a dotted path."] = None
+    label_key: Annotated[str | None, "The label's column in --prompts, or a dotted path."] = None
     launcher: Annotated[
         Literal["direct", "ray"] | None,
         "How the trainer starts. Default: ray for slime, else direct.",
@@ -100,8 +103,8 @@ class Trainer(Part):
                 raise InputError(f"--learn brings its own model and task; leave --{name} out")
             if engine_of(self.job.spec).policy != "torch":
                 raise InputError("the simulator cannot learn; leave out --learn or --engine sim")
-        if self.prompts:
-            read_prompts(self.prompts)
+        if self._file is None and (self.input_key, self.label_key) != (None, None):
+            raise InputError("--input-key and --label-key name columns of --prompts; give that too")
 
     def plugins(self) -> list[Plugin]:
         groups = {"sglang.srt.plugins": "register"}
@@ -111,13 +114,18 @@ class Trainer(Part):
         """Train against the fleet, which is up, and tell what the checks need to know."""
         raise NotImplementedError(f"{type(self).__name__} must define train")
 
-    def _questions(self, instruction: str) -> list[Prompt]:
+    @cached_property
+    def _file(self) -> PromptFile | None:
+        return read_prompts(self.prompts, self.input_key, self.label_key) if self.prompts else None
+
+    def _questions(self, run: Run, instruction: str) -> list[Prompt]:
         """Those of the task, else the user's, else generated ones."""
         if self.learn:
             return [Prompt(task.question(number), "0") for number in range(_GENERATED_PROMPTS)]
-        given = self.prompts
-        prompts = read_prompts(given) if given else generate_prompts(_GENERATED_PROMPTS, seed=0)
-        return [Prompt(prompt.question + instruction, prompt.label) for prompt in prompts]
+        file = self._file or PromptFile(generate_prompts(_GENERATED_PROMPTS, seed=0), [])
+        for warning in file.warnings:
+            run.warn(warning)
+        return [Prompt(prompt.question + instruction, prompt.label) for prompt in file.rows]
 
     def _after_failure(self) -> None:
         """The model and the deltas give any version again."""

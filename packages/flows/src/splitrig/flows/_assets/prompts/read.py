@@ -4,10 +4,13 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from splitrig.envhelpers import InputError
+from splitrig.flows._assets.prompts.columns import Keys
 from splitrig.flows._assets.prompts.formats import MAX_BYTES, csv_rows, json_rows, parquet_rows
+from splitrig.flows._assets.prompts.omissions import Omissions
 from splitrig.flows._assets.prompts.rows import BadData, Prompt, to_prompt
 
 MAX_ROWS = 200_000
@@ -21,18 +24,26 @@ _OTHER_FORMATS = {
 }
 
 
-def read_prompts(path: str | Path) -> list[Prompt]:
+@dataclass(frozen=True)
+class PromptFile:
+    rows: list[Prompt]
+    warnings: list[str]  # of what the rows lack; each begins with the file's name
+
+
+def read_prompts(
+    path: str | Path, input_key: str | None = None, label_key: str | None = None
+) -> PromptFile:
     """Every row of a JSONL, JSON, CSV or Parquet file. InputError names the first bad one."""
     prompts: list[Prompt] = []
-    where = ""
+    keys, left = Keys(input_key, label_key), Omissions()
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-        for where, row in _rows(data):
+        for where, row in _rows(data, keys, left):
             if len(prompts) == MAX_ROWS:
                 raise BadData(f"over the limit of {MAX_ROWS:,} rows; use a part of it", where)
             try:
-                prompts.append(to_prompt(row))
+                prompts.append(to_prompt(row, keys, left, where))
             except BadData as error:
                 raise BadData(str(error), where) from None
     except OSError as error:
@@ -41,14 +52,14 @@ def read_prompts(path: str | Path) -> list[Prompt]:
         raise InputError(f"{path}{', ' if error.where else ''}{error.where}: {error}") from None
     if not prompts:
         raise InputError(f"{path}: it has no rows")
-    return prompts
+    return PromptFile(prompts, [f"{path}: {warning}" for warning in left.warnings()])
 
 
-def _rows(data: bytes) -> Iterator[tuple[str, object]]:
+def _rows(data: bytes, keys: Keys, left: Omissions) -> Iterator[tuple[str, object]]:
     if len(data) > MAX_BYTES:
         raise BadData(f"it is over the limit of {MAX_BYTES >> 20} MiB; use a part of it")
     if data.startswith(b"PAR1"):
-        return parquet_rows(data)
+        return parquet_rows(data, keys, left)
     for magic, problem in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise BadData(problem)
@@ -56,8 +67,8 @@ def _rows(data: bytes) -> Iterator[tuple[str, object]]:
     if text.startswith("```"):  # pasted from Markdown; blank lines keep the numbering
         text = re.sub(r"\A```\w*|(?<=\n)```\s*\Z", "", text)
     if re.match(r"(?:\s|\ufeff|(?:#|//).*+)*+(?:\{|\[\s*(?:[\[\]{/]|$))", text):
-        return json_rows(text)
-    return csv_rows(text)
+        return json_rows(text, keys, left)
+    return csv_rows(text, keys, left)
 
 
 def _decode(data: bytes) -> str:

@@ -5,17 +5,19 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
 
+from splitrig.flows._assets.prompts.columns import Keys, column, leads_to
 from splitrig.flows._assets.prompts.labels import final_answer, plain_number
+from splitrig.flows._assets.prompts.omissions import Omissions, is_empty
 
 MAX_CELL = 100_000  # characters
 
-# In order of preference.
-QUESTION_KEYS = ("question", "messages", "prompt", "problem")
-LABEL_KEYS = ("label", "answer")
+_PACKED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["']""")
+_PACKED_OBJECT = re.compile(r"""\s*\{\s*["']""")
+_PACKED_LABEL = re.compile(r"""\[\s*(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')\s*\]""")
 
 
 @dataclass(frozen=True)
@@ -35,49 +37,62 @@ class BadData(Exception):
         self.where = where
 
 
-def column(name: object) -> str:
-    """A column's name without its case, padding or a header's closing colon."""
-    return str(name).strip("\ufeff\u200b\xa0 \t\r\n:*").lower()
-
-
-def names_both(names: Iterable[object]) -> bool:
-    columns = set(map(column, names))
-    return not columns.isdisjoint(QUESTION_KEYS) and not columns.isdisjoint(LABEL_KEYS)
-
-
-def to_prompt(row: object) -> Prompt:
+def to_prompt(row: object, keys: Keys, left: Omissions, where: str) -> Prompt:
     if not isinstance(row, dict):
         raise BadData("a row must be an object with question and answer, or messages and label")
-    key, question = _cell(row, QUESTION_KEYS)
-    if key in ("messages", "prompt") and isinstance(question, str):
-        question = _unpack(question)
-    if isinstance(question, list):
-        question = _last_user_turn(question)
-    if not isinstance(question, str):
-        raise BadData(f"{key} must be text or a list of messages")
-    question = _tidy(question, key)
-    key, answer = _cell(row, LABEL_KEYS)
-    solution = _solution(key, answer)
-    return Prompt(question, _label(key, solution), solution)
+    labels = keys.labels(row)
+    cells = dict(cells_of(row, (*keys.questions, *labels)))
+    asked, answered = _pick(cells, keys.questions), _pick(cells, labels)
+    if asked is None or answered is None:
+        flags = ["--input-key"] * (asked is None) + ["--label-key"] * (answered is None)
+        raise BadData(keys.missing(flags, _paths(cells)))
+    if asked == answered:
+        raise BadData(f"{asked} would be both the question and the label; name another column")
+    question = _question(column(asked), cells.pop(asked), left, where)
+    solution = _solution(column(answered), cells.pop(answered))
+    label = _label(column(answered), solution)
+    for name, value in cells.items():
+        text = str(value).strip() if isinstance(value, str | int | float) else None
+        same_label = text and column(name) in labels and plain_number(final_answer(text)) == label
+        if not (is_empty(value) or text == question or same_label):
+            left.column(name)
+    return Prompt(question, label, solution)
 
 
-def _cell(row: dict[object, object], keys: tuple[str, ...]) -> tuple[str, object]:
-    present = [(key, value) for key in keys for name, value in row.items() if column(name) == key]
-    for key, value in present:
-        if value is not None and not (isinstance(value, str) and not value.strip()):
-            return key, value
+def cells_of(value: object, keys: tuple[str, ...], above: str = "") -> Iterator[tuple[str, object]]:
+    """A row's cells by their dotted paths. Only those that hold one of the keys are opened."""
+    if isinstance(value, str) and (_PACKED_OBJECT.match(value) or _PACKED_MESSAGES.match(value)):
+        value = _unpack(above, value)
+    if not isinstance(value, dict | list):
+        yield above, value
+        return
+    for name, cell in value.items() if isinstance(value, dict) else enumerate(value):
+        path = f"{above}.{name}" if above else str(name)
+        if column(path) not in keys and leads_to(path, keys):
+            yield from cells_of(cell, keys, path)
+        else:
+            yield path, cell
+
+
+def _pick(cells: dict[str, object], keys: tuple[str, ...]) -> str | None:
+    present = [name for key in keys for name in cells if column(name) == key]
+    for name in present:
+        if not is_empty(cells[name]) or isinstance(cells[name], dict | list):
+            return name
     if present:
-        raise BadData(f"{present[0][0]} is empty")
-    found = ", ".join(map(str, row))[:200] or "nothing"
-    raise BadData(f"no {' or '.join(keys[:2])} in this row; it has {found}")
+        raise BadData(f"{column(present[0])} is empty; fill it in, or remove the row")
+    return None
 
 
-def _unpack(text: str) -> object:
-    """Messages that a table holds in one cell: as JSON, or as pandas prints them."""
-    if not re.match(r"""\s*\[\s*\{\s*["']""", text):
-        return text
+def _paths(cells: dict[str, object]) -> Iterator[str]:
+    for name, cell in cells.items():
+        yield from (f"{name}.{key}" for key in cell) if isinstance(cell, dict) else [name]
+
+
+def _unpack(key: str, text: str) -> object:
+    """A list or an object that a table holds in one cell: as JSON, or as pandas prints it."""
     if len(text) > MAX_CELL:
-        raise BadData(f"the messages are over the limit of {MAX_CELL:,} characters")
+        raise BadData(f"{key} is over the limit of {MAX_CELL:,} characters")
     try:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError):
@@ -87,25 +102,59 @@ def _unpack(text: str) -> object:
             # NumPy prints an array with line breaks in place of commas.
             return ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", text.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise BadData("the messages in this cell are cut off, or are not valid JSON") from None
+        raise BadData(f"{key} is cut off, or is not valid JSON") from None
 
 
-def _last_user_turn(messages: list[object]) -> str:
-    for message in reversed(messages):
+def _question(key: str, value: object, left: Omissions, where: str) -> str:
+    plain = key in ("question", "problem")
+    if isinstance(value, str) and not plain and _PACKED_MESSAGES.match(value):
+        value = _unpack(key, value)
+    if isinstance(value, list):
+        value = _last_user_turn(value, left, where)
+    if not isinstance(value, str):
+        raise BadData(f"{key} must be text or a list of messages{_inside(key, value, 'input')}")
+    return _tidy(value, key)
+
+
+def _inside(key: str, value: object, flag: str) -> str:
+    if not (isinstance(value, dict) and value):
+        return ""
+    return f"; name a part of it, as in --{flag}-key {f'{key}.{next(iter(value))}'[:80]!r}"
+
+
+def _last_user_turn(messages: list[object], left: Omissions, where: str) -> str:
+    turns = []
+    for message in messages:
         if not isinstance(message, dict):
             raise BadData("each message must be an object with role and content")
-        fields = {column(name): value for name, value in message.items()}
-        if column(fields.get("role")) != "user":
-            continue
-        content = fields.get("content")
-        texts = []
-        for part in content if isinstance(content, list) else [content]:
-            text = part.get("text") if isinstance(part, dict) else part
-            if not isinstance(text, str):
-                raise BadData("the user's message must hold text, and only text")
-            texts.append(text)
-        return "\n".join(texts)
-    raise BadData("no message has the role user")
+        turns.append({column(str(name)): value for name, value in message.items()})
+    roles = [column(str(turn.pop("role", ""))) for turn in turns]
+    if "user" not in roles:
+        raise BadData("no message has the role user")
+    last = max(index for index, role in enumerate(roles) if role == "user")
+    others = (
+        "the system message" if role == "system" else "earlier turns" if n < last else "later turns"
+        for n, role in enumerate(roles)
+        if n != last and not is_empty(turns[n])
+    )
+    for what in dict.fromkeys(others):
+        left.part(f"{what}, as only the last user turn is asked", where)
+    content = turns[last].pop("content", None)
+    for name, value in turns[last].items():
+        if not is_empty(value):
+            left.column(name)
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        text = part.get("text") if isinstance(part, dict) else part
+        if not isinstance(text, str) or (isinstance(part, dict) and _is_media(part)):
+            raise BadData("the user's message must hold only text, with no image or other media")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _is_media(part: dict[str, object]) -> bool:
+    """A table gives every part the same fields, so an image may have an empty text."""
+    return not part["text"] and not is_empty([v for k, v in part.items() if k != "type"])
 
 
 def _tidy(text: str, key: str) -> str:
@@ -119,10 +168,14 @@ def _tidy(text: str, key: str) -> str:
 
 
 def _solution(key: str, value: object) -> str:
-    if isinstance(value, list) and len(value) == 1:
+    if isinstance(value, str) and _PACKED_LABEL.fullmatch(value.strip()):
+        value = _unpack(key, value)
+    if isinstance(value, list):
+        if len(value) != 1:
+            raise BadData(f"{key} is a list of {len(value)} labels; keep one")
         value = value[0]
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal):
-        raise BadData(f"{key} must be text or a number")
+        raise BadData(f"{key} must be text or a number{_inside(key, value, 'label')}")
     if isinstance(value, float | Decimal):
         if not math.isfinite(value):
             raise BadData(f"{key} is {value}, not a number")
@@ -135,5 +188,7 @@ def _label(key: str, solution: str) -> str:
     if not label:
         raise BadData(f"{key} has an empty final answer")
     if "\n" in label:
-        raise BadData(f"{key} has several lines and no final answer; end it with '#### 42'")
+        raise BadData(
+            f"{key} has several lines and no final answer; end it with '#### 42', or remove the row"
+        )
     return plain_number(label)

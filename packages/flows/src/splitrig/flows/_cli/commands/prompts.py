@@ -1,5 +1,6 @@
 """``splitrig prompts``."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,23 +11,36 @@ from splitrig.flows._cli.output import JsonFlag, print_json
 
 def prompts(
     file: Annotated[Path, typer.Argument(help="A JSONL, JSON, CSV or Parquet file.")],
+    input_key: Annotated[
+        str | None, typer.Option(help="The question's column, or a dotted path into one.")
+    ] = None,
+    label_key: Annotated[
+        str | None, typer.Option(help="The label's column, or a dotted path into one.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show how a data file is read: each row's label and question.
 
-    Rows have a question and an answer, as in GSM8K, or messages and a label, as in slime.
+    It knows the columns of GSM8K, slime, verl, OpenRLHF and TRL, and warns of what it leaves out.
     """
     from splitrig.flows._assets.prompts import read_prompts
 
-    rows = read_prompts(file)
+    found = read_prompts(file, input_key, label_key)
     if as_json:
-        print_json({"rows": [{"question": row.question, "label": row.label} for row in rows]})
-        return
-    width = min(20, max(len("label"), *(len(row.label) for row in rows)))
+        rows = [{"question": row.question, "label": row.label} for row in found.rows]
+        print_json({"rows": rows, "warnings": found.warnings})
+    else:
+        _print_table([(row.label, row.question) for row in found.rows])
+    for warning in found.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def _print_table(rows: list[tuple[str, str]]) -> None:
+    width = min(20, max(len("label"), *(len(label) for label, _ in rows)))
     print(f"{'label':>{width}}  question")
-    for row in rows:
-        print(f"{_one_line(row.label):>{width}}  {_one_line(row.question)}")
-    print(f"{len(rows):,} row{'s' * (len(rows) != 1)}")
+    for label, question in rows:
+        print(f"{_one_line(label):>{width}}  {_one_line(question)}")
+    print(f"{len(rows):,} row{'s' * (len(rows) != 1)}", flush=True)
 
 
 def _one_line(text: str) -> str:

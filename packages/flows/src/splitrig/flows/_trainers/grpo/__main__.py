@@ -58,7 +58,7 @@ def path(text: str) -> Path:
 def train(args: argparse.Namespace) -> None:
     for earlier in (*args.delta_dir.glob("weight_v*"), *args.export_dir.glob("v[0-9]*")):
         raise InputError(f"{earlier} is left from an earlier run; use an empty directory")
-    prompts = read_prompts(args.prompts)
+    prompts = read_prompts(args.prompts).rows
     base = prepare_model(args.model)
     args.events.parent.mkdir(parents=True, exist_ok=True)
     fleet = Fleet(args.router, args.engine, args.delta_dir, args.local_checkpoint_dir, args.timeout)

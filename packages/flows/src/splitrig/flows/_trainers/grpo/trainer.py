@@ -100,7 +100,7 @@ class Grpo(Trainer):
     @contextlib.contextmanager
     def started(self, run: Run) -> Iterator[None]:
         *_, plan = self.plan(run)
-        prompts = self._questions("")
+        prompts = self._questions(run, "")
         rows = ({"question": prompt.question, "label": prompt.label} for prompt in prompts)
         (run.work / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         if not self._on_torch():

@@ -196,7 +196,7 @@ class Slime(Trainer):
         if not self._wants_dataset:
             rows = (
                 {"messages": [{"role": "user", "content": p.question}], "label": p.label}
-                for p in self._questions(_BOXED)
+                for p in self._questions(run, _BOXED)
             )
             (run.work / _PROMPTS).write_text("".join(json.dumps(row) + "\n" for row in rows))
         with (
