@@ -110,6 +110,23 @@ def test_as_windows_saves_them(load, write, encoding):
     assert load(write(ROWS).replace("\n", "\r\n").encode(encoding)) == PROMPTS
 
 
+@pytest.mark.parametrize(
+    ("question", "encoding"),
+    [("Müller\N{RIGHT SINGLE QUOTATION MARK}s 5 €?", "cp1252"), ("还剩多少个苹果", "gb18030")],
+)
+def test_a_code_page_is_a_guess_and_is_named(load_file, question, encoding):
+    found = load_file(f"question,answer\n{question},1\n".encode(encoding))
+    assert found.rows == [Prompt(question, "1")]
+    assert f"was read as {encoding}" in found.warnings[0]
+
+
+def test_utf_8_is_never_guessed_at_and_its_damage_is_told(load_file):
+    for text in ("é", '<meta charset="cp1252"> é', "a+AGE-b ~{", "\x01\x02é\x03"):
+        found = load_file(table([{"question": text, "label": "1"}]))
+        assert (found.rows, found.warnings) == ([Prompt(text, "1")], [])
+    assert "not UTF-8" in load_file(GOOD.encode().replace(b"cups", b"cup\xe9 ")).warnings[0]
+
+
 @pytest.mark.parametrize("name", SAVED)
 def test_as_people_save_them(load, name):
     assert load(SAVED[name]) == PROMPTS
@@ -176,8 +193,8 @@ BAD = {
     "line 6: 3 cells under a header of 2": table(ROWS) + "How many?,2,125\n",
     "line 2: not valid CSV": 'question,answer\n"open,1\nnext,2\n',
     "line 1: expected JSON, or a CSV header": "q,a\n1,2\n",
-    "line 3: its encoding is unknown": GOOD.encode() + b'{"question": "\xff"}',
-    "line 2: its encoding is unknown": "question,answer\n5, пять?,1".encode("cp1251"),
+    "line 3: its encoding is unknown": GOOD.encode() + b'{"question": "\x81 "}',
+    "line 2: binary data": "question,answer\nq\0,1",
     "row 2: answer is empty": parquet([ROWS[0], {"question": "q", "answer": None}]),
     "(text); rename yours, or give --input-key and --label-key": parquet([{"text": "q"}]),
     "not a whole Parquet file": parquet(ROWS)[:-20],

@@ -31,6 +31,10 @@ class Omissions:
     def __init__(self) -> None:
         self._columns: dict[str, None] = {}
         self._parts: dict[str, tuple[str, int]] = {}  # the first place, and how many there are
+        self._doubts: list[str] = []
+
+    def doubt(self, warning: str) -> None:
+        self._doubts.append(warning)
 
     def column(self, name: str) -> None:
         if may_matter(name):
@@ -41,7 +45,7 @@ class Omissions:
         self._parts[what] = first, count + 1
 
     def warnings(self) -> list[str]:
-        found = []
+        found = list(self._doubts)
         if names := [repr(name[:60]) for name in self._columns]:
             more = len(names) - _MOST_NAMED
             found.append(

@@ -1,7 +1,5 @@
 """Read a data file. Its content, not its name, tells the format."""
 
-import codecs
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +12,10 @@ from splitrig.flows._assets.prompts.omissions import Omissions
 from splitrig.flows._assets.prompts.rows import BadData, Prompt, to_prompt
 
 MAX_ROWS = 200_000
+
+_UNICODE = [f"utf-{n}" for n in ("8", "8-sig", "16", "16-le", "16-be", "32", "32-le", "32-be")]
+# Excel's "CSV" in the West and in China. In a short file, others would be mistaken for the first.
+_CODE_PAGES = ["cp1252", "gb18030"]
 
 _OTHER_FORMATS = {
     b"\x1f\x8b": "it is compressed with gzip; unpack it first",
@@ -63,7 +65,7 @@ def _rows(data: bytes, keys: Keys, left: Omissions) -> Iterator[tuple[str, objec
     for magic, problem in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise BadData(problem)
-    text = _decode(data)
+    text = _decode(data, left)
     if text.startswith("```"):  # pasted from Markdown; blank lines keep the numbering
         text = re.sub(r"\A```\w*|(?<=\n)```\s*\Z", "", text)
     if re.match(r"(?:\s|\ufeff|(?:#|//).*+)*+(?:\{|\[\s*(?:[\[\]{/]|$))", text):
@@ -71,20 +73,22 @@ def _rows(data: bytes, keys: Keys, left: Omissions) -> Iterator[tuple[str, objec
     return csv_rows(text, keys, left)
 
 
-def _decode(data: bytes) -> str:
-    encoding = json.detect_encoding(data)
+def _decode(data: bytes, left: Omissions) -> str:
+    import chardet
+
+    found = chardet.detect(
+        data, max_bytes=MAX_BYTES, include_encodings=_UNICODE + _CODE_PAGES, compat_names=False
+    )
+    encoding = found["encoding"] or "utf-8"  # it calls a text with many control characters binary
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding).rstrip("\0\x1a")
     except UnicodeDecodeError as error:
-        # Excel's "CSV" is Windows-1252. A file that is partly UTF-8 is damaged instead, and in one
-        # with runs of high bytes the code page is another: neither is guessed at.
-        legacy = encoding == "utf-8" and data.decode(errors="ignore").isascii()
-        if not legacy or re.search(rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}", data):
-            before = codecs.decode(error.object[: error.start], encoding, "ignore")
-            line = before.count("\n") + 1
-            raise BadData("its encoding is unknown; save it as UTF-8", f"line {line}") from None
-        text = data.decode("cp1252")
-    text = text.rstrip("\0\x1a")
+        line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
+        raise BadData("its encoding is unknown; save it as UTF-8", f"line {line}") from None
+    if encoding in _CODE_PAGES and not text.isascii():
+        left.doubt(
+            f"it is not UTF-8 and was read as {encoding}; if it looks wrong, save it as UTF-8"
+        )
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise BadData("binary data; expected JSONL, JSON, CSV or Parquet", f"line {line}")
