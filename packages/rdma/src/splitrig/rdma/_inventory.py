@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 
 ACTIVE = 4
+BY_SHAPE = "shape"
 
 _BUS_ID = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
@@ -67,6 +68,8 @@ class Nic:
     """The parent's bus id, if this is a virtual function."""
     verbs: bool | None = None
     """Whether this process may open the verbs device."""
+    nvswitch: str | None = None
+    """What shows that it leads only to the NVSwitches: its VPD, board id or, as a guess, shape."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from splitrig.rdma._affinity import Matrix
 from splitrig.rdma._gids import best_gid
-from splitrig.rdma._inventory import ACTIVE, Gid, Host, Inventory, Nic, Port
+from splitrig.rdma._inventory import ACTIVE, BY_SHAPE, Gid, Host, Inventory, Nic, Port
 from splitrig.rdma._overrides import Overrides
 
 INFINIBAND = "InfiniBand"
@@ -64,7 +64,11 @@ def select(inventory: Inventory, matrix: Matrix, overrides: Overrides) -> tuple[
     dropped = {
         choice.label: reason
         for choice in choices
-        if (reason := _unwanted(choice, overrides) or _fault(choice, inventory.host))
+        if (
+            reason := _unwanted(choice, overrides)
+            or _no_fabric(choice, overrides)
+            or _fault(choice, inventory.host)
+        )
     }
     working = [choice for choice in choices if choice.label not in dropped]
     if overrides.only is None:
@@ -105,6 +109,15 @@ def _unwanted(choice: Choice, overrides: Overrides) -> str | None:
     if overrides.only is not None and not choice.among(overrides.only):
         return f"not named by {overrides.source}"
     return overrides.off
+
+
+def _no_fabric(choice: Choice, overrides: Overrides) -> str | None:
+    """Such a port is active like any other, and every transfer over it runs out of retries."""
+    sign = choice.nic.nvswitch
+    if sign == BY_SHAPE:
+        guess = "it looks like an NVSwitch management port, and its VPD cannot be read"
+        return None if overrides.only else f"{guess}: include it if it is none"
+    return sign and f"it manages the NVSwitches, by its {sign}, and carries no data"
 
 
 def _fault(choice: Choice, host: Host | None) -> str | None:

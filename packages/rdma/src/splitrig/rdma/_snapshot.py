@@ -11,16 +11,18 @@ from typing import Any, get_args, get_origin
 
 from splitrig.rdma._fabric import Fabric, choose_fabric, relevant
 from splitrig.rdma._gids import IPV4, IPV6, LINK_LOCAL, scope
-from splitrig.rdma._inventory import Inventory, Port, RdmaError
+from splitrig.rdma._inventory import Inventory, Nic, Port, RdmaError
 from splitrig.rdma._overrides import split_names
 from splitrig.rdma._text import read_text
 
 FORMAT = "splitrig-rdma-snapshot"
-VERSION = 1
+VERSION = 2
 LIMIT_MIB = 8
 MAX_PORTS = 1024
 MAX_GPUS = 256
 MAX_PATH = 128
+
+_SINCE: dict[tuple[type, str], int] = {(Nic, "nvswitch"): 2}  # the fields that older versions lack
 
 # A GID holds an IP or MAC address. The choice needs only its scope.
 _STAND_INS = {
@@ -79,13 +81,13 @@ def replay_snapshot(
         raise RdmaError(f"{what} is not JSON: {error}") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise RdmaError(f"{path} is not a snapshot: make one with `splitrig rdma --snapshot FILE`")
-    if data.get("version") != VERSION:
+    if (version := data.get("version")) not in range(1, VERSION + 1):
         raise RdmaError(
-            f"{what} has version {reprlib.repr(data.get('version'))} and this splitrig "
-            f"reads {VERSION}: replay it with the release that made it"
+            f"{what} has version {reprlib.repr(version)} and this splitrig "
+            f"reads up to {VERSION}: replay it with the release that made it"
         )
     try:
-        snapshot: _Snapshot = _build(_Snapshot, data, "$")
+        snapshot: _Snapshot = _build(_Snapshot, data, "$", version)
         _check(snapshot.inventory)
     except RdmaError as error:
         raise RdmaError(f"cannot use {what}: {error}") from None
@@ -97,20 +99,25 @@ def replay_snapshot(
     )
 
 
-def _build(kind: Any, value: Any, where: str) -> Any:
+def _build(kind: Any, value: Any, where: str, version: Any) -> Any:
     """``value`` from JSON as an instance of the annotation ``kind``."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:
-        return None if value is None else _build(arguments[0], value, where)
+        return None if value is None else _build(arguments[0], value, where, version)
     if origin is tuple and type(value) is list:
-        return tuple(_build(arguments[0], item, f"{where}[{n}]") for n, item in enumerate(value))
+        return tuple(
+            _build(arguments[0], item, f"{where}[{n}]", version) for n, item in enumerate(value)
+        )
     if origin is dict and type(value) is dict:
-        return {key: _build(str, item, f"{where}.{key:.40}") for key, item in value.items()}
+        return {
+            key: _build(str, item, f"{where}.{key:.40}", version) for key, item in value.items()
+        }
     if isinstance(kind, type) and is_dataclass(kind) and type(value) is dict:
-        if missing := [field.name for field in fields(kind) if field.name not in value]:
+        stored = [f for f in fields(kind) if _SINCE.get((kind, f.name), 1) <= version]
+        if missing := [field.name for field in stored if field.name not in value]:
             raise RdmaError(f"{where} lacks {', '.join(missing)}")
         return kind(
-            **{f.name: _build(f.type, value[f.name], f"{where}.{f.name}") for f in fields(kind)}
+            **{f.name: _build(f.type, value[f.name], f"{where}.{f.name}", version) for f in stored}
         )
     if kind in (int, float) and type(value) in (int, kind) and 0 <= value < 2**64:
         return kind(value)

@@ -5,9 +5,11 @@ import re
 import resource
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from splitrig.rdma._inventory import (
+    BY_SHAPE,
     Bond,
     Gid,
     Gpu,
@@ -31,6 +33,10 @@ _HOST_BRIDGE = re.compile(r"pci[0-9a-f]{4,}:[0-9a-f]{2}")
 _GID = re.compile(r"[0-9a-f]{4}(:[0-9a-f]{4}){7}")
 _UNUSED_GIDS = {prefix + ":0000" * 7 for prefix in ("0000", "fe80")}
 _CAP_IPC_LOCK = 14
+# The ConnectX that manages the NVSwitches of a B200 or B300 board. Only root may read its VPD.
+_NVSWITCH_VPD = "SMDL=SW_MNG"
+_NVSWITCH_BOARDS = ("MT_0000001121", "NVD0000000079")
+_NVSWITCH_FUNCTIONS, _NVSWITCH_GBPS = 4, 100
 
 LIVE_ROOT = Path("/")
 
@@ -56,7 +62,7 @@ def read_inventory(
             tree.nic(name, None if openable is None else name in openable)
             for name in names_in(root / "class/infiniband")
         ),
-        gpus=tree.gpus(),
+        gpus=tree.gpus,
         topology=topology,
         host=_host(root) if live else None,
         sysfs=str(root),
@@ -119,6 +125,7 @@ class _Tree:
     root: Path
     only_numa_node: int | None
 
+    @cached_property
     def gpus(self) -> tuple[Gpu, ...]:
         found = []
         devices = self.root / "bus/pci/devices"
@@ -143,9 +150,10 @@ class _Tree:
         directory = self.root / "class/infiniband" / name
         device = directory / "device"
         real = Path(os.path.realpath(directory))
+        ports = tuple(self.port(directory, n) for n in _numbers_in(directory / "ports"))
         return Nic(
             name=name,
-            ports=tuple(self.port(directory, n) for n in _numbers_in(directory / "ports")),
+            ports=ports,
             place=self.place(device),
             driver=_link_name(device / "driver"),
             node_type=read_integer(directory / "node_type"),
@@ -154,7 +162,25 @@ class _Tree:
             or read(directory / "parent") is not None,
             physical_function=_link_name(device / "physfn"),
             verbs=verbs,
+            nvswitch=self.nvswitch(directory, ports),
         )
+
+    def nvswitch(self, nic: Path, ports: tuple[Port, ...]) -> str | None:
+        if read(nic / "board_id") in _NVSWITCH_BOARDS:
+            return "board id"
+        if all(port.link_layer == "Ethernet" for port in ports):  # A VPD is slow to read.
+            return None
+        # Only some of the card's physical functions have the mark, and no virtual one.
+        functions = _card_of(nic / "device")
+        texts = [read(function / "vpd") for function in functions]
+        if any(_NVSWITCH_VPD in text for text in texts if text):
+            return "VPD"
+        alike = (
+            len(functions) == _NVSWITCH_FUNCTIONS
+            and all(port.gbps == _NVSWITCH_GBPS for port in ports)
+            and any(gpu.vendor == "nvidia" for gpu in self.gpus)
+        )
+        return BY_SHAPE if alike and not any(texts) else None
 
     def port(self, nic: Path, number: int) -> Port:
         directory = nic / "ports" / str(number)
@@ -180,6 +206,15 @@ class _Tree:
             netdevs=tuple(dict.fromkeys([*own, *named])),
             bond=_bond(links, gbps) if link_layer == "Ethernet" else None,
         )
+
+
+def _card_of(device: Path) -> list[Path]:
+    """The physical functions in the slot of this function, or of its parent."""
+    own = Path(os.path.realpath(device / "physfn" if _link_name(device / "physfn") else device))
+    if not bus_id(own.name):
+        return [own]
+    slot = (own.with_suffix(f".{number}") for number in range(8))
+    return [path for path in slot if _entries(path) and not _link_name(path / "physfn")]
 
 
 def _bond(netdevs: Iterable[Path], rate: float | None) -> Bond | None:
