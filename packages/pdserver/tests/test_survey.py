@@ -1,11 +1,12 @@
 """What is read from the engine's interpreter, and what follows from it."""
 
+import dataclasses
 import os
 import subprocess
 import sys
 
 import pytest
-from rdma_machines import hgx
+from rdma_machines import Machine, alone, hgx
 
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.pdserver import FleetSpec
@@ -15,6 +16,7 @@ from splitrig.pdserver._engines.sglang import survey as _survey
 from splitrig.pdserver._engines.sglang.install import Install, find_install
 from splitrig.pdserver._engines.sglang.overlay import FLEET_PLUGINS, write_overlay
 from splitrig.rdma import read_inventory
+from splitrig.rdma._inventory import Host
 
 NO_VERBS = "libibverbs.so.1: cannot open shared object file"
 
@@ -54,6 +56,84 @@ def test_without_rdma_a_fleet_stays_on_loopback_and_says_tcp(survey):
 def test_over_rdma_a_fleet_takes_the_hosts_address(survey):
     found = survey(device="cuda", rdma=True, require_rdma=True)
     assert (found.address, found.backend) == ("192.0.2.7", "mooncake")
+
+
+@pytest.fixture
+def node(monkeypatch, tmp_path):
+    """Surveys one GPU and one NIC."""
+
+    def ask(environ, driver="mlx5_core", peermem=False, dmabuf=False, software=False, **fields):
+        machine = Machine(tmp_path / str(len(list(tmp_path.iterdir()))))
+        machine.gpu(alone("0000:10:00.0"))
+        machine.nic("nic", None if software else alone("0000:11:00.0"), driver=driver)
+        if software:
+            machine.write("class/infiniband/nic/parent", "eth0")
+        found = read_inventory(machine.root, {})
+        found = dataclasses.replace(found, host=Host(True, 0, peermem, dmabuf))
+        monkeypatch.setattr(_survey, "read_inventory", lambda **_: found)
+        monkeypatch.setattr(_survey, "host_address", lambda _: "192.0.2.7")
+        transfers = {"mooncake": None, "nixl": None}
+        install = Install("/python", None, "0.5.23", "/sglang", None, True, transfers)
+        spec = FleetSpec(model="m", **{"device": "cuda", **fields})
+        return _survey.choose_transfer(spec, install, environ, None, None)
+
+    return ask
+
+
+LIBFABRIC = {"SGLANG_DISAGGREGATION_NIXL_BACKEND": "LIBFABRIC"}
+BY_PEERMEM = {"WITH_NVIDIA_PEERMEM": "1"}
+
+
+@pytest.mark.parametrize(
+    ("environ", "facts", "why"),
+    [
+        ({}, {"driver": "efa", "peermem": True}, "MOONCAKE_PROTOCOL=efa"),
+        ({}, {"driver": "efa", "device": "cpu"}, "EFA needs"),
+        ({"MOONCAKE_PROTOCOL": "efa"}, {"driver": "efa", "transfer": "nixl"}, "LIBFABRIC"),
+        (LIBFABRIC, {"driver": "efa", "transfer": "mooncake"}, "EFA needs"),
+        ({}, {}, "modprobe nvidia_peermem"),
+        ({}, {"transfer": "nixl"}, "no dma-buf"),
+        ({"SPLITRIG_RDMA_INCLUDE": "nic"}, {}, "no dma-buf"),
+        (BY_PEERMEM, {"dmabuf": True, "transfer": "mooncake"}, "WITH_NVIDIA_PEERMEM"),
+        ({}, {"software": True, "peermem": True}, "software devices"),
+    ],
+)
+def test_nics_that_the_backend_cannot_use_mean_tcp_or_a_refusal(node, environ, facts, why):
+    found = node(environ, **facts)
+    assert found.backend == ("nixl" if facts.get("transfer") == "nixl" else "mooncake_tcp")
+    assert (found.fabric, found.address) == (None, "127.0.0.1")
+    assert found.notes["network"].startswith("TCP")
+    assert why in found.notes["network"]
+    with pytest.raises(UnfitError, match=f"RDMA is required.*{why}"):
+        node(environ, **facts, require_rdma=True)
+
+
+@pytest.mark.parametrize(
+    ("environ", "facts", "backend"),
+    [
+        ({"MOONCAKE_PROTOCOL": "efa"}, {"driver": "efa"}, "mooncake"),
+        (LIBFABRIC, {"driver": "efa"}, "nixl"),
+        ({}, {"peermem": True}, "mooncake"),
+        ({}, {"dmabuf": True}, "mooncake"),
+        (BY_PEERMEM, {"dmabuf": True}, "nixl"),
+        ({"WITH_NVIDIA_PEERMEM": "0"}, {}, "mooncake"),
+        ({}, {"device": "cpu"}, "mooncake"),
+        ({}, {"device": "cpu", "software": True}, "mooncake"),
+        ({"SGLANG_TEST_PD_DISAGG_DEVICES": "nic"}, {}, "mooncake"),
+    ],
+)
+def test_the_backend_that_can_use_the_nics_is_chosen(node, environ, facts, backend):
+    found = node(environ, **facts, require_rdma=True)
+    assert (found.backend, found.fabric.nics()) == (backend, ("nic",))
+
+
+def test_mooncake_is_told_of_dma_buf_only_where_a_gpu_depends_on_it(node):
+    def told(gpus, **facts):
+        return node({}, **facts).fabric.environment(gpus).get("WITH_NVIDIA_PEERMEM")
+
+    assert told(["0000:10:00.0"], dmabuf=True) == "0"
+    assert told([], dmabuf=True) is None
+    assert told(["0000:10:00.0"], dmabuf=True, peermem=True) is None
 
 
 def test_fast_launch_is_the_default_only_where_it_is_proven(survey):

@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from splitrig.rdma import _warnings
+from splitrig.rdma import _backends, _warnings
 from splitrig.rdma._affinity import Matrix, deal, measure
 from splitrig.rdma._gids import routable
 from splitrig.rdma._inventory import Inventory, bus_id
-from splitrig.rdma._overrides import GID_VARIABLES, VARIABLES, Overrides, read_overrides
+from splitrig.rdma._overrides import GID_VARIABLES, PEERMEM, VARIABLES, Overrides, read_overrides
 from splitrig.rdma._select import Choice, select, summarize
 from splitrig.rdma._sysfs import read_integer
 
@@ -35,7 +35,7 @@ class Fabric:
     _choices: tuple[Choice, ...] = field(repr=False)
     _matrix: Matrix = field(repr=False, hash=False)
     _dealt: dict[str, tuple[str, ...]] = field(repr=False, hash=False)
-    _user_set: frozenset[str] = field(repr=False)
+    _environ: dict[str, str] = field(repr=False, hash=False)
 
     def nics(self, bus_ids: Iterable[str | None] = ()) -> tuple[str, ...]:
         """The names of the devices that such a process uses."""
@@ -55,7 +55,8 @@ class Fabric:
 
     def environment(self, bus_ids: Iterable[str | None] = ()) -> dict[str, str]:
         """The variables that such a process needs, less those that the user has set."""
-        names = self.nics(bus_ids)
+        gpus = [bus_ids] if isinstance(bus_ids, str) else list(bus_ids)
+        names = self.nics(gpus)
         chosen = [c for c in self._choices if c.selected and c.nic.name in names]
         if not chosen or (self._overrides.flag and not self._overrides.only):
             return {}
@@ -66,11 +67,31 @@ class Fabric:
             "UCX_NET_DEVICES": ",".join(labels),
         }
         indices = {c.gid.index if c.gid and routable(c.gid) else None for c in chosen}
-        if len(indices) == 1 and None not in indices and self._user_set.isdisjoint(GID_VARIABLES):
+        if (
+            len(indices) == 1
+            and None not in indices
+            and self._environ.keys().isdisjoint(GID_VARIABLES)
+        ):
             variables["MC_GID_INDEX"] = str(indices.pop())
         if (port := min(_warnings.common_ports(chosen), default=1)) != 1:
             variables["MC_IB_PORT"] = str(port)
-        return {name: value for name, value in variables.items() if name not in self._user_set}
+        host = self._inventory.host
+        if gpus and host and host.dmabuf and _backends.lacks_peermem(chosen, self._inventory):
+            variables[PEERMEM] = "0"  # Mooncake does not turn to dma-buf by itself
+        return {name: value for name, value in variables.items() if name not in self._environ}
+
+    def obstacle(self, backend: str, *, gpu_memory: bool) -> str | None:
+        """Why ``mooncake`` or ``nixl`` cannot use the selected NICs here, with the way out.
+
+        None also where the user has given SGLang's devices as they are.
+        """
+        if self._overrides.flag:
+            return None
+        chosen = [choice for choice in self._choices if choice.selected]
+        found = _backends.network_obstacle(chosen, self._environ, backend)
+        if found or not gpu_memory:
+            return found
+        return _backends.gpu_obstacle(chosen, self._inventory, self._environ, backend)
 
     def to_json(self) -> dict[str, Any]:
         """What ``splitrig rdma --json`` prints."""
@@ -121,6 +142,7 @@ def choose_fabric(
     if chosen:
         warnings += _warnings.about_gids(chosen, environ)
         warnings += _warnings.about_topology(inventory, usable)
+        warnings += _warnings.about_backends(chosen, inventory, environ)
         warnings += _warnings.about_registration(inventory, environ)
     return Fabric(
         usable=bool(chosen),
@@ -132,7 +154,7 @@ def choose_fabric(
         _matrix=matrix,
         # Dealt over all of the node's GPUs, so that no process's share depends on who else asks.
         _dealt={} if overrides.flag else deal(usable),
-        _user_set=frozenset(environ),
+        _environ=environ,
     )
 
 

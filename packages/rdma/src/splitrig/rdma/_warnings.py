@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from splitrig.rdma._affinity import Matrix
+from splitrig.rdma._backends import gpu_obstacle, lacks_peermem, network_obstacle
 from splitrig.rdma._gids import describe_gid, routable, scope
 from splitrig.rdma._inventory import Inventory
-from splitrig.rdma._overrides import ALLOCATOR_VARIABLES, GID_VARIABLES, Overrides
+from splitrig.rdma._overrides import ALLOCATOR_VARIABLES, GID_VARIABLES, PEERMEM, Overrides
 from splitrig.rdma._select import EFA, INFINIBAND, ROCE, Choice
 
 
@@ -20,12 +21,8 @@ def about_selection(choices: Sequence[Choice], overrides: Overrides) -> Iterator
     networks = sorted({choice.network for choice in chosen})
     if len(networks) > 1:
         yield f"{overrides.source} mixes {' and '.join(networks)}, which cannot reach each other"
-    elif networks == [EFA]:
-        yield "EFA needs NIXL on libfabric, or an EFA build of Mooncake and MOONCAKE_PROTOCOL=efa"
-    elif networks and networks[0] not in (INFINIBAND, ROCE):
+    elif networks and networks[0] not in (INFINIBAND, ROCE, EFA):
         yield f"these NICs are {networks[0]}, which the transfer backend may not support"
-    if any(choice.nic.software for choice in chosen):
-        yield "these are software devices: slow, and unable to reach GPU memory"
     if unrated := [choice.label for choice in chosen if choice.gbps is None]:
         yield f"the rate of {', '.join(unrated)} cannot be read"
     if chosen and not common_ports(chosen):
@@ -90,9 +87,17 @@ def about_registration(inventory: Inventory, environ: Mapping[str, str]) -> Iter
             f"the memlock limit is {host.memlock_bytes >> 20} MiB, and registering more host "
             "memory fails: set ulimit -l unlimited (Docker: --ulimit memlock=-1)"
         )
-    if not host.peermem and any(gpu.vendor == "nvidia" for gpu in inventory.gpus):
-        outcome = "works only if the backend uses dma-buf" if host.dmabuf else "will fail"
+
+
+def about_backends(
+    chosen: Sequence[Choice], inventory: Inventory, environ: Mapping[str, str]
+) -> Iterator[str]:
+    if obstacle := network_obstacle(chosen, environ, None):
+        yield obstacle
+    if obstacle := gpu_obstacle(chosen, inventory, environ, None):
+        yield obstacle
+    elif lacks_peermem(chosen, inventory) and PEERMEM not in environ:
         yield (
-            f"nvidia_peermem is not loaded, so registering GPU memory {outcome}: "
-            "run modprobe nvidia_peermem on the host"
+            "nvidia_peermem is not loaded, so GPU memory is registered by dma-buf; "
+            f"Mooncake needs {PEERMEM}=0 for that, which a fleet's engines get"
         )

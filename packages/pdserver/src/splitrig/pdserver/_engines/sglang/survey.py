@@ -20,12 +20,14 @@ def choose_transfer(
 ) -> Host:
     """How KV moves. ``no_rdma`` is a reason to leave the host's usable NICs alone."""
     fabric, over = _fabric(environ, no_rdma)
-    backend, why = _backend(spec, install, environ)
+    backend, why = _backend(spec, install, environ, fabric)
     problems = []
     if problem := install.transfers.get(backend.removesuffix("_tcp")):
         problems.append(f"{backend} does not load in {install.python}: {problem}{why}")
     if backend == "mooncake_tcp" and fabric:
         fabric, over = None, f"TCP, as {_BACKEND_VARIABLE} asks"
+    if fabric and (obstacle := fabric.obstacle(backend, gpu_memory=spec.device != "cpu")):
+        over, fabric = f"TCP, though there is {fabric.reason}: {obstacle}", None
     if spec.require_rdma and fabric is None:
         raise UnfitError(f"RDMA is required, but KV would move over {over}")
     if backend == "mooncake" and fabric is None:
@@ -42,13 +44,20 @@ def choose_transfer(
     )
 
 
-def _backend(spec: FleetSpec, install: Install, environ: Mapping[str, str]) -> tuple[str, str]:
+def _backend(
+    spec: FleetSpec, install: Install, environ: Mapping[str, str], fabric: Fabric | None
+) -> tuple[str, str]:
     if spec.transfer != "auto":
         return spec.transfer, ""
     if named := environ.get(_BACKEND_VARIABLE, "").strip():
         return named, f" (from {_BACKEND_VARIABLE})"
     if (problem := install.transfers.get("mooncake")) and install.version:
         return "nixl", f" (Mooncake does not load: {problem})"
+    if fabric and not install.transfers.get("nixl"):
+        on_gpu = spec.device != "cpu"
+        stopped = [fabric.obstacle(name, gpu_memory=on_gpu) for name in ("mooncake", "nixl")]
+        if stopped[0] and not stopped[1]:
+            return "nixl", f" (Mooncake cannot use the NICs: {stopped[0]})"
     return "mooncake", ""
 
 
