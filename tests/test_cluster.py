@@ -114,6 +114,15 @@ def test_a_node_with_other_code_is_refused_before_anything_starts(tmp_path):
     assert run.events("process") == []
 
 
+@pytest.mark.slow
+@pytest.mark.multi_host
+def test_one_backend_over_two_networks_is_refused(tmp_path):
+    env = cluster(tmp_path, {"env": {"SGLANG_TEST_PD_DISAGG_DEVICES": "mlx5_0"}}, {})
+    run = finished(tmp_path, "run", "pd_smoke", *ON_CLUSTER, "--transfer=nixl", env=env)
+    assert (run.process.returncode, run.events("process")) == (3, [])
+    assert "b: nixl over TCP" in run.stderr
+
+
 @pytest.mark.multi_host
 def test_a_busy_cluster_is_waited_for_only_so_long(tmp_path):
     env = cluster(tmp_path, {}, {"busy": True})

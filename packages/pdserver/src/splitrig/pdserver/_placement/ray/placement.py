@@ -105,7 +105,7 @@ class OnRay(Local):
             raise UnfitError("; ".join(problems))
         facts = self._cluster.each(lease)
         self._fabrics |= {name: said.pop("fabric") for name, said in facts.items()}
-        if len({said["backend"] for said in facts.values()}) > 1:
+        if len({(said["backend"], not said["rdma"]) for said in facts.values()}) > 1:
             chosen = "; ".join(
                 "{}: {transfer} over {network}".format(name, **said["notes"])
                 for name, said in facts.items()
