@@ -21,7 +21,8 @@ def column(name: str) -> str:
     return name.strip("\ufeff\u200b\xa0 \t\r\n:*").lower()
 
 
-def leads_to(name: str, keys: Iterable[str]) -> bool:
+@lru_cache(1024)
+def leads_to(name: str, keys: tuple[str, ...]) -> bool:
     """Whether this column is one of the keys, or the start of a dotted one."""
     start = column(name) + "."
     return any(f"{key}.".startswith(start) for key in keys)

@@ -141,7 +141,7 @@ def _table_inside(value: Any, keys: Keys, left: Omissions, where: str) -> Iterat
 
 def _across(columns: dict[str, Any], keys: Keys, where: str) -> Iterator[object] | None:
     """The rows of these columns; None if they are the cells of one row."""
-    shapes = {type(cells) for cells in columns.values()}
+    shapes = set(map(type, columns.values()))
     if shapes not in ({dict}, {list}) or not all(columns.values()):
         return None
     wanted = (*keys.questions, *keys.labels(columns))

@@ -11,7 +11,7 @@ from decimal import Decimal
 
 from splitrig.flows._assets.prompts.columns import Keys, column, leads_to
 from splitrig.flows._assets.prompts.labels import final_answer, plain_number
-from splitrig.flows._assets.prompts.omissions import Omissions, is_empty
+from splitrig.flows._assets.prompts.omissions import Omissions, is_empty, may_matter
 
 MAX_CELL = 100_000  # characters
 
@@ -52,6 +52,8 @@ def to_prompt(row: object, keys: Keys, left: Omissions, where: str) -> Prompt:
     solution = _solution(column(answered), cells.pop(answered))
     label = _label(column(answered), solution)
     for name, value in cells.items():
+        if not may_matter(name):
+            continue
         text = str(value).strip() if isinstance(value, str | int | float) else None
         same_label = text and column(name) in labels and plain_number(final_answer(text)) == label
         if not (is_empty(value) or text == question or same_label):
@@ -75,7 +77,8 @@ def cells_of(value: object, keys: tuple[str, ...], above: str = "") -> Iterator[
 
 
 def _pick(cells: dict[str, object], keys: tuple[str, ...]) -> str | None:
-    present = [name for key in keys for name in cells if column(name) == key]
+    present = [name for name in cells if column(name) in keys]
+    present.sort(key=lambda name: keys.index(column(name)))
     for name in present:
         if not is_empty(cells[name]) or isinstance(cells[name], dict | list):
             return name
