@@ -43,6 +43,14 @@ def test_write_then_pull(tmp_path):
     assert json.loads(again.stdout) == {"version": 1, "applied": [], "rebuilt": None}
 
 
+def test_write_names_the_weights_that_it_leaves_out(tmp_path):
+    assert delta(*WRITE).stderr == ""
+    save_file({"lora": np.ones(2)}, tmp_path / "new one/adapter_model.safetensors")
+    result = delta(*WRITE)
+    assert result.exit_code == 0
+    assert "adapter_model.safetensors in new one" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [(PULL, "version 1 is not published"), ([*WRITE, "--encoding", "zip"], "unknown encoding")],

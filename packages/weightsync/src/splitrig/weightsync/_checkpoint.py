@@ -6,6 +6,7 @@ The safetensors library hands out tensors but not their offsets, which patching 
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,19 @@ from splitrig.weightsync._io import (
     parse_object,
     read_object,
 )
+from splitrig.weightsync._tied import HEAD, is_tied
 
 INDEX = "model.safetensors.index.json"
 MAX_TENSORS = 250_000
 MAX_HEADER_BYTES = 96 << 20  # of all the shards together
 _MAX_DIMENSIONS = 64
 NUMBERED = re.compile(r"(.+)-\d+-of-(\d{1,9})\.safetensors")
+_MISTRAL_INDEX = "consolidated.safetensors.index.json"
+# SGLang's models open these by name, whatever the index lists.
+_BY_NAME = {"joint_head.safetensors", "readout.safetensors", "rot.safetensors"}
+_WEIGHTS = re.compile(r"[^.].*\.safetensors|(pytorch_model|consolidated).*\.(bin|pth?)")
+# Tables that older checkpoints store, and that engines compute instead.
+COMPUTED = re.compile(r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)")
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,11 @@ class Checkpoint:
     shards: dict[str, Shard]
     tensors: dict[str, Span]
     types: dict[str, str]
+
+    @property
+    def unused(self) -> list[str]:
+        """The files of weights that an engine does not load."""
+        return [name for name in self.files if _WEIGHTS.fullmatch(name) and name not in self.shards]
 
     def other_bytes(self) -> dict[str, Span]:
         """What each file holds besides tensors: a shard's header, or all of any other file."""
@@ -120,28 +133,31 @@ def read_shards(directory: Path, names: Iterable[str]) -> dict[str, Shard]:
     return shards
 
 
-def read_indexed_shards(
-    directory: Path, files: Mapping[str, Path], index: Mapping[str, Any]
-) -> dict[str, Shard]:
-    """The shards that an index names, each shown to hold what the index says."""
+def read_weight_map(
+    path: Path, files: Mapping[str, Path], index: Mapping[str, Any]
+) -> dict[str, str]:
+    """Each tensor's shard according to the index at ``path``. All the shards are there."""
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict):
-        raise DeltaError(f"{directory / INDEX} has no weight_map")
+        raise DeltaError(f"{path} has no weight_map")
     for name in weight_map.values():
         if not isinstance(name, str) or "/" in name or not is_shard(name):
             raise DeltaError(
-                f"{directory / INDEX} names {brief(name)}; "
+                f"{path} names {brief(name)}; "
                 "a shard must be a *.safetensors file in the same directory"
             )
-    names = set(weight_map.values())
-    if missing := names - files.keys():
-        raise DeltaError(f"{directory} lacks {some(missing)}, which its index names")
-    shards = read_shards(directory, names)
-    if lost := [
-        tensor for tensor, name in weight_map.items() if tensor not in shards[name].tensors
-    ]:
-        raise DeltaError(f"{directory}: {some(lost)} not in the shard that the index names")
-    return shards
+    if missing := set(weight_map.values()) - files.keys():
+        raise DeltaError(
+            f"{path.parent} lacks {some(missing)}, which its index names; "
+            f"let the copy finish, or delete {path.name} if another save left it"
+        )
+    return weight_map
+
+
+def read_config(files: Mapping[str, Path]) -> dict[str, Any]:
+    with suppress(KeyError, DeltaError):
+        return read_object(files["config.json"])
+    return {}
 
 
 def marks_delta(index: Mapping[str, Any]) -> bool:
@@ -151,19 +167,51 @@ def marks_delta(index: Mapping[str, Any]) -> bool:
 def read_checkpoint(directory: Path, files: dict[str, Path] | None = None) -> Checkpoint:
     """Read the headers of the shards that an engine would load."""
     files = files_in(directory) if files is None else files
-    if INDEX in files:
-        index = read_object(files[INDEX])
-        if marks_delta(index):
-            raise DeltaError(f"{directory} is a delta, not a whole checkpoint")
-        shards = read_indexed_shards(directory, files, index)
-    else:
-        shards = read_shards(directory, filter(is_shard, files))
-        _require_every_number(directory, shards)
+    names, weight_map = _choose(directory, files)
+    shards = read_shards(directory, names)
     tensors = {name: span for shard in shards.values() for name, span in shard.tensors.items()}
+    if lost := [
+        name
+        for name in weight_map.keys() - tensors.keys()
+        if not COMPUTED.fullmatch(name)
+        and not (HEAD.fullmatch(name) and is_tied(read_config(files)) is not False)
+    ]:
+        raise DeltaError(f"{directory}: its index names {some(lost)}, which no shard holds")
+    if not tensors and "adapter_config.json" in files:
+        raise DeltaError(f"{directory} holds only an adapter; merge it into its base model")
     if not tensors:
         raise DeltaError(f"{directory} holds no tensors in *.safetensors files")
     types = {name: kind for shard in shards.values() for name, kind in shard.types.items()}
     return Checkpoint(files, shards, tensors, types)
+
+
+def _choose(directory: Path, files: Mapping[str, Path]) -> tuple[set[str], dict[str, str]]:
+    """The files that SGLang's default loader takes, and the index that it goes by."""
+    names, index_name = set(filter(is_shard, files)), INDEX
+    mistrals = {name for name in names if name.startswith("consolidated")}
+    if mistrals and not any(name.startswith("model") for name in names):
+        names, index_name = mistrals, _MISTRAL_INDEX
+    if index_name not in files:
+        # SGLang reads these too, but their tensors match no parameter of the model.
+        names = {name for name in names if not name.startswith(("adapter_model", "optimizer"))}
+        if names == {"consolidated.safetensors", "model.safetensors"}:
+            names -= mistrals
+        _require_every_number(directory, names)
+        return names, {}
+    index = read_object(files[index_name])
+    if marks_delta(index):
+        raise DeltaError(f"{directory} is a delta, not a whole checkpoint")
+    weight_map = read_weight_map(directory / index_name, files, index)
+    unlisted = names & _BY_NAME
+    if "mtp.safetensors" in names and _may_load_mtp(read_config(files)):
+        unlisted.add("mtp.safetensors")
+    return {*weight_map.values(), *unlisted}, weight_map
+
+
+def _may_load_mtp(config: Mapping[str, Any]) -> bool:
+    """SGLang adds that file for GLM-4 MoE with draft layers. A bare save may be one."""
+    kinds = config.get("architectures")
+    return not kinds or ("Glm4Moe" in str(kinds) and config.get("num_nextn_predict_layers") != 0)
 
 
 def _require_every_number(directory: Path, names: Iterable[str]) -> None:

@@ -45,7 +45,7 @@ def _head(span: Span) -> bytes:
 
 
 def differs(old: Span, new: Span) -> bool:
-    if _head(old) != _head(new):  # settles nearly every trained tensor
+    if old.size != new.size or _head(old) != _head(new):  # settles nearly every trained tensor
         return True
     pairs = zip(old.chunks(), new.chunks(), strict=True)
     return not all(np.array_equal(_array(before), _array(after)) for before, after in pairs)

@@ -12,7 +12,8 @@ from splitrig.weightsync._checkpoint import (
     is_shard,
     marks_delta,
     read_checkpoint,
-    read_indexed_shards,
+    read_shards,
+    read_weight_map,
 )
 from splitrig.weightsync._checksums import DIGITS
 from splitrig.weightsync._errors import DeltaError, brief, explained, some
@@ -43,6 +44,10 @@ class Delta:
     frames: dict[str, Span]
     changed: dict[str, str]  # tensor name -> digest of its new bytes
     unchanged: dict[str, str]  # empty when slime wrote the delta
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return self.changed | self.unchanged
 
 
 def check_version(version: int, lowest: int) -> None:
@@ -84,15 +89,13 @@ def read_version(source: Path, version: int) -> Delta | Checkpoint:
         return _read_full(directory, files, unmarked)
 
     # With no index, this is a full checkpoint or a delta whose writer has not finished.
-    names = list(filter(is_shard, files))
     unfinished = DeltaError(
         f"version {version} is only half published: {directory} has no {INDEX}; "
         "wait for its writer, or publish it again"
     )
-    if (
-        not names
-        or any(name.endswith(".tmp") for name in files)
-        or not all(name == "model.safetensors" or NUMBERED.fullmatch(name) for name in names)
+    if any(name.endswith(".tmp") for name in files) or not any(
+        name in ("model.safetensors", "consolidated.safetensors") or NUMBERED.fullmatch(name)
+        for name in filter(is_shard, files)
     ):
         raise unfinished
     return _read_full(directory, files, unfinished)
@@ -125,11 +128,14 @@ def read_delta(directory: Path, version: int, index: Mapping[str, Any]) -> Delta
     checksum = metadata["checksum_format"]
 
     files = files_in(directory)
-    shards = read_indexed_shards(directory, files, index)
+    weight_map = read_weight_map(directory / INDEX, files, index)
+    shards = read_shards(directory, set(weight_map.values()))
+    if lost := [name for name, file in weight_map.items() if name not in shards[file].tensors]:
+        raise DeltaError(f"{directory}: {some(lost)} not in the shard that the index names")
     frames = {name: span for shard in shards.values() for name, span in shard.tensors.items()}
     # slime's reader applies every shard that it finds, so a stray one makes the version ambiguous.
     unlisted = set(filter(is_shard, files)) - shards.keys()
-    if stray := unlisted or frames.keys() - index["weight_map"].keys():
+    if stray := unlisted or frames.keys() - weight_map.keys():
         raise DeltaError(f"{directory} holds {some(stray)}, which its index does not name")
     changed = {
         name: shard.checksums.get(name) for shard in shards.values() for name in shard.tensors

@@ -22,6 +22,7 @@ from splitrig.weightsync._checksums import digests, is_digest, mismatches
 from splitrig.weightsync._delta import Delta
 from splitrig.weightsync._errors import DeltaError, brief, some
 from splitrig.weightsync._io import MAX_JSON_BYTES, Span, in_parallel, read_object, write_object
+from splitrig.weightsync._names import fitted
 
 SYNC = ".weight_sync"
 STATE = f"{SYNC}/state.json"
@@ -114,7 +115,7 @@ class Local:
     def open(self) -> None:
         """Check all but the tensors' bytes, which ``apply`` and ``verify`` get to."""
         self._refuse_strangers(self.record.files, ours=self.record.files)
-        files = {name: self.directory / name for name in self.record.files}
+        files = self._files()
         # Patching a file with a second name would change someone's `cp -l` snapshot too.
         if bad := [name for name, it in files.items() if not it.exists() or it.stat().st_nlink > 1]:
             raise DamagedError(f"{some(bad)} went missing or gained a hard link")
@@ -146,16 +147,18 @@ class Local:
         ours = set(self.record.files)
         if self.stated_version() not in (None, self.record.version):
             ours |= seed.files.keys()  # slime's reader was here, and these are its copies
-        self._refuse_strangers(seed.files, ours)
+        # No delta would reach weights that the engine does not load, so they are left behind.
+        files = {name: seed.files[name] for name in sorted(seed.files.keys() - seed.unused)}
+        self._refuse_strangers(files, ours)
 
         # Names are claimed before their files exist, so a killed pull leaves none unaccounted for.
-        self.record = Record(str(base), files=dict.fromkeys([*ours, *seed.files], "0" * 32))
+        self.record = Record(str(base), files=dict.fromkeys([*ours, *files], "0" * 32))
         self._save_record()
         (self.directory / STATE).unlink(missing_ok=True)
         for name in ours:
             (self.directory / name).unlink(missing_ok=True)
-        whole = {name: Span(path, 0, path.stat().st_size) for name, path in seed.files.items()}
-        in_parallel(lambda name: shutil.copyfile(seed.files[name], self.directory / name), whole)
+        whole = {name: Span(path, 0, path.stat().st_size) for name, path in files.items()}
+        in_parallel(lambda name: shutil.copyfile(files[name], self.directory / name), whole)
 
         copy = read_checkpoint(self.directory, {name: self.directory / name for name in whole})
         self._tensors, self._unverified = copy.tensors, set()
@@ -167,6 +170,7 @@ class Local:
 
     def apply(self, delta: Delta, stamp: str) -> None:
         """Step to the next version. A delta that fails is undone."""
+        delta = fitted(delta, self._tensors, self._files())
         self._require_fit(delta)
         (self.directory / STATE).unlink(missing_ok=True)
         with tempfile.TemporaryFile(dir=self.directory / SYNC) as journal:
@@ -191,7 +195,7 @@ class Local:
     def _require_fit(self, delta: Delta) -> None:
         """Check what can be checked before a byte changes."""
         wrong_base = f"{delta.directory} was made from other weights than this base's"
-        if unknown := (delta.changed.keys() | delta.unchanged.keys()) - self._tensors.keys():
+        if unknown := delta.digests.keys() - self._tensors.keys():
             raise DeltaError(f"{wrong_base}, which lack {some(unknown)}; {self._stays()}")
         self.verify(but=delta.changed)
         doubts = {
@@ -215,6 +219,9 @@ class Local:
                 f"{self.directory} holds {some(strangers)}, which no pull wrote; "
                 "move that away, or pull into an empty directory"
             )
+
+    def _files(self) -> dict[str, Path]:
+        return {name: self.directory / name for name in self.record.files}
 
     def _stays(self) -> str:
         return f"{self.directory} stays at version {self.record.version}"

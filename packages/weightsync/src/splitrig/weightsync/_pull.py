@@ -4,12 +4,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from splitrig.weightsync._checkpoint import Checkpoint, read_checkpoint
+from splitrig.weightsync._checkpoint import COMPUTED, Checkpoint, read_checkpoint
 from splitrig.weightsync._checksums import FASTEST, new_hasher
 from splitrig.weightsync._delta import Delta, check_version, read_version, version_dir
 from splitrig.weightsync._errors import DeltaError, explained
 from splitrig.weightsync._io import StrPath, files_in
 from splitrig.weightsync._local import DamagedError, Local, locked, read_record
+from splitrig.weightsync._tied import covers
 
 _STAMPED_BYTES = 1 << 18
 
@@ -119,10 +120,8 @@ def _why_rebuild(local: Local, versions: _Versions, target: int) -> str | None:
 
 def _checks_all(local: Local, versions: _Versions, target: int) -> bool:
     delta = versions.read(target)
-    return isinstance(delta, Delta) and local.record.tensors.keys() <= {
-        *delta.changed,
-        *delta.unchanged,
-    }
+    names = {name for name in local.record.tensors if not COMPUTED.fullmatch(name)}
+    return isinstance(delta, Delta) and covers(delta.digests.keys(), names)
 
 
 def _rebuild(local: Local, versions: _Versions, target: int, reason: str) -> None:

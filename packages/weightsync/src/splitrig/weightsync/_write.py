@@ -4,7 +4,8 @@ import json
 import os
 import shutil
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from contextlib import suppress
 from pathlib import Path
 
 from splitrig.weightsync._checkpoint import INDEX, Checkpoint, read_checkpoint
@@ -31,6 +32,7 @@ from splitrig.weightsync._io import (
     in_parallel,
     write_object,
 )
+from splitrig.weightsync._names import matched
 
 MAX_OVERWRITE_BYTES = (1 << 32) - 1
 _TENSORS_A_SHARD = MAX_JSON_BYTES // 2048  # keeps a header within what the reader accepts
@@ -55,7 +57,7 @@ def write_delta(
             raise DeltaError(f"unknown {kind} {brief(value)}; choose from {', '.join(known)}")
     with explained(f"write version {version}"):
         old, new = read_checkpoint(Path(old_dir)), read_checkpoint(Path(new_dir))
-        _require_same_tensors(old, new, old_dir, new_dir)
+        old, new = matched(old, new, _names_in(Path(to_dir), version - 1))
         final = version_dir(Path(to_dir), version)
 
         def is_there() -> bool:
@@ -72,19 +74,12 @@ def write_delta(
         return delta.info
 
 
-def _require_same_tensors(
-    old: Checkpoint, new: Checkpoint, old_dir: StrPath, new_dir: StrPath
-) -> None:
-    advice = "a delta changes only bytes, so export the same names, dtypes and shapes"
-    for has, lacks, directory in ((old, new, old_dir), (new, old, new_dir)):
-        if only := has.tensors.keys() - lacks.tensors.keys():
-            raise DeltaError(f"only {directory} has {some(only)}; {advice}")
-    for name, span in old.tensors.items():
-        if (old.types[name], span.size) != (new.types[name], new.tensors[name].size):
-            raise DeltaError(
-                f"{brief(name)} is {brief(old.types[name])} in {old_dir} "
-                f"but {brief(new.types[name])} in {new_dir}; {advice}"
-            )
+def _names_in(source: Path, version: int) -> Set[str]:
+    """The tensors that a version names, if it is still there."""
+    with suppress(DeltaError):
+        found = read_version(source, version)
+        return (found.digests if isinstance(found, Delta) else found.tensors).keys()
+    return set()
 
 
 def _stage(

@@ -1,6 +1,7 @@
 """``splitrig delta write`` and ``splitrig delta pull``."""
 
 import errno
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -39,6 +40,9 @@ def write(
 
     with _exit_status():
         info = weightsync.write_delta(old, new, to, version, encoding, checksum)
+        if unused := weightsync.read_checkpoint(new).unused:
+            note = f"left out, as SGLang does not load them: {', '.join(unused)} in {new}"
+            print(f"splitrig: {note}", file=sys.stderr)
     if as_json:
         print_json(asdict(info))
     else:

@@ -1,0 +1,28 @@
+"""A head that is tied to the embedding: one matrix, saved under either name or under both."""
+
+import re
+from collections.abc import Mapping, Set
+from typing import Any
+
+HEAD = re.compile(r"(.+\.)?lm_head\.weight")
+_EMBEDDING = re.compile(r"(.+\.)?(embed_tokens|wte|(word_|tok_)?embeddings?)\.weight")
+_KEY = "tie_word_embeddings"
+
+
+def tied_pair(names: Set[str]) -> tuple[str, ...]:
+    """The head's name and the embedding's, or nothing. Those of draft layers are longer."""
+    found = [sorted(filter(kind.fullmatch, names)) for kind in (HEAD, _EMBEDDING)]
+    return tuple(min(it, key=len) for it in found) if all(found) else ()
+
+
+def is_tied(config: Mapping[str, Any]) -> bool | None:
+    """None where the config leaves it to the architecture's default."""
+    parts = (config, config.get("text_config"))
+    said = [part[_KEY] for part in parts if isinstance(part, dict) and _KEY in part]
+    return any(said) if said else None
+
+
+def covers(named: Set[str], names: Set[str]) -> bool:
+    """Whether ``named`` has all of ``names``, where either tied name stands for both."""
+    pair = set(tied_pair(named | names))
+    return names - named <= (pair if pair & named else set())
