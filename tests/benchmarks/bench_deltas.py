@@ -3,13 +3,16 @@
     python tests/benchmarks/bench_deltas.py [--slime-reader local_checkpoint.py]
 
 Each figure is a ratio of two calls from the same round, in alternating order. Every call runs in
-a process of its own and is timed after its imports, with the model cached and its pages clean.
+a process of its own and is timed after its imports, with its files cached and their pages clean.
+Exits 1 if a pull misses its target against slime's reader, which by default is taken from the
+checkout in SPLITRIG_TEST_SLIME.
 """
 
 import argparse
 import importlib.util
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -24,6 +27,8 @@ import zstandard
 from splitrig.weightsync import checkpoint_digests, pull, write_delta
 
 CHANGED = 0.03
+PULL_TARGETS = {"xor": 1, "overwrite": 1.2}
+PATCH = "docker/patch/latest/sglang-pull_weights.patch"
 LAYER = {"norm": 0.002, "q": 2, "k": 1, "v": 1, "o": 2, "gate": 3, "up": 3, "down": 3}
 SHARES = {"embed": 80} | {f"{n}.{name}": it for n in range(28) for name, it in LAYER.items()}
 
@@ -99,15 +104,20 @@ def private_bytes(pid):
     return 0
 
 
-def measure(job, root, version, options):
+def measure(job, root, version, encoding, reader):
     """One call's times, and the peak of its private memory, sampled every 20 ms."""
     for path in (root / f"local-{job}").glob("*.safetensors"):
         with path.open("rb") as file:
             os.fsync(file.fileno())
-    arguments = [job, root, version, options.encoding, options.slime_reader]
+    for path in root.glob(f"source/weight_v{version:06d}/*"):
+        with path.open("rb") as file:  # or whichever reader comes first would wait for the disk
+            while file.read(1 << 20):
+                pass
+    arguments = [job, root, version, encoding, reader]
     argv = [sys.executable, __file__, "--child", *map(str, arguments)]
     peak = 0
-    with subprocess.Popen(argv, stdout=subprocess.PIPE) as process:
+    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # its threads spin for a while after import
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, env=env) as process:
         while process.poll() is None:
             peak = max(peak, private_bytes(process.pid))
             time.sleep(0.02)
@@ -123,6 +133,56 @@ def report(label, top, bottom, unit, target=""):
     sides = " / ".join(f"{it:.3g}" for it in medians) + f" {unit}"
     spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
     print(f"{label:34} {statistics.median(ratios):5.2f} {spread:16} {sides:20} {target}".rstrip())
+    return statistics.median(ratios)
+
+
+def reader_in(checkout, scratch):
+    """Save the file that slime's patch adds to SGLang."""
+    parts = Path(checkout, PATCH).read_text().split("\ndiff --git ")
+    (part,) = (it for it in parts if "local_checkpoint.py" in it.partition("\n")[0])
+    added = part.partition("\n@@")[2].splitlines()[1:]
+    path = Path(scratch, "local_checkpoint.py")
+    path.write_text("".join(f"{line[1:]}\n" for line in added))
+    return path
+
+
+def compare(roots, encoding, reader, rounds):
+    """Print one encoding's figures, and return whether its pull missed the target."""
+    writes = [("write", "large"), *[("floor", "large")] * (encoding == "xor"), ("write", "small")]
+    pulls = [("pull", "large"), *[("slime", "large")] * bool(reader), ("pull", "small")]
+    runs = {key: [] for key in writes + pulls}
+    for job, size in pulls:
+        measure(job, roots[size], 0, encoding, reader)
+    os.sync()
+    for version in range(1, rounds + 1):
+        for group in (writes, pulls):
+            for job, size in group if version % 2 else reversed(group):
+                runs[job, size].append(measure(job, roots[size], version, encoding, reader))
+    for job, size in pulls:
+        local = roots[size] / f"local-{job}"
+        if checkpoint_digests(local) != checkpoint_digests(checkpoint(roots[size], rounds)):
+            sys.exit(f"{job} gave the wrong bytes")
+        shutil.rmtree(local)
+    for root in roots.values():
+        shutil.rmtree(root / "source")
+
+    missed = False
+    for label, peer, job, target in (
+        ("pull: slime / ours", "slime", "pull", PULL_TARGETS[encoding]),
+        ("write: one thread / ours", "floor", "write", 1.5),
+    ):
+        large, small = runs[job, "large"], runs[job, "small"]
+        if others := runs.get((peer, "large")):
+            ratio = report(f"{encoding} {label}", others, large, "s", f"target >= {target}")
+            report("  the same, in CPU time", others, large, "CPU s")
+            missed |= job == "pull" and ratio < target
+        else:
+            print(f"{encoding} {job}: {statistics.median(it['s'] for it in large):.3g} s, no peer")
+        report("  at ten times the size: time", large, small, "s", "target <= 10")
+        report("  at ten times the size: memory", large, small, "MB", "target near 1")
+        cores = statistics.median(it["CPU s"] / it["s"] for it in large)
+        print(f"  ours got {cores:.1f} cores; on a busy host, read only the CPU time and memory")
+    return missed
 
 
 def main():
@@ -130,55 +190,32 @@ def main():
     parser.add_argument("--slime-reader", type=Path, help="local_checkpoint.py, of slime's patch")
     parser.add_argument("--megabytes", type=int, default=1000, help="the larger model's size")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--encoding", choices=["xor", "overwrite"], default="xor")
-    parser.add_argument("--scratch", type=Path, help="needs five times the model's size")
+    parser.add_argument("--encoding", choices=PULL_TARGETS, help="only this one")
+    parser.add_argument("--scratch", type=Path, help="needs six times the model's size")
     options = parser.parse_args()
-    if options.slime_reader and not options.slime_reader.is_file():
-        parser.error(f"{options.slime_reader} is not a file")
+    reader = options.slime_reader
+    if reader and not reader.is_file():
+        parser.error(f"{reader} is not a file")
 
-    writes = [("write", "large"), ("floor", "large"), ("write", "small")]
-    pulls = [("pull", "large"), ("pull", "small")]
-    if options.slime_reader:
-        pulls.insert(1, ("slime", "large"))
-    runs = {key: [] for key in writes + pulls}
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
+        if not reader and (checkout := os.environ.get("SPLITRIG_TEST_SLIME")):
+            reader = reader_in(checkout, scratch)
+        if not reader:
+            print("no pull is held to its target: give --slime-reader, or set SPLITRIG_TEST_SLIME")
         roots = {size: Path(scratch, size) for size in ("large", "small")}
         make_models(roots["large"], options.megabytes * 10**6)
         make_models(roots["small"], options.megabytes * 10**5)
-        for job, size in pulls:
-            measure(job, roots[size], 0, options)
-        os.sync()
-        for version in range(1, options.rounds + 1):
-            for group in (writes, pulls):
-                for job, size in group if version % 2 else reversed(group):
-                    runs[job, size].append(measure(job, roots[size], version, options))
-        for job, size in pulls:
-            expected = checkpoint_digests(checkpoint(roots[size], options.rounds))
-            if checkpoint_digests(roots[size] / f"local-{job}") != expected:
-                sys.exit(f"{job} gave the wrong bytes")
-
-    print(
-        f"{options.megabytes} MB, {CHANGED:.0%} of bytes changed, {options.encoding}, "
-        f"{len(os.sched_getaffinity(0))} cores, {options.rounds} rounds: median ratio (range)"
-    )
-    for label, peer, job, target in (
-        ("pull: slime / ours", "slime", "pull", "target >= 1"),
-        ("write: one thread / ours", "floor", "write", "target >= 1.5"),
-    ):
-        large, small = runs[job, "large"], runs[job, "small"]
-        if (peer, "large") in runs:
-            report(label, runs[peer, "large"], large, "s", target)
-            report("  the same, in CPU time", runs[peer, "large"], large, "CPU s")
-        else:
-            print(f"{label}: not measured; name slime's reader with --slime-reader")
-        report("  at ten times the size: time", large, small, "s", "target <= 10")
-        report("  at ten times the size: memory", large, small, "MB", "target near 1")
-        cores = statistics.median(it["CPU s"] / it["s"] for it in large)
-        print(f"  ours got {cores:.1f} cores; on a busy host, read only the CPU time and memory")
+        print(
+            f"{options.megabytes} MB, {CHANGED:.0%} of bytes changed, "
+            f"{len(os.sched_getaffinity(0))} cores, {options.rounds} rounds: median ratio (range)"
+        )
+        encodings = [options.encoding] if options.encoding else PULL_TARGETS
+        missed = [it for it in encodings if compare(roots, it, reader, options.rounds)]
+    return f"the pull missed its target with {' and '.join(missed)}" if missed else 0
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
         child(*sys.argv[2:])
     else:
-        main()
+        sys.exit(main())

@@ -66,7 +66,7 @@ def test_a_full_disk_exits_3(monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     assert delta(*WRITE).stdout.startswith("published version 1 in deltas: 1 changed tensor,")
-    monkeypatch.setattr(shutil, "copyfile", full_disk)
+    monkeypatch.setattr(shutil, "copyfileobj", full_disk)
     result = delta(*PULL)
     assert result.exit_code == 3
     assert "No space left" in result.stderr

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import zstandard
 from weightsync_kit import (
     CHECKSUMS,
     ENCODINGS,
@@ -13,6 +14,7 @@ from weightsync_kit import (
     edit_json,
     flip,
     load,
+    publish_frames,
     publish_plainly,
     raw,
     save,
@@ -62,6 +64,20 @@ def test_a_tensor_of_many_chunks_with_every_byte_changed(tmp_path, encoding, mon
     run.tensors.append(run.tensors[0] | {"large": new})
     write_delta(run.base, save(run.export(1), run.tensors[1]), run.source, 1, encoding)
     run.pull(1)
+
+
+@pytest.mark.parametrize("wrong", ["order", "value"])
+def test_an_overwrite_that_fails_in_its_last_batch_is_undone(tmp_path, monkeypatch, wrong):
+    for name, value in (("_IN_MEMORY", 0), ("_BATCH", 10), ("_STEP", 3)):
+        monkeypatch.setattr(_codec, name, value)
+    old = np.arange(100, dtype=np.uint8)
+    run = Run(tmp_path, 0, first={"a": old, "frozen": np.zeros(3)})
+    offsets = [*range(0, 60, 2), 58 if wrong == "order" else 99]
+    frame = zstandard.compress(np.array([31, *offsets], "<u4").tobytes() + b"\xff" * 31)
+    publish_frames(run.source, 1, {"a": frame}, {"a": "0" * 32}, "overwrite")
+    with pytest.raises(DeltaError, match="do not ascend" if wrong == "order" else "wrong checksum"):
+        run.pull(1)
+    run.assert_at(0)
 
 
 @pytest.mark.parametrize("version", [0, 1])

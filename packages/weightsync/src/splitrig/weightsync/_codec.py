@@ -8,7 +8,7 @@ side by side.
 import errno
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO
@@ -27,7 +27,8 @@ MAX_WINDOW = 32 << 20  # zstd's levels up to 19 use 8 MiB at most
 # A delta has no distant repeats to find, and a short window is faster on sparse ones.
 _LEVEL_1 = zstandard.ZstdCompressionParameters.from_level(1, window_log=17)
 _IN_MEMORY = 8 << 20
-_BATCH = 1 << 16  # offsets read at a time
+_BATCH = 1 << 18  # offsets read at a time
+_STEP = 1 << 14  # changes made at a time, and hashed while they are in the cache
 
 
 def _array(data: bytes | memoryview) -> Bytes:
@@ -93,7 +94,9 @@ class _Payload:
         self.claimed = zstandard.frame_content_size(self.read(18))  # -1 when it is not stated
         self._position = frame.offset
         decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW)
-        self._stream = decompressor.stream_reader(self)  # type: ignore[arg-type]
+        # Given all of a frame and room for all of it, zstd copies nothing through its window.
+        feed = frame.size if frame.size <= _IN_MEMORY else CHUNK
+        self._stream = decompressor.stream_reader(self, feed)  # type: ignore[arg-type]
 
     def read(self, size: int) -> bytes:
         """Feed the decompressor."""
@@ -105,16 +108,16 @@ class _Payload:
         if self.claimed not in (-1, size):
             raise DeltaError(f"its frame claims {self.claimed:,} bytes, not {size:,}")
 
-    def fill(self, buffer: memoryview) -> memoryview:
+    def fill(self, buffer: Bytes) -> Bytes:
         done = 0
         while done < len(buffer):
-            if not (count := self._stream.readinto(buffer[done:])):
+            if not (count := self._stream.readinto(buffer[done:].data)):
                 raise DeltaError("its frame ends early")
             done += count
         return buffer
 
-    def take(self, size: int) -> memoryview:
-        return self.fill(memoryview(bytearray(size)))
+    def take(self, size: int) -> Bytes:
+        return self.fill(np.empty(size, np.uint8))
 
     def skip(self, size: int) -> None:
         self._stream.seek(size, os.SEEK_CUR)
@@ -138,27 +141,17 @@ def _payload(frame: Span) -> Iterator[_Payload]:
             raise DeltaError(f"its frame cannot be read ({error})") from None
 
 
-def _rewrite(tensor: Span, checksum: str, edit: Callable[[Bytes], None]) -> str:
-    """Let ``edit`` change each chunk in place, and return the digest of the result."""
-    hasher = new_hasher(checksum)
-    for chunk in tensor.chunks(writable=True):
-        edit(_array(chunk))
-        hasher.update(chunk)
-    return hasher.hexdigest()
-
-
 def apply_xor(frame: Span, tensor: Span, checksum: str) -> str:
     """Patch the tensor and return its digest. A second call undoes the first, even a failed one."""
-    buffer = memoryview(bytearray(min(CHUNK, tensor.size)))
-
-    def edit(chunk: Bytes) -> None:
-        chunk ^= _array(payload.fill(buffer[: len(chunk)]))
-
+    hasher = new_hasher(checksum)
+    buffer = np.empty(min(CHUNK, tensor.size), np.uint8)
     with _payload(frame) as payload:
         payload.expect(tensor.size)
-        found = _rewrite(tensor, checksum, edit)
+        for chunk in map(_array, tensor.chunks(writable=True)):
+            np.bitwise_xor(chunk, payload.fill(buffer[: len(chunk)]), chunk)
+            hasher.update(chunk.data)
         payload.finish()
-    return found
+    return hasher.hexdigest()
 
 
 def apply_overwrite(
@@ -167,63 +160,58 @@ def apply_overwrite(
     """Patch the tensor and return its digest.
 
     The replaced bytes go to the ``journal`` descriptor from ``at`` on, and ``undo`` puts them
-    back. A bad frame stops the undo where it stopped the patch.
+    back. A bad frame stops the undo where it stopped the patch, which is between two batches.
     """
-
-    def edit(chunk: Bytes) -> None:
-        nonlocal at
-        offsets, values = changes.within(len(chunk))
+    hasher = new_hasher(checksum)
+    data, hashed = _array(tensor.mapped(writable=True)), 0
+    for offsets, values in _batches(frame, tensor.size):
         if undo:
             values = _array(os.pread(journal, len(offsets), at))
-        elif os.pwrite(journal, chunk.take(offsets).data, at) != len(offsets):
+        replaced = np.empty_like(values)
+        for start in range(0, len(offsets), _STEP):
+            part = slice(start, start + _STEP)
+            where = offsets[part].astype(np.intp)
+            data.take(where, out=replaced[part], mode="wrap")  # "raise" would buffer
+            data[where] = values[part]
+            hasher.update(data[hashed : (hashed := int(where[-1]))].data)
+        if not undo and os.pwrite(journal, replaced.data, at) != len(replaced):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        chunk[offsets] = values
-        at += len(offsets)
-
-    with _payload(frame) as payload, _payload(frame) as again:
-        changes = _Changes(payload, again, tensor.size)
-        found = _rewrite(tensor, checksum, edit)
-        payload.finish()
-    return found
+        at += len(replaced)
+    hasher.update(data[hashed:].data)
+    return hasher.hexdigest()
 
 
-class _Changes:
-    """An ``overwrite`` payload, handed out chunk by chunk."""
-
-    def __init__(self, payload: _Payload, again: _Payload, size: int) -> None:
+def _batches(frame: Span, size: int) -> Iterator[tuple[NDArray[np.uint32], Bytes]]:
+    """The offsets and values of an ``overwrite`` payload, for a tensor of ``size`` bytes."""
+    with _payload(frame) as payload:
         if payload.claimed > 4 + 5 * size:
             raise DeltaError(
                 f"its frame claims {payload.claimed:,} bytes, for a tensor of {size:,}"
             )
-        self._left = count = int.from_bytes(payload.take(4), "little")
+        whole = 4 <= payload.claimed <= _IN_MEMORY
+        data = payload.take(payload.claimed if whole else 4)
+        count = int.from_bytes(data[:4].data, "little")
         if count > size:
             raise DeltaError(f"it changes {count:,} bytes of a tensor that has {size:,}")
         payload.expect(4 + 5 * count)
-        self._payload, self._again, self._size = payload, again, size
-        self._start = 0
-        self._offsets: NDArray[np.uint32] = np.empty(0, "<u4")
-        # The values follow all the offsets. Too many offsets to hold are decompressed twice.
-        if 4 * count <= _IN_MEMORY:
-            self._read_offsets(payload, count)
-        else:
-            payload.skip(4 * count)
-            again.skip(4)
+        if whole:
+            yield _ascending(data[4 : 4 + 4 * count], -1, size), data[4 + 4 * count :]
+        else:  # the values follow all the offsets, so those are decompressed twice
+            with _payload(frame) as again:
+                payload.skip(4 * count)
+                again.skip(4)
+                last = -1
+                for done in range(0, count, _BATCH):
+                    offsets = _ascending(again.take(4 * min(count - done, _BATCH)), last, size)
+                    yield offsets, payload.take(len(offsets))
+                    last = int(offsets[-1])
+        payload.finish()
 
-    def within(self, length: int) -> tuple[NDArray[np.intp], Bytes]:
-        """The changes to the next ``length`` bytes, counted from their start."""
-        start, self._start = self._start, self._start + length
-        last = np.uint32(min(self._start, 1 << 32) - 1)
-        while self._left and (not len(self._offsets) or self._offsets[-1] <= last):
-            self._read_offsets(self._again, min(self._left, _BATCH))
-        cut = int(self._offsets.searchsorted(last, "right"))
-        offsets, self._offsets = self._offsets[:cut], self._offsets[cut:]
-        return np.subtract(offsets, start, dtype=np.intp), _array(self._payload.take(cut))
 
-    def _read_offsets(self, source: _Payload, count: int) -> None:
-        offsets = np.frombuffer(source.take(4 * count), "<u4")
-        if len(self._offsets):
-            offsets = np.concatenate([self._offsets, offsets])
-        if count and (int(offsets[-1]) >= self._size or (offsets[1:] <= offsets[:-1]).any()):
-            raise DeltaError(f"its offsets do not ascend within the tensor's {self._size:,} bytes")
-        self._offsets = offsets
-        self._left -= count
+def _ascending(data: Bytes, after: int, size: int) -> NDArray[np.uint32]:
+    offsets: NDArray[np.uint32] = data.view("<u4")
+    if len(offsets) and (
+        int(offsets[0]) <= after or int(offsets[-1]) >= size or (offsets[1:] <= offsets[:-1]).any()
+    ):
+        raise DeltaError(f"its offsets do not ascend within the tensor's {size:,} bytes")
+    return offsets

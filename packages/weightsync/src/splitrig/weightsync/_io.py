@@ -32,23 +32,35 @@ class Span(NamedTuple):
     offset: int
     size: int
 
-    def chunks(self, *, writable: bool = False) -> Iterator[memoryview]:
-        """Yield its bytes, mapped a window at a time. A window goes with its last chunk."""
+    def mapped(self, *, writable: bool = False) -> memoryview:
+        """Its bytes, mapped until the last view of them goes."""
+        if not self.size:
+            return memoryview(b"")
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        end = self.offset + self.size
+        start, stop = self.offset, self.offset + self.size
         with self.path.open("r+b" if writable else "rb", buffering=0) as file:
             file_size = os.fstat(file.fileno()).st_size
-            if file_size < end:
+            if file_size < stop:
                 raise DeltaError(f"{self.path} shrank while it was being read")
-            for start in range(self.offset, end, _WINDOW):
-                stop = min(start + _WINDOW, end)
-                low, high = start - start % _HUGE_PAGE, min(stop + -stop % _HUGE_PAGE, file_size)
-                mapped = mmap.mmap(file.fileno(), high - low, access=access, offset=low)
-                if writable:
-                    _prefault(mapped, start - low, stop - low)
-                window = memoryview(mapped)[start - low : stop - low]
-                for done in range(0, len(window), CHUNK):
-                    yield window[done : done + CHUNK]
+            low, high = start - start % _HUGE_PAGE, min(stop + -stop % _HUGE_PAGE, file_size)
+            mapped = mmap.mmap(file.fileno(), high - low, access=access, offset=low)
+        if writable:
+            _prefault(mapped, start - low, stop - low)
+        return memoryview(mapped)[start - low : stop - low]
+
+    def chunks(self, *, writable: bool = False) -> Iterator[memoryview]:
+        """Yield its bytes, mapped a window at a time. A window goes with its last chunk."""
+        for start in range(0, self.size, _WINDOW):
+            part = Span(self.path, self.offset + start, min(_WINDOW, self.size - start))
+            window = part.mapped(writable=writable)
+            for done in range(0, len(window), CHUNK):
+                yield window[done : done + CHUNK]
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Written a huge page at a time, a file is cached in those, and maps three times as fast."""
+    with source.open("rb") as reader, target.open("wb") as writer:
+        shutil.copyfileobj(reader, writer, _HUGE_PAGE)
 
 
 def _prefault(mapped: mmap.mmap, start: int, stop: int) -> None:

@@ -8,7 +8,6 @@ So tensors need no fsync, and a lost page cache is found like any other damage.
 
 import fcntl
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,7 +20,14 @@ from splitrig.weightsync._checkpoint import INDEX, Checkpoint, is_shard, read_ch
 from splitrig.weightsync._checksums import digests, is_digest, mismatches
 from splitrig.weightsync._delta import Delta
 from splitrig.weightsync._errors import DeltaError, brief, some
-from splitrig.weightsync._io import MAX_JSON_BYTES, Span, in_parallel, read_object, write_object
+from splitrig.weightsync._io import (
+    MAX_JSON_BYTES,
+    Span,
+    copy_file,
+    in_parallel,
+    read_object,
+    write_object,
+)
 from splitrig.weightsync._names import fitted
 
 SYNC = ".weight_sync"
@@ -158,7 +164,7 @@ class Local:
         for name in ours:
             (self.directory / name).unlink(missing_ok=True)
         whole = {name: Span(path, 0, path.stat().st_size) for name, path in files.items()}
-        in_parallel(lambda name: shutil.copyfile(files[name], self.directory / name), whole)
+        in_parallel(lambda name: copy_file(files[name], self.directory / name), whole)
 
         copy = read_checkpoint(self.directory, {name: self.directory / name for name in whole})
         self._tensors, self._unverified = copy.tensors, set()
