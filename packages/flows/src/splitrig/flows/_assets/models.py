@@ -18,12 +18,18 @@ from huggingface_hub import constants
 
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._assets.drafts import drafted
+from splitrig.flows._assets.loadable import (
+    MAX_SETTINGS_BYTES,
+    VOCABULARIES,
+    Needs,
+    engine_fault,
+    tokenizer_fault,
+)
 from splitrig.weightsync import INDEX, DeltaError, read_checkpoint, read_object
 
 Progress = Callable[[str], None]
 
 TINY = "tiny:qwen3"  # no name on the Hub has a colon
-MAX_SETTINGS_BYTES = 64 << 20
 _TINY_SECONDS = 60
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SETTINGS = (
@@ -37,10 +43,9 @@ _SETTINGS = (
     "tokenizer_config.json",
     "vocab.json",
 )
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
 _BESIDE_THE_WEIGHTS = (
     *_SETTINGS,
-    *_VOCABULARIES,
+    *VOCABULARIES,
     "*_config.json",
     "chat_template.*",
     "merges.txt",
@@ -63,17 +68,27 @@ def locate_model(name_or_dir: str | Path) -> Path:
     return hub.locate(str(name_or_dir))
 
 
-def prepare_model(name_or_dir: str | Path, progress: Progress | None = None) -> Path:
-    """Return a verified checkpoint directory, fetching only what is missing or damaged."""
+def prepare_model(
+    name_or_dir: str | Path, progress: Progress | None = None, needs: Needs | None = None
+) -> Path:
+    """Return a verified checkpoint directory, fetching only what is missing or damaged.
+
+    ``needs`` is given when real engines are to load it.
+    """
     directory = None if name_or_dir == TINY else _local(name_or_dir)
     try:
         if name_or_dir == TINY:
             return _prepare_tiny(locate_model(TINY))
         if directory is None:
-            return _prepare_cached(str(name_or_dir), progress or (lambda line: None))
-        if fault := _fault(directory):
+            tokenizer = not needs or needs.tokenizer
+            model = _prepare_cached(str(name_or_dir), progress or (lambda line: None), tokenizer)
+        elif fault := _fault(directory):
             raise InputError(f"the model in {directory} is incomplete: {fault}")
-        return _with_plain_json(directory)
+        else:
+            model = _with_plain_json(directory)
+        if needs and (fault := engine_fault(model, needs)):
+            raise InputError(f"no engine can load the model in {directory or model}: {fault}")
+        return model
     except OSError as error:
         kind = UnfitError if directory is None else InputError
         raise kind(
@@ -119,12 +134,12 @@ def _prepare_tiny(folder: Path) -> Path:
     return folder
 
 
-def _prepare_cached(name: str, report: Progress) -> Path:
+def _prepare_cached(name: str, report: Progress, tokenizer: bool) -> Path:
     from splitrig.flows._assets import hub
 
     snapshot = hub.locate(name)
     report(f"verifying {name}" if snapshot.is_dir() else f"looking for {name}")
-    fault = _snapshot_fault(snapshot)
+    fault = _snapshot_fault(snapshot, tokenizer)
     if fault is None:
         return snapshot
     if constants.HF_HUB_OFFLINE:
@@ -139,11 +154,16 @@ def _prepare_cached(name: str, report: Progress) -> Path:
         raise InputError(f"{name} has no safetensors weights; other formats are not read")
     small = [file for file in repo.sizes if any(fnmatch(file, it) for it in _BESIDE_THE_WEIGHTS)]
     snapshot = repo.fetch(small, _is_sound)
+    arrived = all(_is_sound(snapshot / file) for file in small)
+    if arrived and "config.json" not in small:
+        raise InputError(f"no engine can load {name}: it has no config.json")
+    if arrived and tokenizer and (fault := tokenizer_fault(snapshot)):
+        raise InputError(f"no engine can load {name}: {fault}")
     # Weights come last: a snapshot that has them all then has everything else too.
     shards = _shards_in(snapshot / INDEX) if INDEX in repo.sizes else ["model.safetensors"]
     snapshot = repo.fetch(shards, _is_sound, report)
     report(f"verifying {name}")
-    if fault := _snapshot_fault(snapshot):
+    if fault := _snapshot_fault(snapshot, tokenizer):
         raise UnfitError(f"the download of {name} in {snapshot} is incomplete: {fault}")
     return snapshot
 
@@ -181,11 +201,9 @@ def _fault(directory: Path) -> str | None:
     return None if "config.json" in files else "config.json is missing"
 
 
-def _snapshot_fault(snapshot: Path) -> str | None:
-    if fault := _fault(snapshot):
+def _snapshot_fault(snapshot: Path, tokenizer: bool = True) -> str | None:
+    if fault := _fault(snapshot) or (tokenizer_fault(snapshot) if tokenizer else None):
         return fault
-    if not any(path for pattern in _VOCABULARIES for path in snapshot.glob(pattern)):
-        return "its tokenizer is missing"
     for shard in read_checkpoint(snapshot).shards:
         if not _is_sound(snapshot / shard):
             return f"{shard} does not match its SHA-256"
