@@ -9,19 +9,21 @@ from unittest import mock
 import numpy
 import pytest
 import safetensors.numpy
+from flow_support import enter_project, splitrig
 from hub_stub import REVISION, stub_hub
 from huggingface_hub import constants
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitrig.envhelpers import InputError, UnfitError
+from splitrig.flows._assets.loadable import Needs
 from splitrig.flows._assets.models import locate_model, prepare_model
 
 NAME = "org/tiny"
 INDEX = "model.safetensors.index.json"
 FIRST, SECOND = (f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
 NEEDED = {
-    "config.json": b'{"model_type": "llama"}',
+    "config.json": b'{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}',
     "tokenizer.json": b'{"model": {}}',
     "tokenizer_config.json": '{"name": "é"}'.encode(),
     INDEX: json.dumps({"weight_map": {"a": FIRST, "b": SECOND}}).encode(),
@@ -172,6 +174,76 @@ def test_an_incomplete_directory_names_the_file(tmp_path, damage, file):
     DAMAGE[damage](write(tmp_path) / file)
     with pytest.raises(InputError, match=f"incomplete: .*{file}"):
         prepare_model(tmp_path)
+
+
+BARE = {name: data for name, data in NEEDED.items() if not name.startswith("tokenizer")}
+LFS = b"version https://git-lfs.github.com/spec/v1\n"
+CODE = {"tokenizer_config.json": b'{"auto_map": {"AutoTokenizer": ["words.Words", null]}}'}
+WRAPPED = safetensors.numpy.save({"_orig_mod.a": numpy.zeros(8, "f4")})
+ALL = Needs.of([])
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (BARE, "tokenizer is missing"),
+        (BARE | {"tokenizer_config.json": b"{}", "merges.txt": b"a b"}, "tokenizer is missing"),
+        (BARE | {"._tokenizer.model": b"\0\5"}, "tokenizer is missing"),
+        (BARE | CODE, "tokenizer is missing"),
+        (BARE | {"tokenizer.json": b"{}"}, "holds no tokenizer"),
+        (BARE | {"tokenizer.json": b""}, "tokenizer.json is not valid JSON"),
+        (BARE | {"tokenizer.model": b""}, "tokenizer.model is empty"),
+        (BARE | CODE | {"words.py": b"", "a.tiktoken": LFS}, "a.tiktoken is a Git LFS pointer"),
+        (BARE | {"vocab.json": b'{"a": 0}'}, "no merges.txt"),
+        (NEEDED | {"config.json": b"{}"}, "no model_type"),
+        (NEEDED | {"config.json": b'{"model_type": "llama"}'}, "no list of architectures"),
+        ({"adapter_config.json": b"{}", "adapter_model.safetensors": WRAPPED}, "only an adapter"),
+        ({"config.json": NEEDED["config.json"], "model.safetensors": WRAPPED}, "unwrap"),
+    ],
+)
+def test_a_directory_that_no_engine_can_load_is_refused(tmp_path, files, message):
+    with pytest.raises(InputError, match=message):
+        prepare_model(write(tmp_path, files), needs=ALL)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer.model": b"\n\x0e"},
+        {"tekken.json": b"{}"},
+        {"vocab.txt": b"a"},
+        {"vocab.json": b'{"a": 0}', "merges.txt": b"a a"},
+        CODE | {"words.py": b"", "words.dat": b"a"},
+        NEEDED | {"tokenizer.model": LFS},
+        NEEDED | {"config.json": b'{"d_model": 8, "ssm_cfg": {}}'},
+    ],
+)
+def test_each_layout_that_sglang_loads_is_taken(tmp_path, files):
+    assert prepare_model(write(tmp_path, BARE | files), needs=ALL) == tmp_path
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [
+        ([], 2),
+        (["--prefill-arg=--tokenizer-path other"], 2),
+        (["--prefill-arg=--tokenizer-path=other", "--decode-arg=--skip-tokenizer-init"], 0),
+        (["--engine=sim"], 0),
+    ],
+)
+def test_the_tokenizer_is_needed_unless_no_engine_reads_it(tmp_path, monkeypatch, flags, status):
+    enter_project(tmp_path, monkeypatch)
+    model = write(tmp_path / "saved", BARE)
+    done = splitrig("prepare-models", "--flow=pd_smoke", "--profile=cpu", "--model", model, *flags)
+    assert (done.status, "tokenizer is missing" in done.stderr) == (status, bool(status))
+
+
+def test_a_hub_model_without_a_tokenizer_is_refused_before_its_weights_are_fetched(hub):
+    del hub.files["tokenizer.json"]
+    with pytest.raises(InputError, match="tokenizer is missing"):
+        prepare_model(NAME, needs=ALL)
+    assert FIRST not in hub.fetched
+    assert (prepare_model(NAME, needs=Needs.of(["--skip-tokenizer-init"])) / FIRST).exists()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

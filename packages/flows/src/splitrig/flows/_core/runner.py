@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from splitrig.envhelpers import InputError, UnfitError, visible_devices
+from splitrig.flows._assets.loadable import needs_of
 from splitrig.flows._assets.models import TINY, locate_model, prepare_model
 from splitrig.flows._core import attach, settle
 from splitrig.flows._core.blame import Blame
@@ -160,7 +161,8 @@ def _model(job: Job, progress: Callable[[str], None] | None = None) -> Path | No
         return Path(name)
     for part in job._parts:
         name = part._model(name, progress)
-    return prepare_model(name, progress) if progress else locate_model(name)
+    needs = None if job.attached else needs_of(job.spec, job.environ)
+    return prepare_model(name, progress, needs) if progress else locate_model(name)
 
 
 def _reserved(
