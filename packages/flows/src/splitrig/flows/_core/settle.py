@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 from splitrig.envhelpers import Device, InputError, UnfitError, split_devices, visible_devices
+from splitrig.flows._assets.models import TINY
 from splitrig.flows._core import attach
 from splitrig.flows._core.flags import flag
 from splitrig.flows._core.flow import Flow
@@ -22,6 +23,7 @@ from splitrig.pdserver.seams import engine_of, placement_of, sharing_problems
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 _SHARED_CARD, _TRAINING_HOST = 14.5 * 2**30, 22 * 2**30  # each reports less than it is sold as
+_CPU_TRAINING_HOST = 11 * 2**30
 
 
 def cgroup_limit() -> int | None:
@@ -100,6 +102,7 @@ def lacks(job: Job) -> list[str]:
         missing.append("must be named on a host without GPUs")
     if job._engines and not (job.dry or job.attached):
         missing += engine_of(job.spec).lacks(job.spec, devices, _memory(), job.environ)
+        missing += _too_small_to_train(job)
     if "shared" in job._cards and "profile" not in job.named:
         missing += _too_small_unasked(job, devices)
     return missing
@@ -107,6 +110,16 @@ def lacks(job: Job) -> list[str]:
 
 def _memory() -> float:
     return min(psutil.virtual_memory().total, cgroup_limit() or math.inf)
+
+
+def _too_small_to_train(job: Job) -> list[str]:
+    real = job.spec.device == "cpu" and not engine_of(job.spec).simulated
+    light = job.spec.model == TINY and job.profile.trainer in (None, "grpo")
+    trains = any(part._trains for part in job._parts)
+    if real and trains and not light and (memory := _memory()) < _CPU_TRAINING_HOST:
+        way = "the built-in trainer with --learn needs 8"
+        return [f"needs 16 GB of memory to train, and has {memory / 1e9:.0f}: {way}"]
+    return []
 
 
 def _too_small_unasked(job: Job, devices: Sequence[Device]) -> list[str]:

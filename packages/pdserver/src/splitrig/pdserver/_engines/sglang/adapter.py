@@ -20,7 +20,7 @@ from splitrig.pdserver._fleet.plan import ProcessPlan
 from splitrig.pdserver._fleet.spec import ROLES, FleetSpec, Role
 
 _INSTALL_HINT = "run it through ci/nox, install splitrig[engine], or name --engine-python"
-_CPU_MEMORY = 11 * 2**30  # a 16 GB machine reports less than 16
+_CPU_MEMORY = {8: 7 * 2**30, 16: 11 * 2**30}  # a machine reports less than it is sold as
 _NO_PEER = "2.2.2.2"  # SGLang's word for a request that moves no KV; nothing is sent there
 
 
@@ -38,8 +38,12 @@ class Sglang(Engine):
             missing += _cuda_problems(spec, gpus, environ)
         if spec.device == "cpu" and platform.machine() != "x86_64":
             missing.append(f"needs an x86-64 processor, not {platform.machine()}")
-        if spec.device == "cpu" and memory < _CPU_MEMORY:
-            missing.append(f"needs 16 GB of memory, and has {memory / 1e9:.0f}")
+        # Forked engines share SGLang's import, and three of those have taken 5.7 GB.
+        forks = spec.launch == "fast" or (spec.launch == "auto" and not spec.engine_python)
+        ranks = spec.prefill * spec.prefill_tp + spec.decode * spec.decode_tp
+        size = 8 if forks and ranks <= 3 else 16
+        if spec.device == "cpu" and memory < _CPU_MEMORY[size]:
+            missing.append(f"needs {size} GB of memory, and has {memory / 1e9:.0f}")
         return missing
 
     def extras(self, spec: FleetSpec, environ: Mapping[str, str]) -> list[str]:
