@@ -16,9 +16,9 @@ concurrency:
 jobs:
   checks:
     runs-on: ubuntu-24.04
-    timeout-minutes: 20
+    timeout-minutes: 45 # a private repository's runner has two cores
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       - run: ci/nox -s lint types examples tests slow
@@ -29,7 +29,7 @@ jobs:
     outputs:
       jobs: ${{ steps.matrix.outputs.jobs }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       - id: matrix
@@ -47,19 +47,25 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: ${{ matrix.timeout }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
+      - name: Make room for SGLang, since a hosted runner promises only 14 GB of disk
+        if: runner.environment == 'github-hosted'
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - name: Run the flow, which also writes the step summary
         env:
           SESSION: ${{ matrix.session }}
-          PROFILE: ${{ matrix.profile }}
           ARGS: ${{ join(matrix.args, ' ') }}
+          # A private repository's runner has 8 GB, which is too little to train the usual model.
+          SMALL: ${{ github.event.repository.private && matrix.session == 'external_pd' && '--learn' || '' }}
         run: |
-          read -ra args <<< "$ARGS"
-          ci/nox -s "$SESSION" -- --profile "$PROFILE" "${args[@]}"
+          read -ra args <<< "$ARGS $SMALL"
+          ci/nox -s "$SESSION" --install-only -- "${args[@]}"
+          ".nox/$SESSION/bin/splitrig" prepare-models --flow "$SESSION" "${args[@]}"
+          ci/nox -s "$SESSION" -- "${args[@]}"
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: ${{ matrix.name }}
           path: |

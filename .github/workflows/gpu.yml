@@ -21,12 +21,16 @@ jobs:
     outputs:
       jobs: ${{ steps.matrix.outputs.jobs }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       - id: matrix
+        # A job that no runner can take would wait for a day and fail. These two leave such jobs out.
+        env:
+          MAX_GPUS: ${{ vars.SPLITRIG_MAX_GPUS }}
+          PROFILES: ${{ vars.SPLITRIG_GPU_PROFILES }}
         run: |
-          jobs=$(ci/invoke matrix --min-gpus 1)
+          jobs=$(ci/invoke matrix --min-gpus 1 --max-gpus "$MAX_GPUS" --profile "$PROFILES")
           echo "jobs=$jobs" >> "$GITHUB_OUTPUT"
 
   flow:
@@ -38,11 +42,11 @@ jobs:
     runs-on: ${{ matrix.runner }}
     timeout-minutes: ${{ matrix.timeout }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       - name: Keep the kernels that SGLang compiles
-        uses: actions/cache@v4
+        uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
         with:
           path: ${{ runner.temp }}/kernels
           key: kernels-${{ matrix.name }}-${{ github.run_id }}
@@ -52,16 +56,16 @@ jobs:
           SGLANG_CACHE_DIR: ${{ runner.temp }}/kernels
           SGLANG_JIT_CACHE_DIR: ${{ runner.temp }}/kernels/jit
           SESSION: ${{ matrix.session }}
-          PROFILE: ${{ matrix.profile }}
           ARGS: ${{ join(matrix.args, ' ') }}
         run: |
           read -ra args <<< "$ARGS"
-          ci/nox -s "$SESSION" --install-only -- --profile "$PROFILE" "${args[@]}"
+          ci/nox -s "$SESSION" --install-only -- "${args[@]}"
+          ".nox/$SESSION/bin/splitrig" prepare-models --flow "$SESSION" "${args[@]}"
           # FlashInfer builds a kernel again if the install is newer than the cache.
           find .nox \( -path '*/flashinfer/data/*' -o -path '*/tvm_ffi/*' \) -type f -exec touch -t 200001010000 {} +
-          ci/nox -s "$SESSION" -- --profile "$PROFILE" "${args[@]}"
+          ci/nox -s "$SESSION" -- "${args[@]}"
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: ${{ matrix.name }}
           path: |

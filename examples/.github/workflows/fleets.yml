@@ -21,10 +21,10 @@ jobs:
     outputs:
       jobs: ${{ steps.matrix.outputs.jobs }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - run: python3 -m venv .venv && .venv/bin/pip install pytest "splitrig @ $SPLITRIG_URL"
+      - run: python3 -m venv .venv && .venv/bin/pip install pytest "splitrig @ ${SPLITRIG_URL:?set this repository variable}"
       - run: .venv/bin/pytest --pd-engine=sim
       - id: matrix
         run: |
@@ -41,13 +41,16 @@ jobs:
     runs-on: ${{ github.event_name == 'schedule' && matrix.runner || 'ubuntu-24.04' }}
     timeout-minutes: ${{ matrix.timeout }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
+      - name: Make room for SGLang, since a hosted runner promises only 14 GB of disk
+        if: runner.environment == 'github-hosted'
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: python3 -m venv .venv && .venv/bin/pip install nox uv "splitrig @ $SPLITRIG_URL"
       - name: Keep the kernels that SGLang compiles
         if: matrix.gpus > 0
-        uses: actions/cache@v4
+        uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
         with:
           path: ${{ runner.temp }}/kernels
           key: kernels-${{ matrix.name }}-${{ github.run_id }}
@@ -61,11 +64,12 @@ jobs:
         run: |
           read -ra args <<< "$ARGS"
           .venv/bin/nox -s "$SESSION" --install-only -- "${args[@]}"
+          ".nox/$SESSION/bin/splitrig" prepare-models --flow "$SESSION" "${args[@]}"
           # FlashInfer builds a kernel again if the install is newer than the cache.
           find .nox \( -path '*/flashinfer/data/*' -o -path '*/tvm_ffi/*' \) -type f -exec touch -t 200001010000 {} +
           .venv/bin/nox -s "$SESSION" -- "${args[@]}"
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: ${{ matrix.name }}
           path: |

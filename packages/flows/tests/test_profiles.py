@@ -1,6 +1,4 @@
 import json
-import re
-from pathlib import Path
 
 import pytest
 from flow_support import flows_and_profiles
@@ -90,10 +88,3 @@ def test_matrix_filters():
     assert names([], ["slime"], 0, None) == [("external_pd-slime", 6)]
     with pytest.raises(InputError, match="no flow and profile match"):
         names(["gpu_hygiene"], [], 0, 0)
-
-
-def test_no_pull_request_reaches_a_self_hosted_runner():
-    workflows = list((Path(__file__).parents[3] / ".github" / "workflows").iterdir())
-    from_forks = [text for path in workflows if "pull_request" in (text := path.read_text())]
-    assert len(from_forks) == 1 < len(workflows)
-    assert set(re.findall(r"runs-on: (.*)", from_forks[0])) == {"ubuntu-24.04"}

@@ -56,8 +56,8 @@ def test_a_profile_extends_another_key_by_key(monkeypatch):
     save(PROFILES)
     jobs = splitrig("matrix", "--flow=pd_smoke", "--profile=nightly,weekly").json["include"]
     assert [(job["name"], job["gpus"], job["runner"], job["timeout"]) for job in jobs] == [
-        ("pd_smoke-nightly", 4, ["self-hosted", "h100"], 90),
-        ("pd_smoke-weekly", 6, ["self-hosted", "h100"], 105),
+        ("pd_smoke-nightly", 4, ["self-hosted", "h100"], 150),
+        ("pd_smoke-weekly", 6, ["self-hosted", "h100"], 165),
     ]
     monkeypatch.setenv("SPLITRIG_SIM_GPUS", "8")
     engines = [p for p in plan("--profile=weekly")["processes"] if p["gpus"]]

@@ -24,6 +24,8 @@ def _entry(
     job = Job(flow, profile, named, {}, dry=True)
     gpus = sum(job._cards.values())
     compiling = job.spec.start_timeout / 60 if gpus and flow.serves else 0
+    queued = job.flags["lease_timeout"] / 60 if gpus else 0
+    minutes = flow.minutes * ci.get("factor", 1) + compiling + queued
     runner = ci.get("runner") or (
         ["self-hosted", "linux", f"gpu-{gpus}"] if gpus else "ubuntu-24.04"
     )
@@ -34,7 +36,7 @@ def _entry(
         "args": [word for name, value in named.items() for word in _words(name, value)],
         "gpus": gpus,
         "runner": [*([runner] if isinstance(runner, str) else runner), *ci.get("labels", ())],
-        "timeout": math.ceil(flow.minutes * ci.get("factor", 1) + compiling) + _INSTALL_MINUTES,
+        "timeout": math.ceil(minutes) + _INSTALL_MINUTES,
     }
 
 
