@@ -28,7 +28,7 @@ MAX_WINDOW = 32 << 20  # zstd's levels up to 19 use 8 MiB at most
 _LEVEL_1 = zstandard.ZstdCompressionParameters.from_level(1, window_log=17)
 _IN_MEMORY = 8 << 20
 _BATCH = 1 << 18  # offsets read at a time
-_STEP = 1 << 14  # changes made at a time, and hashed while they are in the cache
+_STEP = 1 << 15  # changes made at a time, and hashed while they are in the cache
 
 
 def _array(data: bytes | memoryview) -> Bytes:
@@ -155,7 +155,7 @@ def apply_xor(frame: Span, tensor: Span, checksum: str) -> str:
 
 
 def apply_overwrite(
-    frame: Span, tensor: Span, checksum: str, journal: int, at: int, *, undo: bool
+    frame: Span, tensor: memoryview, checksum: str, journal: int, at: int, *, undo: bool
 ) -> str:
     """Patch the tensor and return its digest.
 
@@ -163,8 +163,8 @@ def apply_overwrite(
     back. A bad frame stops the undo where it stopped the patch, which is between two batches.
     """
     hasher = new_hasher(checksum)
-    data, hashed = _array(tensor.mapped(writable=True)), 0
-    for offsets, values in _batches(frame, tensor.size):
+    data, hashed = _array(tensor), 0
+    for offsets, values in _batches(frame, len(data)):
         if undo:
             values = _array(os.pread(journal, len(offsets), at))
         replaced = np.empty_like(values)
@@ -211,7 +211,9 @@ def _batches(frame: Span, size: int) -> Iterator[tuple[NDArray[np.uint32], Bytes
 def _ascending(data: Bytes, after: int, size: int) -> NDArray[np.uint32]:
     offsets: NDArray[np.uint32] = data.view("<u4")
     if len(offsets) and (
-        int(offsets[0]) <= after or int(offsets[-1]) >= size or (offsets[1:] <= offsets[:-1]).any()
+        int(offsets[0]) <= after
+        or int(offsets[-1]) >= size
+        or np.count_nonzero(offsets[1:] <= offsets[:-1])
     ):
         raise DeltaError(f"its offsets do not ascend within the tensor's {size:,} bytes")
     return offsets

@@ -5,7 +5,7 @@ import json
 import mmap
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -32,29 +32,44 @@ class Span(NamedTuple):
     offset: int
     size: int
 
-    def mapped(self, *, writable: bool = False) -> memoryview:
-        """Its bytes, mapped until the last view of them goes."""
-        if not self.size:
-            return memoryview(b"")
-        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        start, stop = self.offset, self.offset + self.size
-        with self.path.open("r+b" if writable else "rb", buffering=0) as file:
-            file_size = os.fstat(file.fileno()).st_size
-            if file_size < stop:
-                raise DeltaError(f"{self.path} shrank while it was being read")
-            low, high = start - start % _HUGE_PAGE, min(stop + -stop % _HUGE_PAGE, file_size)
-            mapped = mmap.mmap(file.fileno(), high - low, access=access, offset=low)
-        if writable:
-            _prefault(mapped, start - low, stop - low)
-        return memoryview(mapped)[start - low : stop - low]
-
     def chunks(self, *, writable: bool = False) -> Iterator[memoryview]:
         """Yield its bytes, mapped a window at a time. A window goes with its last chunk."""
-        for start in range(0, self.size, _WINDOW):
-            part = Span(self.path, self.offset + start, min(_WINDOW, self.size - start))
-            window = part.mapped(writable=writable)
-            for done in range(0, len(window), CHUNK):
-                yield window[done : done + CHUNK]
+        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+        end = self.offset + self.size
+        with self.path.open("r+b" if writable else "rb", buffering=0) as file:
+            file_size = os.fstat(file.fileno()).st_size
+            if file_size < end:
+                raise DeltaError(f"{self.path} shrank while it was being read")
+            for start in range(self.offset, end, _WINDOW):
+                stop = min(start + _WINDOW, end)
+                low, high = start - start % _HUGE_PAGE, min(stop + -stop % _HUGE_PAGE, file_size)
+                mapped = mmap.mmap(file.fileno(), high - low, access=access, offset=low)
+                if writable:
+                    _prefault(mapped, start - low, stop - low)
+                window = memoryview(mapped)[start - low : stop - low]
+                for done in range(0, len(window), CHUNK):
+                    yield window[done : done + CHUNK]
+
+
+class Mapped:
+    """Whole files, mapped for writing while this object or a view lives.
+
+    For writes so sparse that mapping each span anew would be a tenth of the work.
+    """
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        self._files = {}
+        for path in {span.path for span in spans}:
+            with path.open("r+b", buffering=0) as file:
+                self._files[path] = mmap.mmap(file.fileno(), 0)
+
+    def view(self, span: Span) -> memoryview:
+        mapped, stop = self._files[span.path], span.offset + span.size
+        if len(mapped) < stop:
+            raise DeltaError(f"{span.path} shrank while it was being read")
+        if span.size:
+            _prefault(mapped, span.offset, stop)
+        return memoryview(mapped)[span.offset : stop]
 
 
 def copy_file(source: Path, target: Path) -> None:

@@ -22,6 +22,7 @@ from splitrig.weightsync._delta import Delta
 from splitrig.weightsync._errors import DeltaError, brief, some
 from splitrig.weightsync._io import (
     MAX_JSON_BYTES,
+    Mapped,
     Span,
     copy_file,
     in_parallel,
@@ -249,14 +250,17 @@ def _patch(
     changed = {name: tensors[name] for name in delta.frames}
     offsets = accumulate((span.size for span in changed.values()), initial=0)
     starts = dict(zip(changed, offsets, strict=False))
+    xor = delta.info.encoding == "xor"
+    files = Mapped(() if xor else changed.values())
 
     def fault(name: str) -> str | None:
-        job = (delta.frames[name], tensors[name], delta.info.checksum)
+        frame, tensor, checksum = delta.frames[name], tensors[name], delta.info.checksum
         try:
-            if delta.info.encoding == "xor":
-                found = _codec.apply_xor(*job)
+            if xor:
+                found = _codec.apply_xor(frame, tensor, checksum)
             else:
-                found = _codec.apply_overwrite(*job, journal, starts[name], undo=undo)
+                job = (frame, files.view(tensor), checksum, journal, starts[name])
+                found = _codec.apply_overwrite(*job, undo=undo)
         except DeltaError as error:
             return str(error)
         return None if found == delta.changed[name] else "the result has the wrong checksum"
