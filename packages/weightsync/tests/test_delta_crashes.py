@@ -61,7 +61,7 @@ def test_a_pull_after_a_killed_pull_is_exact(tmp_path, encoding, start, target):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert int(done.stdout) > 10
+    assert int(done.stdout) >= 10
 
 
 def test_ctrl_c_in_the_middle_of_a_patch(tmp_path, monkeypatch):

@@ -169,6 +169,16 @@ class TestPrunedVersions:
         shutil.rmtree(run.published(2))
         assert run.pull(3).rebuilt is None
 
+    @pytest.mark.parametrize("encoding", ENCODINGS)
+    def test_a_bad_delta_is_undone_without_them(self, tmp_path, encoding):
+        run = Run(tmp_path, encoding=encoding)
+        run.pull(2)
+        shutil.rmtree(run.published(1))
+        flip(run.published(3) / SHARD, -9)
+        with pytest.raises(DeltaError, match="stays at version 2"):
+            run.pull(3)
+        run.assert_at(2)
+
     def test_slimes_deltas_need_the_one_before(self, run):
         run.pull(2)
         shutil.rmtree(run.published(1))
@@ -281,6 +291,15 @@ def test_damage_to_the_local_directory_is_found_and_mended(run, damage, asked):
     damage(run.local)
     assert run.pull(asked).rebuilt
     assert (run.local / "config.json").read_bytes() == (run.base / "config.json").read_bytes()
+
+
+def test_damage_under_an_overwrite_is_mended(tmp_path):
+    run = Run(tmp_path, encoding="overwrite")
+    run.pull(1)
+    path, offset, size = _local.read_checkpoint(run.local).tensors["embed"]
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes(size), offset)
+    assert run.pull(2).rebuilt
 
 
 def empty(directory):

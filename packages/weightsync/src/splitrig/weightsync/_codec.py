@@ -9,7 +9,7 @@ import errno
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -20,8 +20,7 @@ from numpy.typing import NDArray
 from splitrig.weightsync._checksums import new_hasher
 from splitrig.weightsync._errors import DeltaError
 from splitrig.weightsync._io import CHUNK, Span
-
-Bytes = NDArray[np.uint8]
+from splitrig.weightsync._mapped import Bytes
 
 MAX_WINDOW = 32 << 20  # zstd's levels up to 19 use 8 MiB at most
 # A delta has no distant repeats to find, and a short window is faster on sparse ones.
@@ -87,22 +86,10 @@ def encode(encoding: str, checksum: str, old: Span, new: Span, out: IO[bytes], t
 class _Payload:
     """The decompressed bytes of a frame. Nothing is ever allocated on the frame's word."""
 
-    def __init__(self, file: IO[bytes], frame: Span) -> None:
-        self._descriptor = file.fileno()
-        self._position = frame.offset
-        self._end = frame.offset + frame.size
-        self.claimed = zstandard.frame_content_size(self.read(18))  # -1 when it is not stated
-        self._position = frame.offset
+    def __init__(self, frame: Bytes) -> None:
+        self.claimed = zstandard.frame_content_size(frame[:18].tobytes())  # -1 if it is not stated
         decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW)
-        # Given all of a frame and room for all of it, zstd copies nothing through its window.
-        feed = frame.size if frame.size <= _IN_MEMORY else CHUNK
-        self._stream = decompressor.stream_reader(self, feed)  # type: ignore[arg-type]
-
-    def read(self, size: int) -> bytes:
-        """Feed the decompressor."""
-        data = os.pread(self._descriptor, min(size, self._end - self._position), self._position)
-        self._position += len(data)
-        return data
+        self._stream = decompressor.stream_reader(frame.data)
 
     def expect(self, size: int) -> None:
         if self.claimed not in (-1, size):
@@ -126,22 +113,16 @@ class _Payload:
         if self._stream.read(1):
             raise DeltaError("its frame holds more than the tensor takes")
 
-    def close(self) -> None:
-        """Drop the stream, which refers back to this object, so that its buffers go at once."""
-        del self._stream
-
 
 @contextmanager
-def _payload(frame: Span) -> Iterator[_Payload]:
-    with frame.path.open("rb") as file:
-        try:
-            with closing(_Payload(file, frame)) as payload:
-                yield payload
-        except zstandard.ZstdError as error:
-            raise DeltaError(f"its frame cannot be read ({error})") from None
+def _payload(frame: Bytes) -> Iterator[_Payload]:
+    try:
+        yield _Payload(frame)
+    except zstandard.ZstdError as error:
+        raise DeltaError(f"its frame cannot be read ({error})") from None
 
 
-def apply_xor(frame: Span, tensor: Span, checksum: str) -> str:
+def apply_xor(frame: Bytes, tensor: Span, checksum: str) -> str:
     """Patch the tensor and return its digest. A second call undoes the first, even a failed one."""
     hasher = new_hasher(checksum)
     buffer = np.empty(min(CHUNK, tensor.size), np.uint8)
@@ -155,33 +136,30 @@ def apply_xor(frame: Span, tensor: Span, checksum: str) -> str:
 
 
 def apply_overwrite(
-    frame: Span, tensor: memoryview, checksum: str, journal: int, at: int, *, undo: bool
+    frame: Bytes, tensor: Bytes, checksum: str, journal: int | None, at: int, *, undo: bool
 ) -> str:
     """Patch the tensor and return its digest.
 
-    The replaced bytes go to the ``journal`` descriptor from ``at`` on, and ``undo`` puts them
-    back. A bad frame stops the undo where it stopped the patch, which is between two batches.
+    The replaced bytes go to the ``journal`` descriptor, if there is one, from ``at`` on, and
+    ``undo`` puts them back. A bad frame stops the undo where it stopped the patch.
     """
-    hasher = new_hasher(checksum)
-    data, hashed = _array(tensor), 0
-    for offsets, values in _batches(frame, len(data)):
-        if undo:
-            values = _array(os.pread(journal, len(offsets), at))
-        replaced = np.empty_like(values)
+    hasher, hashed = new_hasher(checksum), 0
+    for offsets, values in _batches(frame, len(tensor)):
         for start in range(0, len(offsets), _STEP):
-            part = slice(start, start + _STEP)
-            where = offsets[part].astype(np.intp)
-            data.take(where, out=replaced[part], mode="wrap")  # "raise" would buffer
-            data[where] = values[part]
-            hasher.update(data[hashed : (hashed := int(where[-1]))].data)
-        if not undo and os.pwrite(journal, replaced.data, at) != len(replaced):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        at += len(replaced)
-    hasher.update(data[hashed:].data)
+            where = offsets[start : start + _STEP].astype(np.intp)
+            new = values[start : start + _STEP]
+            if journal is not None and undo:
+                new = _array(os.pread(journal, len(where), at))
+            elif journal is not None and os.pwrite(journal, tensor[where].data, at) != len(where):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            at += len(where)
+            tensor[where] = new
+            hasher.update(tensor[hashed : (hashed := int(where[-1]))].data)
+    hasher.update(tensor[hashed:].data)
     return hasher.hexdigest()
 
 
-def _batches(frame: Span, size: int) -> Iterator[tuple[NDArray[np.uint32], Bytes]]:
+def _batches(frame: Bytes, size: int) -> Iterator[tuple[NDArray[np.uint32], Bytes]]:
     """The offsets and values of an ``overwrite`` payload, for a tensor of ``size`` bytes."""
     with _payload(frame) as payload:
         if payload.claimed > 4 + 5 * size:

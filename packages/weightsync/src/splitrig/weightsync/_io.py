@@ -5,7 +5,7 @@ import json
 import mmap
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,7 +19,7 @@ T = TypeVar("T")
 CHUNK = 1 << 19  # two of these stay in a core's cache from read to checksum
 _WINDOW = 16 * CHUNK
 _HUGE_PAGE = 2 << 20  # windows that end on these can be mapped with one fault each
-_MADV_POPULATE_WRITE = 23
+MADV_POPULATE_READ, MADV_POPULATE_WRITE = 22, 23
 MAX_THREADS = 16
 MAX_JSON_BYTES = 32 << 20
 MAX_JSON_CONTAINERS = 1_000_000
@@ -51,27 +51,6 @@ class Span(NamedTuple):
                     yield window[done : done + CHUNK]
 
 
-class Mapped:
-    """Whole files, mapped for writing while this object or a view lives.
-
-    For writes so sparse that mapping each span anew would be a tenth of the work.
-    """
-
-    def __init__(self, spans: Iterable[Span]) -> None:
-        self._files = {}
-        for path in {span.path for span in spans}:
-            with path.open("r+b", buffering=0) as file:
-                self._files[path] = mmap.mmap(file.fileno(), 0)
-
-    def view(self, span: Span) -> memoryview:
-        mapped, stop = self._files[span.path], span.offset + span.size
-        if len(mapped) < stop:
-            raise DeltaError(f"{span.path} shrank while it was being read")
-        if span.size:
-            _prefault(mapped, span.offset, stop)
-        return memoryview(mapped)[span.offset : stop]
-
-
 def copy_file(source: Path, target: Path) -> None:
     """Written a huge page at a time, a file is cached in those, and maps three times as fast."""
     with source.open("rb") as reader, target.open("wb") as writer:
@@ -85,7 +64,7 @@ def _prefault(mapped: mmap.mmap, start: int, stop: int) -> None:
     """
     start -= start % mmap.PAGESIZE
     try:
-        mapped.madvise(_MADV_POPULATE_WRITE, start, stop - start)
+        mapped.madvise(MADV_POPULATE_WRITE, start, stop - start)
     except OSError as error:
         if error.errno == errno.EFAULT:
             raise OSError(errno.ENOSPC, "the disk is full, or failed") from None

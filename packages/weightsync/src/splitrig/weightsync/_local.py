@@ -22,7 +22,6 @@ from splitrig.weightsync._delta import Delta
 from splitrig.weightsync._errors import DeltaError, brief, some
 from splitrig.weightsync._io import (
     MAX_JSON_BYTES,
-    Mapped,
     Span,
     copy_file,
     in_parallel,
@@ -175,14 +174,22 @@ class Local:
         self._save_record()
         self._save_state()
 
-    def apply(self, delta: Delta, stamp: str) -> None:
-        """Step to the next version. A delta that fails is undone."""
+    def apply(self, delta: Delta, stamp: str, *, can_rebuild: bool) -> None:
+        """Step to the next version. A delta that fails is undone.
+
+        To undo an ``overwrite`` takes a journal, which costs a sixth of the time. So with
+        ``can_rebuild`` there is none, and a failure is a ``DamagedError``.
+        """
         delta = fitted(delta, self._tensors, self._files())
         self._require_fit(delta)
         (self.directory / STATE).unlink(missing_ok=True)
-        with tempfile.TemporaryFile(dir=self.directory / SYNC) as journal:
-            if faults := _patch(delta, self._tensors, journal.fileno(), undo=False):
-                _patch(delta, self._tensors, journal.fileno(), undo=True)
+        if can_rebuild and delta.info.encoding == "overwrite":
+            if faults := _patch(delta, self._tensors, None, undo=False):
+                raise DamagedError(f"version {delta.info.version} did not apply to {some(faults)}")
+        else:
+            with tempfile.TemporaryFile(dir=self.directory / SYNC) as journal:
+                if faults := _patch(delta, self._tensors, journal.fileno(), undo=False):
+                    _patch(delta, self._tensors, journal.fileno(), undo=True)
         if faults:
             self._unverified |= delta.changed.keys()
             self.verify()  # tells a bad delta from a good one on damaged files
@@ -242,24 +249,25 @@ class Local:
 
 
 def _patch(
-    delta: Delta, tensors: Mapping[str, Span], journal: int, *, undo: bool
+    delta: Delta, tensors: Mapping[str, Span], journal: int | None, *, undo: bool
 ) -> dict[str, str]:
     """Make or undo a delta's changes. Returns what went wrong, by tensor."""
     from splitrig.weightsync import _codec
+    from splitrig.weightsync._mapped import Mapped
 
     changed = {name: tensors[name] for name in delta.frames}
     offsets = accumulate((span.size for span in changed.values()), initial=0)
     starts = dict(zip(changed, offsets, strict=False))
-    xor = delta.info.encoding == "xor"
-    files = Mapped(() if xor else changed.values())
+    frames, shards = Mapped(writable=False), Mapped(writable=True)
 
     def fault(name: str) -> str | None:
-        frame, tensor, checksum = delta.frames[name], tensors[name], delta.info.checksum
+        tensor, checksum = tensors[name], delta.info.checksum
         try:
-            if xor:
+            frame = frames.array(delta.frames[name])
+            if delta.info.encoding == "xor":
                 found = _codec.apply_xor(frame, tensor, checksum)
             else:
-                job = (frame, files.view(tensor), checksum, journal, starts[name])
+                job = (frame, shards.array(tensor), checksum, journal, starts[name])
                 found = _codec.apply_overwrite(*job, undo=undo)
         except DeltaError as error:
             return str(error)

@@ -77,11 +77,15 @@ def pull(base_dir: StrPath, source_dir: StrPath, local_dir: StrPath, version: in
             if reason is None:
                 try:
                     local.open()
-                    return PullInfo(version, _step(local, versions, version), None)
+                    history = range(local.record.seed, version)
+                    whole = all(versions.directory(it).is_dir() for it in history)
+                    return PullInfo(
+                        version, _step(local, versions, version, can_rebuild=whole), None
+                    )
                 except DamagedError as error:
                     reason = str(error)
             _rebuild(local, versions, version, reason)
-            return PullInfo(version, _step(local, versions, version), reason)
+            return PullInfo(version, _step(local, versions, version, can_rebuild=False), reason)
 
 
 def _true_base(base: Path, local: Path) -> Path:
@@ -138,12 +142,12 @@ def _rebuild(local: Local, versions: _Versions, target: int, reason: str) -> Non
         raise DeltaError(f"{versions.directory(start)} changed during the pull; pull again")
 
 
-def _step(local: Local, versions: _Versions, target: int) -> tuple[int, ...]:
+def _step(local: Local, versions: _Versions, target: int, *, can_rebuild: bool) -> tuple[int, ...]:
     steps = tuple(range((local.record.version or 0) + 1, target + 1))
     for version in steps:
         stamp, delta = versions.stamp(version), versions.read(version)
         if not isinstance(delta, Delta):
             raise DeltaError(f"{versions.directory(version)} changed during the pull; pull again")
-        local.apply(delta, stamp)
+        local.apply(delta, stamp, can_rebuild=can_rebuild)
     local.verify()
     return steps
