@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import importlib
 import importlib.abc
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -53,6 +54,13 @@ class _Done:
         pass
 
     record = record_event = synchronize = wait = wait_event = wait_stream = _nothing
+
+
+@after("torch.distributed")
+def meet_on_loopback(_distributed: Any) -> None:
+    """torch's rendezvous listens on every interface. splitrig, if it is here, has the cure."""
+    for point in importlib.metadata.entry_points(name="splitrig_loopback"):
+        importlib.import_module(point.module).confine_stores()
 
 
 @after("slime.utils.accelerator")
