@@ -115,7 +115,7 @@ def test_artifacts_are_found_as_they_arrive(tmp_path):
     live.open()
     live.add(Start(id=live.id, flow="live", checks=[]))
     done = splitrig("report", root, "--json")
-    live.add({"event": "end"})
+    live.close()
     assert links(root) == sorted(run / "report.html" for run in (whole, killed, live.dir))
     assert all(link.is_file() for link in links(root))
     assert [" ".join(filter(None, row)) for row in table(root)[1:]] == [
