@@ -150,6 +150,10 @@ def test_as_people_save_them(load, name):
         ("0,125", "0,125"),
         ("(1,234)", "(1,234)"),
         ("Paris, France", "Paris, France"),
+        (r"['\frac{1}{2}']", r"\frac{1}{2}"),
+        (r'["x \neq 2 \times \underline{3}"]', r"x \neq 2 \times \underline{3}"),
+        (r"['\\frac{1}{2}']", r"\frac{1}{2}"),
+        (r'["so\n#### \u03c0"]', "\N{GREEK SMALL LETTER PI}"),
         (0, "0"),
         (10**30 + 1, f"1{'0' * 29}1"),
         (7200.0, "7200"),
@@ -186,6 +190,7 @@ BAD = {
     "with no image": parquet(
         [{"prompt": chat(("user", [{"type": "image", "text": "", "url": "a.png"}])), "label": 1}]
     ),
+    "line 2: reward_model is cut off": "prompt,reward_model\nq,{'ground_truth': 1",
     "line 1: no message has the role user": '{"messages": [], "label": 1}',
     "line 1: question holds a NUL or half": '{"question": "\\ud800", "label": 1}',
     "line 1: the array is never closed": json.dumps(ROWS)[:-1],
@@ -332,6 +337,9 @@ def test_keys_name_other_columns_and_parts_of_them(load_file, write):
         {"options": ["A) 6", "B) 8"]},
         {"Body": "A box holds 4."},
         {"images": [{"path": "a.png"}]},
+        {"image_url": "a.png"},
+        {"Video ID": 7},
+        {"db_schema": "CREATE TABLE t"},
         {"A": 0},
         {"problem": "Another text"},
         {"answer": "9"},
@@ -360,6 +368,12 @@ LEFT_OUT = {
     "earlier turns": turns("user", "assistant", "user"),
     "later turns": turns("user", "assistant"),
     "the column 'images'": turns("user", images=["a.png"]),
+    "the column 'image'": jsonl(
+        [{"prompt": chat(("user", [{"type": "text", "text": "q", "image": "a.png"}])), "label": 1}]
+    ),
+    "the column 'reward_model.ground_truth'": table(
+        [{"prompt": "q", "answer": "1", "reward_model": "{'ground_truth': array([1])}"}]
+    ),
     "the column 'column 2'": ",,question,answer\n0,a fact,q,1\n",
     "the column 'fact'": "fact,fact,question,answer\na fact,,q,1\n",
     "the column 'test'": f'{{"version": 1, "train": [{ONE}], "test": [{{"question": "r"}}]}}',
@@ -378,6 +392,10 @@ def test_whatever_else_is_left_out_is_named(load_file, what):
     assert f"left out {what}" in warning
 
 
+def test_the_schema_of_a_whole_table_is_no_column(load_file):
+    assert not load_file(f'{{"schema": {{"primaryKey": ["index"]}}, "data": [{ONE}]}}').warnings
+
+
 def test_a_row_about_sums_is_no_row_of_totals(load_file):
     found = load_file("topic,question,answer\nsum,q,1\nTotal,,1\n")
     assert (found.rows, len(found.warnings)) == ([Prompt("q", "1")], 1)
@@ -392,7 +410,7 @@ def test_generated_problems_are_seeded_and_their_labels_right():
         assert [int(prompt.label)] == [n for word, n in answers.items() if word in prompt.question]
 
 
-def test_the_command(tmp_path):
+def test_the_command(tmp_path, monkeypatch):
     def run(content, *options):
         (tmp_path / "data").write_text(content)
         argv = [sys.executable, "-m", "splitrig.flows", "prompts", tmp_path / "data", *options]
@@ -408,3 +426,5 @@ def test_the_command(tmp_path):
     bad = run(GOOD + "{", "--json")
     assert (bad.returncode, bad.stdout) == (2, "")
     assert "line 3" in bad.stderr
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "Zo\\xeb has" in run(GOOD).stdout

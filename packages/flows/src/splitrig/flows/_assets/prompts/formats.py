@@ -132,7 +132,7 @@ def _table_inside(value: Any, keys: Keys, left: Omissions, where: str) -> Iterat
     if len(tables) > 1:
         raise BadData(f"it holds several tables ({', '.join(tables)[:200]}); keep one", where)
     if tables:
-        leave_all_but(*tables)
+        leave_all_but(*tables, "schema")
         return (row for row in value[tables[0]])
     if value and all(map(is_row, value.values())):
         return iter(value.values())

@@ -9,16 +9,17 @@ _MOST_NAMED = 12
 
 # A column may matter unless its name ends in one of these words, which describe or solve a row.
 _BOOKKEEPING = re.compile(
-    r"(?:^|[\W_])(?:id|idx|index|uid|uuid|url|source|dataset|license|version|schema|split|level"
+    r"(?:^|[\W_])(?:id|idx|index|uid|uuid|url|source|dataset|license|version|split|level"
     r"|difficulty|grade|type|style|topic|subject|category|ability|lang|language|metadata"
     r"|extra_info|reward_model|reward_spec|solution|rationale|explanation)$"
     r"|^(?:|#|no\.?|unnamed: 0|__index_level_\d+__)$"  # the number of a table's row
 )
+_MEDIA = re.compile("image|img|picture|photo|figure|diagram|video|audio")  # even by its id or URL
 
 
 @lru_cache(1024)
 def may_matter(name: str) -> bool:
-    return not _BOOKKEEPING.search(column(name))
+    return bool(_MEDIA.search(column(name))) or not _BOOKKEEPING.search(column(name))
 
 
 def is_empty(value: object) -> bool:

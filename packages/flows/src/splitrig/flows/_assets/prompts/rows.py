@@ -17,7 +17,9 @@ MAX_CELL = 100_000  # characters
 
 _PACKED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["']""")
 _PACKED_OBJECT = re.compile(r"""\s*\{\s*["']""")
-_PACKED_LABEL = re.compile(r"""\[\s*(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')\s*\]""")
+_PACKED_LABEL = re.compile(r"""\[\s*("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')\s*\]""")
+# With any other backslash a label is LaTeX as typed, where \frac begins with no form feed.
+_ESCAPED = re.compile(r"""(?:[^\\]|\\(?:[\\"'/]|n(?![a-z])|[ux][0-9a-fA-F]{2}))*+""")
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,11 @@ def to_prompt(row: object, keys: Keys, left: Omissions, where: str) -> Prompt:
 def cells_of(value: object, keys: tuple[str, ...], above: str = "") -> Iterator[tuple[str, object]]:
     """A row's cells by their dotted paths. Only those that hold one of the keys are opened."""
     if isinstance(value, str) and (_PACKED_OBJECT.match(value) or _PACKED_MESSAGES.match(value)):
-        value = _unpack(above, value)
+        try:
+            value = _unpack(above, value)
+        except BadData as error:  # which matters only if the row has no better column
+            yield from ((key, error) for key in keys if leads_to(above, (key,)))
+            return
     if not isinstance(value, dict | list):
         yield above, value
         return
@@ -80,6 +86,8 @@ def _pick(cells: dict[str, object], keys: tuple[str, ...]) -> str | None:
     present = [name for name in cells if column(name) in keys]
     present.sort(key=lambda name: keys.index(column(name)))
     for name in present:
+        if isinstance(error := cells[name], BadData):
+            raise error
         if not is_empty(cells[name]) or isinstance(cells[name], dict | list):
             return name
     if present:
@@ -143,11 +151,13 @@ def _last_user_turn(messages: list[object], left: Omissions, where: str) -> str:
     for what in dict.fromkeys(others):
         left.part(f"{what}, as only the last user turn is asked", where)
     content = turns[last].pop("content", None)
-    for name, value in turns[last].items():
-        if not is_empty(value):
-            left.column(name)
+    parts = content if isinstance(content, list) else [content]
+    for fields in (turns[last], *parts):
+        for name, value in fields.items() if isinstance(fields, dict) else ():
+            if (name != "text" or fields is turns[last]) and not is_empty(value):
+                left.column(str(name))
     texts = []
-    for part in content if isinstance(content, list) else [content]:
+    for part in parts:
         text = part.get("text") if isinstance(part, dict) else part
         if not isinstance(text, str) or (isinstance(part, dict) and _is_media(part)):
             raise BadData("the user's message must hold only text, with no image or other media")
@@ -171,8 +181,8 @@ def _tidy(text: str, key: str) -> str:
 
 
 def _solution(key: str, value: object) -> str:
-    if isinstance(value, str) and _PACKED_LABEL.fullmatch(value.strip()):
-        value = _unpack(key, value)
+    if isinstance(value, str) and (packed := _PACKED_LABEL.fullmatch(value.strip())):
+        value = _unpack(key, value) if _ESCAPED.fullmatch(value) else packed[1][1:-1]
     if isinstance(value, list):
         if len(value) != 1:
             raise BadData(f"{key} is a list of {len(value)} labels; keep one")

@@ -44,5 +44,6 @@ def _print_table(rows: list[tuple[str, str]]) -> None:
 
 
 def _one_line(text: str) -> str:
-    """Text without line breaks, or characters that a terminal would act on."""
+    """Text without line breaks, or characters that a terminal would act on or cannot show."""
+    text = text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
