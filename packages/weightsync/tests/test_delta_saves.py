@@ -88,6 +88,20 @@ def test_other_families_tie_too(tmp_path, config, names):
     assert pulled(tmp_path, 1) == raw(model(1, names) | draft)
 
 
+@pytest.mark.parametrize(
+    ("names", "other"),
+    [
+        ([HEAD, "model.language_model.embed_tokens.weight"], "model.embed_audio.embedding.weight"),
+        ([f"thinker.{HEAD}", f"thinker.{EMBED}"], f"talker.{EMBED}"),
+    ],
+)
+def test_a_head_is_tied_to_its_own_models_words(tmp_path, names, other):
+    saved(tmp_path / "v0", model(0, names) | {other: matrix(7)}, TIED)
+    saved(tmp_path / "v1", model(1, names[1:]) | {other: matrix(8)}, TIED)
+    write_delta("v0", "v1", "source", 1)
+    assert pulled(tmp_path, 1) == raw(model(1, names) | {other: matrix(8)})
+
+
 def test_a_stale_copy_of_a_tied_head_is_replaced(tmp_path):
     saved(tmp_path / "v0", model(0, [EMBED]) | {HEAD: matrix(7)}, TIED)
     saved(tmp_path / "v1", model(1, [EMBED]), TIED, shards=2)
@@ -168,6 +182,15 @@ def test_weights_that_no_engine_loads_stay_out_of_the_local_copy(tmp_path, shard
     shutil.copytree("v0", "source/weight_v000002")
     pull("v0", "source", "local", 2)
     assert load(tmp_path / "local") == raw(model(0, []))
+
+
+def test_an_adapter_alone_is_carried(tmp_path):
+    for n in (0, 1):
+        (tmp_path / f"v{n}").mkdir()
+        (tmp_path / f"v{n}/adapter_config.json").write_text("{}")
+        save_file(model(n, []), f"v{n}/adapter_model.safetensors")
+    write_delta("v0", "v1", "source", 1)
+    assert pulled(tmp_path, 1) == raw(model(1, []))
 
 
 def test_mistrals_own_layout_has_its_own_index(tmp_path):

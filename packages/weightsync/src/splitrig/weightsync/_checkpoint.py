@@ -177,8 +177,6 @@ def read_checkpoint(directory: Path, files: dict[str, Path] | None = None) -> Ch
         and not (HEAD.fullmatch(name) and is_tied(read_config(files)) is not False)
     ]:
         raise DeltaError(f"{directory}: its index names {some(lost)}, which no shard holds")
-    if not tensors and "adapter_config.json" in files:
-        raise DeltaError(f"{directory} holds only an adapter; merge it into its base model")
     if not tensors:
         raise DeltaError(f"{directory} holds no tensors in *.safetensors files")
     types = {name: kind for shard in shards.values() for name, kind in shard.types.items()}
@@ -193,7 +191,8 @@ def _choose(directory: Path, files: Mapping[str, Path]) -> tuple[set[str], dict[
         names, index_name = mistrals, _MISTRAL_INDEX
     if index_name not in files:
         # SGLang reads these too, but their tensors match no parameter of the model.
-        names = {name for name in names if not name.startswith(("adapter_model", "optimizer"))}
+        others = {name for name in names if name.startswith(("adapter_model", "optimizer"))}
+        names = names - others or names
         if names == {"consolidated.safetensors", "model.safetensors"}:
             names -= mistrals
         _require_every_number(directory, names)

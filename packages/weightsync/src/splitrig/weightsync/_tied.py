@@ -11,8 +11,15 @@ _KEY = "tie_word_embeddings"
 
 def tied_pair(names: Set[str]) -> tuple[str, ...]:
     """The head's name and the embedding's, or nothing. Those of draft layers are longer."""
-    found = [sorted(filter(kind.fullmatch, names)) for kind in (HEAD, _EMBEDDING)]
-    return tuple(min(it, key=len) for it in found) if all(found) else ()
+    heads, embeddings = (sorted(filter(kind.fullmatch, names)) for kind in (HEAD, _EMBEDDING))
+    if not (heads and embeddings):
+        return ()
+    head = min(heads, key=len)
+    owner = head.removesuffix("lm_head.weight")
+    # A model that also sees, hears or speaks has other tables, in other parts or by plainer names.
+    return head, min(
+        embeddings, key=lambda it: (not it.startswith(owner), ".embedding" in it, len(it))
+    )
 
 
 def is_tied(config: Mapping[str, Any]) -> bool | None:

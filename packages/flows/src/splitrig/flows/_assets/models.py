@@ -193,11 +193,14 @@ def _local(name_or_dir: str | Path) -> Path | None:
 def _fault(directory: Path) -> str | None:
     """What keeps a directory from being a whole checkpoint, if anything."""
     try:
-        files = read_checkpoint(directory).files
+        checkpoint = read_checkpoint(directory)
+        files = checkpoint.files
         for name in files.keys() & _SETTINGS:
             read_object(files[name], MAX_SETTINGS_BYTES)
     except DeltaError as error:
         return str(error)
+    if all(name.startswith("adapter_model") for name in checkpoint.shards):
+        return "it holds only an adapter; merge that into its base model"
     return None if "config.json" in files else "config.json is missing"
 
 
