@@ -180,6 +180,7 @@ BARE = {name: data for name, data in NEEDED.items() if not name.startswith("toke
 LFS = b"version https://git-lfs.github.com/spec/v1\n"
 CODE = {"tokenizer_config.json": b'{"auto_map": {"AutoTokenizer": ["words.Words", null]}}'}
 WRAPPED = safetensors.numpy.save({"_orig_mod.a": numpy.zeros(8, "f4")})
+COMPILED = safetensors.numpy.save(dict.fromkeys(["a", "b.0._orig_mod.c"], numpy.zeros(8, "f4")))
 ALL = Needs.of([])
 
 
@@ -199,6 +200,7 @@ ALL = Needs.of([])
         (NEEDED | {"config.json": b'{"model_type": "llama"}'}, "no list of architectures"),
         ({"adapter_config.json": b"{}", "adapter_model.safetensors": WRAPPED}, "only an adapter"),
         ({"config.json": NEEDED["config.json"], "model.safetensors": WRAPPED}, "unwrap"),
+        ({"config.json": NEEDED["config.json"], "model.safetensors": COMPILED}, "unwrap"),
     ],
 )
 def test_a_directory_that_no_engine_can_load_is_refused(tmp_path, files, message):
@@ -216,6 +218,7 @@ def test_a_directory_that_no_engine_can_load_is_refused(tmp_path, files, message
         CODE | {"words.py": b"", "words.dat": b"a"},
         NEEDED | {"tokenizer.model": LFS},
         NEEDED | {"config.json": b'{"d_model": 8, "ssm_cfg": {}}'},
+        NEEDED | {"config.json": b'{"architectures": ["A"], "auto_map": {"AutoConfig": "a.A"}}'},
     ],
 )
 def test_each_layout_that_sglang_loads_is_taken(tmp_path, files):

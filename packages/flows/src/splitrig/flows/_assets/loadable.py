@@ -12,7 +12,8 @@ from splitrig.weightsync import read_checkpoint, read_object
 MAX_SETTINGS_BYTES = 64 << 20
 VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.model.v*", "*.tiktoken")
 _NAMED_BY_SGLANG = ("longcat_flash", "multi_modality")  # it fills in their architectures
-_WRAPPERS = ("module.", "_orig_mod.", "base_model.model.")  # of DDP, torch.compile and PEFT
+_WRAPPERS = ("module.", "base_model.model.")  # of DDP and PEFT
+_COMPILED = "_orig_mod."  # torch.compile wraps the whole model, or each layer
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,15 @@ def engine_fault(directory: Path, needs: Needs) -> str | None:
     config = _settings(directory / "config.json")
     if not ("d_model" in config and "ssm_cfg" in config):  # Mamba's own format names nothing
         kind, names = config.get("model_type"), config.get("architectures")
-        if not kind and "Longcat" not in str(names):
+        own_code = "AutoConfig" in str(config.get("auto_map"))
+        if not (kind or own_code or "Longcat" in str(names)):
             return "config.json has no model_type; copy the base model's"
         named = isinstance(names, list) and names
         if needs.architecture and not named and kind not in _NAMED_BY_SGLANG:
             return "config.json has no list of architectures; copy the base model's"
     tensors = read_checkpoint(directory).tensors
+    if any(_COMPILED in name for name in tensors):
+        return f"tensors have {_COMPILED!r} in their names; unwrap the model and save it again"
     for prefix in _WRAPPERS:
         if all(name.startswith(prefix) for name in tensors):
             return f"every tensor's name starts with {prefix!r}; unwrap the model and save it again"
