@@ -84,6 +84,10 @@ LIBFABRIC = {"SGLANG_DISAGGREGATION_NIXL_BACKEND": "LIBFABRIC"}
 BY_PEERMEM = {"WITH_NVIDIA_PEERMEM": "1"}
 
 
+def for_both(env):
+    return {"prefill_env": env, "decode_env": env}
+
+
 @pytest.mark.parametrize(
     ("environ", "facts", "why"),
     [
@@ -91,6 +95,7 @@ BY_PEERMEM = {"WITH_NVIDIA_PEERMEM": "1"}
         ({}, {"driver": "efa", "device": "cpu"}, "EFA needs"),
         ({"MOONCAKE_PROTOCOL": "efa"}, {"driver": "efa", "transfer": "nixl"}, "LIBFABRIC"),
         (LIBFABRIC, {"driver": "efa", "transfer": "mooncake"}, "EFA needs"),
+        ({}, {"driver": "efa", "prefill_env": LIBFABRIC}, "EFA needs"),
         ({}, {}, "modprobe nvidia_peermem"),
         ({}, {"transfer": "nixl"}, "no dma-buf"),
         ({"SPLITRIG_RDMA_INCLUDE": "nic"}, {}, "no dma-buf"),
@@ -113,6 +118,9 @@ def test_nics_that_the_backend_cannot_use_mean_tcp_or_a_refusal(node, environ, f
     [
         ({"MOONCAKE_PROTOCOL": "efa"}, {"driver": "efa"}, "mooncake"),
         (LIBFABRIC, {"driver": "efa"}, "nixl"),
+        ({}, {"driver": "efa", **for_both({"MOONCAKE_PROTOCOL": "efa"})}, "mooncake"),
+        ({}, {"driver": "efa", **for_both(LIBFABRIC)}, "nixl"),
+        ({}, for_both({"WITH_NVIDIA_PEERMEM": "0"}), "mooncake"),
         ({}, {"peermem": True}, "mooncake"),
         ({}, {"dmabuf": True}, "mooncake"),
         (BY_PEERMEM, {"dmabuf": True}, "nixl"),

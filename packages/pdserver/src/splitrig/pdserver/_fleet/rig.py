@@ -21,6 +21,7 @@ from splitrig.pdserver._fleet.spec import (
     gpu_roles,
     refuse_unshareable,
     role_count,
+    transfer_env,
 )
 from splitrig.pdserver._fleet.watch import Listener
 from splitrig.pdserver._placement.base import Order, Placement, guardian_for, placement_of
@@ -147,7 +148,8 @@ class Rig:
     def _survey(self, spec: FleetSpec) -> Host:
         kind, install = placement_of(spec), (spec.engine, spec.engine_python, spec.sglang_src)
         choices = (spec.device, spec.transfer, spec.require_rdma, spec.launch)
-        key = (kind, install, choices, frozenset(self._environ.items()))  # all that it depends on
+        variables = frozenset(self._environ.items()), frozenset(transfer_env(spec).items())
+        key = (kind, install, choices, variables)  # all that it depends on
         if key not in self._surveys or isinstance(spec, FoundSpec):
             self._surveys[key] = kind.survey(spec, self._environ)
         return self._surveys[key]

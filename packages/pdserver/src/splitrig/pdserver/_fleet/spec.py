@@ -114,6 +114,14 @@ def role_env(spec: FleetSpec, role: Role) -> Mapping[str, str]:
     return spec.prefill_env if role == "prefill" else spec.decode_env
 
 
+def transfer_env(spec: FleetSpec) -> dict[str, str]:
+    """What both roles are given that decides whether a backend can use the NICs."""
+    names = ("MOONCAKE_PROTOCOL", "SGLANG_DISAGGREGATION_NIXL_BACKEND", "WITH_NVIDIA_PEERMEM")
+    return {
+        key: it for key, it in spec.prefill_env.items() & spec.decode_env.items() if key in names
+    }
+
+
 def role_tp(spec: FleetSpec, role: Role) -> int:
     return spec.prefill_tp if role == "prefill" else spec.decode_tp
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from splitrig.envhelpers import InputError, UnfitError, host_address, pinned_address
 from splitrig.pdserver._engines.base import Host
 from splitrig.pdserver._engines.sglang.install import Install
-from splitrig.pdserver._fleet.spec import FleetSpec
+from splitrig.pdserver._fleet.spec import FleetSpec, transfer_env
 from splitrig.rdma import Fabric, RdmaError, choose_fabric, read_inventory
 
 _BACKEND_VARIABLE = "SGLANG_TEST_PD_DISAGG_BACKEND"
@@ -19,7 +19,7 @@ def choose_transfer(
     no_rdma: str | None,
 ) -> Host:
     """How KV moves. ``no_rdma`` is a reason to leave the host's usable NICs alone."""
-    fabric, over = _fabric(environ, no_rdma)
+    fabric, over = _fabric({**environ, **transfer_env(spec)}, no_rdma)
     backend, why = _backend(spec, install, environ, fabric)
     problems = []
     if problem := install.transfers.get(backend.removesuffix("_tcp")):
