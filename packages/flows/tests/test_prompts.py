@@ -355,6 +355,13 @@ def test_a_column_that_may_matter_is_named(load_file, write, more):
     assert f"left out the column {next(iter(more))!r};" in warning
 
 
+@pytest.mark.parametrize("write", [jsonl, parquet, flat])
+def test_options_and_media_among_the_bookkeeping_are_named(load_file, write):
+    inner = {"index": 0, "choices": ["6", "8"], "image": "a.png"}
+    (warning,) = load_file(write([{"question": "q", "label": "B", "metadata": inner}])).warnings
+    assert set(re.findall(r"'(\S+)'", warning)) == {"metadata.choices", "metadata.image"}
+
+
 def turns(*roles, **more):
     messages = [{"role": role, "content": "q", **more} for role in roles]
     return jsonl([{"messages": messages, "label": 1}] * 3)

@@ -12,7 +12,7 @@ from typing import Any
 
 from splitrig.flows._assets.prompts.columns import Keys, column, leads_to
 from splitrig.flows._assets.prompts.labels import has_decimal_commas, with_decimal_point
-from splitrig.flows._assets.prompts.omissions import Omissions, is_empty
+from splitrig.flows._assets.prompts.omissions import Omissions, is_empty, may_matter
 from splitrig.flows._assets.prompts.rows import BadData, cells_of
 
 Rows = Iterator[tuple[str, object]]
@@ -242,9 +242,12 @@ def parquet_rows(data: bytes, keys: Keys, left: Omissions) -> Rows:
         every = [each.column(i) for each in groups for i in range(each.num_columns)]
         unread = [field.name for field in file.schema_arrow if field.type != pyarrow.null()]
         names = keys.wanted(names)
-        for name in unread:
-            if name not in names and any(map(_holds_values, _chunks_of([name], every))):
-                left.column(name)
+        for name in (name for name in unread if name not in names):
+            for chunk in filter(_holds_values, _chunks_of([name], every)):
+                if may_matter(name):
+                    left.column(name)
+                else:
+                    left.inside(name, chunk.path_in_schema[len(name) + 1 :].partition(".")[0])
         chunks = _chunks_of(names, every)
         stored = sum(chunk.total_uncompressed_size for chunk in chunks)
         if stored > MAX_BYTES or sum(chunk.num_values for chunk in chunks) > MAX_VALUES:

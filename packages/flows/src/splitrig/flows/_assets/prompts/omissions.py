@@ -15,6 +15,7 @@ _BOOKKEEPING = re.compile(
     r"|^(?:|#|no\.?|unnamed: 0|__index_level_\d+__)$"  # the number of a table's row
 )
 _MEDIA = re.compile("image|img|picture|photo|figure|diagram|video|audio")  # even by its id or URL
+_PART_OF_QUESTION = re.compile(f"option|choice|context|passage|{_MEDIA.pattern}")
 
 
 @lru_cache(1024)
@@ -40,6 +41,11 @@ class Omissions:
     def column(self, name: str) -> None:
         if may_matter(name):
             self._columns[name] = None
+
+    def inside(self, name: str, field: str) -> None:
+        """A field of a column that is otherwise bookkeeping, such as slime's ``metadata``."""
+        if _PART_OF_QUESTION.search(column(field)):
+            self._columns[f"{name}.{field}"] = None
 
     def part(self, what: str, where: str) -> None:
         first, count = self._parts.get(what, (where, 0))

@@ -55,6 +55,9 @@ def to_prompt(row: object, keys: Keys, left: Omissions, where: str) -> Prompt:
     label = _label(column(answered), solution)
     for name, value in cells.items():
         if not may_matter(name):
+            for path, held in cells_of(value, (), name):
+                if not is_empty(held):
+                    left.inside(name, path[len(name) + 1 :])
             continue
         text = str(value).strip() if isinstance(value, str | int | float) else None
         same_label = text and column(name) in labels and plain_number(final_answer(text)) == label
