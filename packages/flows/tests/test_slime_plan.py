@@ -175,8 +175,6 @@ def test_arguments_are_added_and_overridden(plan):
         ({"profile": "cpu", "learn": True, "engine": "sim"}, "simulator cannot learn"),
         ({"learn": True, "train_arg": ["--prompt-data x"]}, "--learn brings its own"),
         ({"label_key": "gold"}, "columns of --prompts"),
-        ({"prompts": "a", "train_arg": ["--prompt-data x"]}, "--prompts gives the data"),
-        ({"prompts": "a", "train_arg": ["--label-key x"]}, "give splitrig's own --label-key"),
         (
             {"train_arg": ["--pipeline-model-parallel-size 3"]},
             "over 6 ranks, and the profile has 4",

@@ -31,6 +31,8 @@ def prepare_models(
     validate(job)
     say = functools.partial(print, file=sys.stderr, flush=True)
     model = (build_kernels if kernels else prepare)(job, say)
+    if model and not model.exists():  # the flow writes its own in each run
+        model = None
     if as_json:
         print_json({"flow": flow, "profile": job.profile.name, "model": model and str(model)})
     else:

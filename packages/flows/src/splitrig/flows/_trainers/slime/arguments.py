@@ -133,9 +133,6 @@ def overrides(trainer: Trainer) -> Flags:
     given = train_flags(trainer.job.profile.train_args) | _flags(_LEARN if trainer.learn else {})
     given |= train_flags(trainer.train_arg)
     owned = _OWNED | ({"--prompt-data": "--learn brings its own"} if trainer.learn else {})
-    if trainer.prompts:  # slime gets a copy of the rows, under its usual keys
-        owned["--prompt-data"] = "--prompts gives the data"
-        owned |= {key: f"give splitrig's own {key}" for key in ("--input-key", "--label-key")}
     for flag in (flag for flag in given if flag in owned):
         where = (
             "--train-arg" if flag in train_flags(trainer.train_arg) else "the profile's train_args"
