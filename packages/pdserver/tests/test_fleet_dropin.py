@@ -247,3 +247,49 @@ def test_even_a_clean_exit_of_decode_ends_the_wait_for_prefill(outcomes):
     outcome, text = outcomes["test_never_runs"]
     assert outcome == "error"
     assert "decode exited with status 0" in text
+
+
+LATE_FATAL = """
+from splitrig.pdserver import Client
+from splitrig.pdserver._fleet import watch
+from splitrig.pdserver.compat import PDDisaggregationServerBase
+
+watch._LOG_POLL_SECONDS = 1000  # a scan that has fallen behind
+
+
+class TestLate(PDDisaggregationServerBase):
+    fleet_options = {"engine": "sim"}
+    model = "some-org/some-model"
+
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        cls.launch_all()
+        cls.crash()
+
+    @classmethod
+    def crash(cls):
+        with open(f"/proc/{cls.process_decode.pid}/fd/2", "a") as stderr:
+            print("Scheduler hit an exception", file=stderr)
+
+    def test_1_before(self):
+        pass
+
+    def test_2_at_the_end(self):
+        self.crash()
+
+    def test_3_sound(self):
+        assert Client(self.lb_url).generate("on servers that were started anew").text
+
+    def test_4_in_a_cleanup(self):
+        self.addCleanup(self.crash)
+"""
+
+
+@pytest.mark.slow
+def test_a_fatal_error_fails_one_test_whenever_it_is_logged(tmp_path):
+    outcomes = run_pytest(tmp_path, LATE_FATAL)
+    assert outcomes.pop("test_3_sound") == ("passed", "")
+    assert len(outcomes) == 3
+    for outcome, text in outcomes.values():
+        assert (outcome, "decode logged a fatal error" in text) == ("failure", True)

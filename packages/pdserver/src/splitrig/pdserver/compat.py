@@ -209,26 +209,23 @@ class PDDisaggregationServerBase(unittest.TestCase):
     # unittest has no public way to wrap set-up and test; SGLang's base class overrides these too.
     def _callSetUp(self) -> None:
         cls, bench = type(self), self._pd_bench
-        if bench and not _deaths_expected(cls) and bench.watch.death():
-            bench.relaunch()
-            if cls._fail_fast_stop is not None:
-                _fail_fast(cls)
+        try:
+            _fail_on_death(self)  # one since the last test
+        finally:
+            if bench and not _deaths_expected(cls) and bench.watch.death():
+                bench.relaunch()
+                if cls._fail_fast_stop is not None:
+                    _fail_fast(cls)
+        self.addCleanup(_fail_on_death, self)
         super()._callSetUp()  # type: ignore[misc]
 
     def _callTestMethod(self, method: Callable[[], object]) -> None:
-        def fail_on_death(error: Exception | None) -> None:
-            bench = self._pd_bench
-            if bench is None or _deaths_expected(type(self)):
-                return
-            if death := bench.watch.death(after_error=error is not None):
-                raise self.failureException(str(death)) from error
-
         try:
             super()._callTestMethod(method)  # type: ignore[misc]
         except Exception as error:
-            fail_on_death(error)
+            _fail_on_death(self, error)
             raise
-        fail_on_death(None)
+        _fail_on_death(self)
 
 
 _Class = type[PDDisaggregationServerBase]
@@ -300,6 +297,13 @@ def _start(cls: _Class, role: Role, base_gpu: int) -> Server:
 
 def _deaths_expected(cls: _Class) -> bool:
     return cls.expect_server_exit or bool(cls._fail_fast_stop and cls._fail_fast_stop.is_set())
+
+
+def _fail_on_death(test: PDDisaggregationServerBase, error: Exception | None = None) -> None:
+    if test._pd_bench is None or _deaths_expected(type(test)):
+        return
+    if death := test._pd_bench.new_death(after_error=error is not None):
+        raise test.failureException(str(death)) from error
 
 
 def _fail_fast(cls: _Class) -> None:

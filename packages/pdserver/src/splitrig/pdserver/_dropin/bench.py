@@ -96,6 +96,7 @@ class Bench:
         self.bootstrap_ports: dict[str, int] = {}  # by URL: the default, then the port in use
         self.closed = False
         self._launched = 0
+        self._told: FleetError | None = None
         self._routed: tuple[str, ...] = ()  # the URLs of the engines behind the router
         self._lock = self.fleet._changing  # some classes launch from several threads
 
@@ -206,6 +207,13 @@ class Bench:
             self.fleet._warm_up(members, self._spec.start_timeout)
         what = "a token to pass through router, prefill and decode"
         self.watch.until(ask, FIRST_TOKEN_SECONDS, what)
+
+    def new_death(self, *, after_error: bool) -> FleetError | None:
+        """The first death, by all that has been logged so far. Each is given only once."""
+        self.copy_output()
+        self.watch._read_logs()
+        before, self._told = self._told, self.watch.death(after_error=after_error)
+        return None if self._told is before else self._told
 
     def forgive(self) -> None:
         """Excuse the deaths so far."""
