@@ -325,6 +325,13 @@ def test_secrets_stay_out_of_evidence_logs_and_views_and_change_no_verdict(monke
     assert (len(files), "hunter" in "".join([done.stdout, done.stderr, *files])) == (5, False)
 
 
+def test_a_dry_run_masks_a_secret_by_its_value_too(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_hunter2")
+    given = ["--decode-arg=--a hf_hunter2 --b hunter3", "--prefill-arg=--key hunter3"]
+    done = splitrig("run", "pd_smoke", *SIM, "--dry-run", *given)
+    assert (done.status, "hunter" in done.stdout) == (0, False)
+
+
 @pytest.mark.parametrize(
     "call",
     [["run", "pd_smoke", "--no-such-flag"], ["run", "pd_smoke", "--decode=two"], ["up", "1"]],

@@ -60,13 +60,15 @@ def dry_run(flow: Flow, named: Named, environ: Mapping[str, str]) -> dict[str, A
             plans = [] if flow.fleet is None or job.attached else run.plan.processes
             plans += [plan for part in job._parts for plan in part.plan(run)]
     hosts = {plan.name: {"host": host} for plan in plans if (host := placement.host_of(plan.name))}
+    secrets = Secrets.inherited(environ)
+    masked([[plan.argv, plan.env] for plan in plans], found=secrets)
     return {
         "flow": flow.name,
         "profile": job.profile.name,
         "profile_reason": reason,
         "simulated": bool(_simulated_parts(job)),
         "warnings": warnings,
-        "processes": [plan.to_json() | hosts.get(plan.name, {}) for plan in plans],
+        "processes": [secrets.scrub(plan.to_json()) | hosts.get(plan.name, {}) for plan in plans],
     }
 
 
