@@ -15,6 +15,9 @@ def test_secrets_are_masked_and_their_lookalikes_are_not():
     secret = ["--wandb-key", "s", "--hf-token=s", "--control-plane-api-keys", "s", "s"]
     hidden = ["--wandb-key", "***", "--hf-token=***", "--control-plane-api-keys", "***", "***"]
     assert masked(secret + plain) == hidden + plain
+    plain += ["--url", "http://host:80/a@b", "http://[::1]:80/a@b", "--note", "tokens: 4096"]
+    assert masked(plain) == plain
+    assert masked("redis://u:hunter/2@host:1") == "redis://***@host:1"
     config = '{"aws_secret_access_key": "s", "bucket": "b"}'
     assert masked(["--config", config])[1] == config.replace('"s"', '"***"')
     env = {"WANDB_API_KEY": "s", "URL": "http://u:s@h/", "MAX_TOKENS_PER_RANK": "1", "GONE": None}
@@ -49,6 +52,10 @@ def test_secrets_are_masked_and_their_lookalikes_are_not():
         ["--config", '{"endpoint": "redis://:hunter2@host:1"}'],
         {"STORE": "AccountName=a;AccountKey=hunter2"},
         {"EXTRA_ARGS": "--page-size 16 --hf-token hunter2"},
+        ["--header", "X-Api-Key: hunter2"],
+        ["--header", "Authorization: Token hunter2"],
+        ["--config", "{host: a, password: hunter2}"],
+        {"REDISCLI_AUTH": "hunter2"},
     ],
 )
 def test_a_secret_is_found_however_it_is_passed(given):
@@ -65,6 +72,13 @@ def test_a_value_is_masked_however_a_program_spells_it(spell):
     assert "hunter" not in Secrets({secret}).scrub({"said": [f"got {spell(secret)}"]})["said"][0]
 
 
+def test_a_switch_with_a_secrets_name_is_not_sought_by_value():
+    masked(
+        {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "true", "USE_AUTH": "False"}, found=(found := Secrets())
+    )
+    assert found.scrub('{"a": true} b=False') == '{"a": true} b=False'
+
+
 def test_inherited_secrets_leave_out_switches_paths_and_users(tmp_path):
     environ = {
         "HF_TOKEN": "hf_hunter2",
@@ -75,6 +89,20 @@ def test_inherited_secrets_leave_out_switches_paths_and_users(tmp_path):
         "PWD": "/gone/by/now",
     }
     assert Secrets.inherited(environ) == {"hf_hunter2", "me:hunter2hunter2", "hunter2hunter2"}
+
+
+@pytest.mark.parametrize(
+    "value", ['{"password": "hunter22"}', "authorization=Bearer hunter22", "--hf-token hunter22"]
+)
+def test_an_inherited_variable_of_any_name_may_hold_a_secret(value):
+    assert "hunter22" in Secrets.inherited({"SETTINGS": value})
+
+
+@pytest.mark.timeout(5)
+@pytest.mark.parametrize("unit", ["k=1,", "://a:", "a='", "--a "])
+def test_a_long_line_is_masked_in_linear_time(unit):
+    line = unit * 30_000
+    assert Secrets().scrub_log(f"{line} token=hunter2").endswith("token=***")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 MASK = "***"
 _SECRET_NAME = re.compile(
     r"(^--|[-_.]|api|access|private|wandb|auth|licen[sc]e|(?-i:[a-z](?=K)))keys?([-_]\w{1,2})?$"
-    r"|token$|token_(read|write)|[-_](pat|pwd|pass)$|^(pass|sig)$"
+    r"|token$|token_(read|write)|[-_](pat|pwd|pass|auth)$|^(pass|sig|auth)$"
     r"|secret|passw|passphrase|credential|authorization|cookie|signature$",
     re.IGNORECASE,
 )
@@ -22,19 +22,25 @@ _LOOKALIKE = re.compile(
     r"|(stop|[be]os|pad|unk|per|first)[-_]token)$",
     re.IGNORECASE,
 )
-# Each has the secret's name, if any, and the secret.
-_WITHIN = [
-    re.compile(
-        r"""(?<![\w.-])(?P<name>[\w.-]+)\\*["']? ?[:=] *(?P<escape>\\*)(?P<quote>["'])"""
-        r"(?P<value>(?:\\(?!(?P=quote))|(?!(?P=escape)(?P=quote))(?:\\.|.)){1,4096})"
+# What leads up to a secret, with its name if it has one; and the secret.
+_IN_LOGS = [
+    (
+        r"""(?<![\w.-])(?P<name>[\w.-]+)\\*["']? ?[:=] *(?P<escape>\\*)(?P<quote>["'])""",
+        r"(?:\\(?!(?P=quote))|(?!(?P=escape)(?P=quote))(?:\\.|.)){1,4096}",
     ),
-    re.compile(r"\bBearer (?P<value>[^\s\"'\\]+)"),
-    re.compile(r"(?i:authorization)[=:] ?Basic (?P<value>[^\s\"',]+)"),
-    re.compile(r"(?<![^?&\s,;=\"'(])(?P<name>[\w.-]+)=(?!None\b)(?P<value>[^&\s\"']+)"),
-    re.compile(r"""(?<![\w-])(?P<name>--[\w-]+)(?: +|["'], ?["'])(?P<value>[^\s"'-][^\s"']*)"""),
-    re.compile(r"://(?P<value>[^/\s\"']+)@"),
+    (r"\bBearer ", r"[^\s\"'\\]+"),
+    (r"(?i:authorization)[=:] ?Basic ", r"[^\s\"',]+"),
+    (r"(?<![^?&\s,;=\"'(])(?P<name>[\w.-]+)=(?!None\b)", r"[^&\s\"']+"),
+    (r"""(?<![\w-])(?P<name>--[\w-]+)(?: +|["'], ?["'])""", r"""[^\s"'-][^\s"']*"""),
+    ("://", r"(?:[^/\s\"']+|[^/\s\"':\[]*:(?!\d+/)[^\s\"'@]{1,256})(?=@)"),
+]
+# A header, or YAML. A log has too much prose of this shape, such as `#token: 4096`.
+_IN_SETTINGS = [
+    *_IN_LOGS,
+    (r"(?<![\w.-])(?P<name>[\w.-]+): +(?:(?:Bearer|Basic|Token) )?", r"[^\s\"'\\,{}\[]+"),
 ]
 _FLAG = re.compile(r"(--[^=\s]*[=\s]?)(.*)", re.DOTALL)
+_SWITCHES = {"true", "false", "none", "null"}
 _SHORTEST = 4  # anything shorter turns up in other text by chance
 _SHORTEST_INHERITED = 8  # a variable that nobody gave us may be a switch, or a placeholder
 _LONGEST_USER = 16
@@ -62,7 +68,7 @@ def masked(value: Any, name: str = "", found: set[str] | None = None) -> Any:
     if value and _is_secret(name):
         found.add(value)
         return MASK
-    return Secrets(inner).scrub(_by_name(value, found))
+    return Secrets(inner).scrub(_by_name(value, _IN_SETTINGS, found))
 
 
 def _words(argv: Sequence[Any], flag: str, found: set[str]) -> Iterator[Any]:
@@ -90,15 +96,17 @@ def _in_json(text: str, secret: bool) -> Iterator[str]:
             yield from _in_json(value, False)
 
 
-def _by_name(text: str, found: set[str]) -> str:
-    for pattern in _WITHIN:
-        kept, done, at = [], 0, 0
-        while match := pattern.search(text, at):
-            at = match.start("value")  # a harmless value may hold a further name
-            if _is_secret(match.groupdict().get("name", "secret")):
-                found.update(_of_login(match["value"]) if match[0][0] == ":" else [match["value"]])
-                kept += [text[done:at], MASK]
-                done = at = match.end("value")
+def _by_name(text: str, shapes: list[tuple[str, str]], found: set[str]) -> str:
+    """Only a secret's value is read: a harmless one may be long, and hold further names."""
+    for lead, value in shapes:
+        whole, done = re.compile(f"{lead}(?P<value>{value})"), 0
+        kept: list[str] = []
+        for start in re.finditer(lead, text):
+            named = start.start() >= done and _is_secret(start.groupdict().get("name", "secret"))
+            if named and (match := whole.match(text, start.start())):
+                found.update(_of_login(match["value"]) if lead == "://" else [match["value"]])
+                kept += [text[done : match.start("value")], MASK]
+                done = match.end()
         text = "".join([*kept, text[done:]])
     return text
 
@@ -112,6 +120,7 @@ def _of_login(login: str) -> list[str]:
 def _spellings(secrets: Iterable[str]) -> list[str]:
     """As Python, JSON or a URL would write them, also one within another. Longest first."""
     forms = {part for secret in set(secrets) for part in (secret, *secret.splitlines())}
+    forms = {form for form in forms if form.lower() not in _SWITCHES}
     forms |= {url for form in forms for url in (unquote(form), quote(os.fsencode(form), safe=""))}
     for _ in range(2):
         forms |= {quoted[1:-1] for form in forms for quoted in (repr(form), json.dumps(form))}
@@ -126,7 +135,7 @@ class Secrets(set[str]):
         """Those among the variables that every child gets. A file's path is none."""
         found: set[str] = set()
         for name, value in environ.items():
-            if (_is_secret(name) or "://" in value) and not os.path.lexists(value):
+            if not os.path.lexists(value):
                 masked(value, name, found)
         return cls(secret for secret in found if len(secret) >= _SHORTEST_INHERITED)
 
@@ -147,7 +156,7 @@ class Secrets(set[str]):
 
     def scrub_log(self, text: str) -> str:
         """Programs log their settings, so here a name tells of a secret too."""
-        return _by_name(self.scrub(text), set())
+        return _by_name(self.scrub(text), _IN_LOGS, set())
 
     def scrub_file(self, path: Path) -> None:
         """Overwrite each with stars, in place: a log may be huge, and its disk full."""
