@@ -139,6 +139,7 @@ def test_a_failed_conversion_is_not_published(slime, tmp_path, fault, message):
 @pytest.mark.e2e
 def test_a_killed_conversion_is_not_taken_as_done(tmp_path):
     options, env = slime_standin.write(tmp_path)
+    options.append("--engine=sim")  # no real engine could load the stand-in's model
     hanging = env | {"STANDIN_FAULT": "conversion-hangs"}
     with Running(tmp_path, "prepare-models", *options, env=hanging):
         (note,) = eventually(lambda: slime_standin.notes(tmp_path, "convert"), "the converter", 60)
