@@ -11,7 +11,6 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from splitrig.envhelpers import InputError
-from splitrig.pdserver.seams import masked
 
 Flags = dict[str, inspect.Parameter]
 
@@ -118,6 +117,8 @@ def fleet_fields(named: Mapping[str, Any]) -> dict[str, Any]:
 
 def recorded(named: Mapping[str, Any], secrets: set[str]) -> dict[str, Any]:
     """The flags without their secrets, which are added to ``secrets``."""
+    from splitrig.pdserver.seams import masked  # too heavy for --help, which needs this module
+
     given = dict(named)
     for key, value in named.items():
         if key in FLEET and key.endswith("_env"):
