@@ -91,7 +91,8 @@ def test_in_silence_the_driver_names_a_node_and_the_nodes_clean_up(tmp_path):
         eventually(lambda: not alive(engines), "the nodes to clean up", 60)
         run.process.send_signal(signal.SIGCONT)
         assert run.process.wait() == 1
-    error = run.result["error"]
+    assert run.result["error"]["message"].startswith("splitrig itself was suspended")
+    error = run.events("error")[1]
     assert error["message"].startswith(f"node {error['host']} (127.0.0.")
     assert "silent for 15 s" in error["message"]
     assert run.checks["nothing_left"] is False
