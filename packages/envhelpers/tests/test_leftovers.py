@@ -84,7 +84,8 @@ def test_a_killed_containers_leftovers_go_or_are_named(environ, segment, monkeyp
 
 def test_a_process_in_another_container_is_named_and_keeps_its_card(guardian, environ):
     argv = ["unshare", "-Urpf", "--kill-child", "sh", "-c", "echo; read _; true"]
-    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as box:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(argv, **pipes, start_new_session=True) as box:  # as a run's all are
         if not box.stdout.readline():
             pytest.skip("this host allows no user namespace")
         [(pid, born)] = inside = procs.descendants(box.pid, procs.scan())

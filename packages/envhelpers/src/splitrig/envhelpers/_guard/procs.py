@@ -49,11 +49,15 @@ def all_pids() -> list[int]:
 
 
 def scan() -> Children:
-    """Each process's children. Not every kernel has /proc/PID/task/TID/children."""
+    """Each process's children. Not every kernel has /proc/PID/task/TID/children.
+
+    Those in session 0 are left out: kernel threads, which are most of a large host's pids, and
+    what was started from outside this container. A run's processes have sessions of their own.
+    """
     children: Children = {}
     for pid in all_pids():
         try:
-            if not os.getsid(pid):  # kernel threads: most of a large host's pids, and never ours
+            if not os.getsid(pid):
                 continue
         except OSError:
             pass
