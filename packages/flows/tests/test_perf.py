@@ -1,6 +1,7 @@
 """``pd_perf``, with times that the tests make up."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import random
@@ -73,6 +74,35 @@ def test_repeated_looks_seldom_give_a_wrong_verdict_even_at_the_limit():
     assert verdicts(1.1, 0.05).count(False) <= 9
     assert set(verdicts(1.0, 0.04)) == {True}
     assert set(verdicts(1.3, 0.08)) == {False}
+
+
+def timed(monkeypatch, seconds):
+    """``seconds`` gets a request's tokens. Gives the timing, and the time that it took."""
+    now = 0
+
+    def gather(calls, *_):
+        nonlocal now
+        took = [call() for call in calls]
+        now += max(took)
+        return took
+
+    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: now))
+    monkeypatch.setattr(load, "_ask", lambda _router, _prompt, tokens: seconds(tokens))
+    run = SimpleNamespace(watch=SimpleNamespace(gather=gather))
+    return load.time_fleet(run, {"router": SimpleNamespace(client=None)}, "seed"), now
+
+
+@pytest.mark.parametrize(("step", "least", "most"), [(0.001, 6, 6.2), (1, 130, 130)])
+def test_a_fast_fleet_is_timed_for_seconds_and_a_slow_one_once(monkeypatch, step, least, most):
+    timing, took = timed(monkeypatch, lambda tokens: step * tokens)
+    assert dataclasses.astuple(timing) == pytest.approx((step, step, step / 8))
+    assert least <= took <= most
+
+
+def test_a_stall_in_one_request_of_four_counts(monkeypatch):
+    stalls = itertools.cycle([0, 0, 0, 46])
+    timing, _ = timed(monkeypatch, lambda tokens: tokens + (next(stalls) if tokens == 24 else 0))
+    assert timing.between_tokens == 1.5
 
 
 @pytest.mark.parametrize("stream", ['data: {"meta_info": {"completion_tokens": 3}}\n\n', "", "{}"])

@@ -14,6 +14,7 @@ _VOCABULARY = range(100, 250)  # ordinary tokens in any tokenizer
 _PROMPT, _ANSWER = 128, 24
 _ALONE, _TOGETHER = 4, 8  # requests
 _SECONDS = 600
+_TURN_SECONDS = 6  # at least: a shared core's speed changes from one second to the next
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,14 @@ def time_fleet(run: Run, fleet: Fleet, seed: str) -> Timing:
         return max(run.watch.gather(calls, 2 * _SECONDS, "the timed requests"))
 
     send(_TOGETHER, 2)  # the first requests pay for connections, buffers and kernels
-    alone = [(send(1, 1), send(1, 1), send(1, _ANSWER)) for _ in range(_ALONE)]
-    first = statistics.median(seconds for *firsts, _ in alone for seconds in firsts)
-    whole = statistics.median(seconds for *_, seconds in alone)
-    between = max(whole - first, 1e-6) / (_ANSWER - 1)
-    return Timing(first, between, send(_TOGETHER, _ANSWER) / (_TOGETHER * _ANSWER))
+    firsts: list[float] = []
+    wholes: list[float] = []
+    batches: list[float] = []
+    until = time.perf_counter() + _TURN_SECONDS
+    while time.perf_counter() < until:
+        for _ in range(_ALONE):
+            firsts += send(1, 1), send(1, 1)
+            wholes.append(send(1, _ANSWER))
+        batches.append(send(_TOGETHER, _ANSWER))
+    first, whole, batch = map(statistics.fmean, (firsts, wholes, batches))
+    return Timing(first, max(whole - first, 1e-6) / (_ANSWER - 1), batch / (_TOGETHER * _ANSWER))
