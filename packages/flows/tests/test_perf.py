@@ -59,11 +59,11 @@ def test_noise_makes_it_measure_longer_and_then_is_no_verdict(tmp_path, monkeypa
     assert "noise still hides" in result["error"]["message"]
 
 
-def verdicts(slower, noise):
+def verdicts(slower, noise, pairs=24):
     draw, found = random.Random(0), []
     for _ in range(300):
         seen = flow.Timings(1.1, old=[])
-        while not (len(seen.new) in LOOKS and seen.decided()) and len(seen.new) < 24:
+        while not (len(seen.new) in LOOKS and seen.decided()) and len(seen.new) < pairs:
             for side, mean in ((seen.new, slower), (seen.old, 1)):
                 side.append(Timing(*[mean * math.exp(draw.gauss(0, noise))] * 3))
         found.append(seen.ratio("throughput").within(1.1))
@@ -74,6 +74,12 @@ def test_repeated_looks_seldom_give_a_wrong_verdict_even_at_the_limit():
     assert verdicts(1.1, 0.05).count(False) <= 9
     assert set(verdicts(1.0, 0.04)) == {True}
     assert set(verdicts(1.3, 0.08)) == {False}
+
+
+def test_by_default_it_measures_long_enough_for_shared_cores():
+    noise = 0.09  # of a turn, on a virtual machine with busy neighbours
+    assert verdicts(1.0, noise).count(None) > 30
+    assert verdicts(1.0, noise, flow.Comparison.pairs).count(True) >= 295
 
 
 def timed(monkeypatch, seconds):

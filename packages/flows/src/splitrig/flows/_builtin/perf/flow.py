@@ -29,7 +29,7 @@ class Comparison(Part):
     slower: Annotated[
         float, Option(min=0, max=1000, help="Fail if it is surely more than this many % slower.")
     ] = 10.0
-    pairs: Annotated[int, "The most turns that each tree gets."] = 24
+    pairs: Annotated[int, "The most turns that each tree gets."] = 48
 
     _loads_the_model = False
 

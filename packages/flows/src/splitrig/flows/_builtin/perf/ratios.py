@@ -8,6 +8,7 @@ from dataclasses import dataclass
 # Student's t for a 99% interval, by the numbers of pairs at which a verdict may be reached. They
 # are few, because each look is one more chance of a wrong one.
 LOOKS = {4: 5.841, 6: 4.032, 8: 3.499, 12: 3.106, 16: 2.947, 24: 2.807, 32: 2.744, 48: 2.685}
+LOOKS |= {64: 2.656, 96: 2.629}
 
 
 @dataclass(frozen=True)
