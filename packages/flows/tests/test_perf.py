@@ -4,33 +4,70 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import os
 import random
+import signal
 from types import SimpleNamespace
 
 import pytest
+from fleet_support import fleet_environ
 from flow_support import SIM, failures, run_flow
 
 from splitrig.flows import Run
 from splitrig.flows._builtin.perf import flow, load
 from splitrig.flows._builtin.perf.load import Timing
 from splitrig.flows._builtin.perf.ratios import LOOKS
+from splitrig.flows._core import memory
 from splitrig.pdserver import RequestError
 
 
-def compare(folder, monkeypatch, seconds, **flags):
-    """``seconds`` gets whether the tree is the new one. Gives the result and the turns."""
-    tree, turns = folder / "old" / "sglang", []
-    tree.mkdir(parents=True)
+def old_tree(folder):
+    (package := folder / "old" / "sglang").mkdir(parents=True)
     for name in ("__init__.py", "launch_server.py"):
-        (tree / name).touch()
+        (package / name).touch()
+    return package.parent
 
-    def time_fleet(_run, plan, _seed):
-        turns.append("new" if plan.spec.sglang_src is None else "old")
-        return Timing(*seconds(turns[-1] == "new"))
+
+def compare(folder, monkeypatch, seconds, room=False, **flags):
+    """``seconds`` gets whether the tree is the new one. Gives the result and the turns."""
+    turns = []
+
+    def time_fleets(_run, plans, _seed):
+        assert all(
+            (plan.spec.sglang_src is None) == (tree == "new") for tree, plan in plans.items()
+        )
+        turns.append(" and ".join(plans))
+        return {tree: Timing(*seconds(tree == "new")) for tree in plans}
 
     monkeypatch.setattr(Run, "fleet", lambda _, plan: contextlib.nullcontext(plan))
-    monkeypatch.setattr(flow, "time_fleet", time_fleet)
-    return run_flow("pd_perf", folder, **SIM, against=tree.parent, **flags), turns
+    monkeypatch.setattr(Run, "_fits_twice", lambda _: room)
+    monkeypatch.setattr(flow, "time_fleets", time_fleets)
+    environ = {**fleet_environ(folder), "SPLITRIG_SIM_GPUS": "1"}
+    flags = {**SIM, "against": old_tree(folder), **flags}
+    return run_flow("pd_perf", folder, environ=environ, **flags), turns
+
+
+@pytest.mark.parametrize(
+    ("flags", "first_turns"),
+    [
+        ({}, ["new and old", "old and new"]),
+        ({"keep": True}, ["new", "old"]),
+        ({"profile": "gpu1"}, ["new", "old"]),
+    ],
+)
+def test_with_room_on_a_cpu_the_fleets_run_side_by_side(tmp_path, monkeypatch, flags, first_turns):
+    result, turns = compare(tmp_path, monkeypatch, lambda _: [1] * 3, room=True, **flags)
+    assert (result["verdict"], turns[:2]) == ("pass", first_turns)
+
+
+@pytest.mark.parametrize(
+    ("free", "limit", "fits"), [(6, None, True), (5, None, False), (99, 12, True), (99, 11, False)]
+)
+def test_a_second_fleet_needs_room_on_the_host_and_in_the_container(monkeypatch, free, limit, fits):
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
+    monkeypatch.setattr(memory, "cgroup_limit", lambda: limit)
+    placement = SimpleNamespace(memory=int, watch=SimpleNamespace(processes=lambda: [1, 3]))
+    assert memory.fits_twice(placement) is fits
 
 
 def test_a_tree_that_is_as_fast_passes_at_the_first_look_on_a_host_that_slows_down(
@@ -82,8 +119,22 @@ def test_by_default_it_measures_long_enough_for_shared_cores():
     assert verdicts(1.0, noise, flow.Comparison.pairs).count(True) >= 295
 
 
-def timed(monkeypatch, seconds):
-    """``seconds`` gets a request's tokens. Gives the timing, and the time that it took."""
+class Served(dict):
+    """A fleet whose one member is its router."""
+
+    def __init__(self):
+        super().__init__(router=SimpleNamespace(client=self, name="router"))
+        self.members, self.frozen, self.prompts = list(self.values()), False, []
+
+    def freeze(self, _):
+        self.frozen = True
+
+    def thaw(self, _):
+        self.frozen = False
+
+
+def timed(monkeypatch, seconds, **fleets):
+    """``seconds`` gets a request's fleet, tokens and time. Gives the timings, and their time."""
     now = 0
 
     def gather(calls, *_):
@@ -92,23 +143,68 @@ def timed(monkeypatch, seconds):
         now += max(took)
         return took
 
+    def ask(fleet, prompt, tokens):
+        assert not fleet.frozen
+        fleet.prompts.append(tuple(prompt))
+        return seconds(fleet, tokens, now)
+
     monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: now))
-    monkeypatch.setattr(load, "_ask", lambda _router, _prompt, tokens: seconds(tokens))
+    monkeypatch.setattr(load, "_ask", ask)
     run = SimpleNamespace(watch=SimpleNamespace(gather=gather))
-    return load.time_fleet(run, {"router": SimpleNamespace(client=None)}, "seed"), now
+    return load.time_fleets(run, fleets or {"new": Served()}, "seed"), now
 
 
-@pytest.mark.parametrize(("step", "least", "most"), [(0.001, 6, 6.2), (1, 130, 130)])
+@pytest.mark.parametrize(("step", "least", "most"), [(0.001, 6, 6.2), (1, 51, 51)])
 def test_a_fast_fleet_is_timed_for_seconds_and_a_slow_one_once(monkeypatch, step, least, most):
-    timing, took = timed(monkeypatch, lambda tokens: step * tokens)
-    assert dataclasses.astuple(timing) == pytest.approx((step, step, step / 8))
+    timings, took = timed(monkeypatch, lambda _, tokens, __: step * tokens)
+    assert dataclasses.astuple(timings["new"]) == pytest.approx((step, step, step / 8))
     assert least <= took <= most
 
 
-def test_a_stall_in_one_request_of_four_counts(monkeypatch):
-    stalls = itertools.cycle([0, 0, 0, 46])
-    timing, _ = timed(monkeypatch, lambda tokens: tokens + (next(stalls) if tokens == 24 else 0))
-    assert timing.between_tokens == 1.5
+def test_a_rare_stall_counts(monkeypatch):
+    stalls = itertools.cycle([0.1, 0, 0, 0, 0])
+    timings, _ = timed(monkeypatch, lambda _, n, __: 0.001 * n + (n == 1 and next(stalls)))
+    assert timings["new"].first_token == pytest.approx(0.021, rel=0.1)
+
+
+def test_side_by_side_both_meet_the_same_host_and_the_same_prompts(monkeypatch):
+    new, old = Served(), Served()
+    timings, _ = timed(
+        monkeypatch, lambda _, n, now: n * (0.001 if now < 6 else 0.002), new=new, old=old
+    )
+    ours, theirs = map(dataclasses.astuple, timings.values())
+    assert ours == pytest.approx(theirs, rel=0.02)
+    assert new.prompts == old.prompts
+    assert len(set(new.prompts)) == len(new.prompts)
+
+
+def test_a_tree_that_spins_while_it_is_idle_does_not_slow_the_other(monkeypatch):
+    new, old = Served(), Served()
+    timings, _ = timed(
+        monkeypatch, lambda _, n, __: n * (0.001 if new.frozen else 0.002), new=new, old=old
+    )
+    assert timings["new"].between_tokens == pytest.approx(2 * timings["old"].between_tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["death", "answer"])
+def test_side_by_side_a_failure_names_its_tree_and_leaves_nothing(tmp_path, monkeypatch, fault):
+    def time_fleets(run, fleets, seed):
+        def ask(router, *_):
+            if router is not fleets["old"]["router"].client:
+                return 1
+            if fault == "death":
+                os.kill(fleets["old"]["decode-0"].pid, signal.SIGKILL)
+            raise RequestError("no answer")
+
+        monkeypatch.setattr(load, "_ask", ask)
+        return load.time_fleets(run, fleets, seed)
+
+    monkeypatch.setattr(flow, "time_fleets", time_fleets)
+    result = run_flow("pd_perf", tmp_path, **SIM, against=old_tree(tmp_path))
+    assert result["verdict"] == "fail"
+    assert {"death": "old-decode-0", "answer": "the old tree's"}[fault] in str(result["error"])
+    assert {c["name"]: c["ok"] for c in result["checks"]}["nothing_left"]
 
 
 @pytest.mark.parametrize("stream", ['data: {"meta_info": {"completion_tokens": 3}}\n\n', "", "{}"])

@@ -25,8 +25,9 @@ from splitrig.flows._cli.gpu_table import device_lines, read_devices
 from splitrig.flows._core.discovery import all_flows
 from splitrig.flows._core.flags import ENGINE, flags_of
 from splitrig.flows._core.job import Job
+from splitrig.flows._core.memory import cgroup_limit
 from splitrig.flows._core.profiles import read_project
-from splitrig.flows._core.settle import cgroup_limit, lacks, require
+from splitrig.flows._core.settle import lacks, require
 from splitrig.flows._record.origin import at
 from splitrig.pdserver import Rig
 from splitrig.pdserver.seams import cuda_tools, find_install

@@ -11,6 +11,7 @@ from typing import TypeVar
 from splitrig.envhelpers import InputError, Process
 from splitrig.flows._core.evidence import encode
 from splitrig.flows._core.job import Job, Part
+from splitrig.flows._core.memory import fits_twice
 from splitrig.flows._core.shared_checks import tracing_kv
 from splitrig.flows._record import events as ev
 from splitrig.flows._record.store import Record
@@ -70,6 +71,9 @@ class Run:
         plan = plan or self.plan
         with self._rig.fleet(plan) as fleet, tracing_kv(fleet, plan, self._expect, self.see):
             yield fleet
+
+    def _fits_twice(self) -> bool:
+        return fits_twice(self.placement)
 
     def use(self, kind: type[AnyPart]) -> AnyPart:
         """One of the parts that the flow lists in ``uses``."""

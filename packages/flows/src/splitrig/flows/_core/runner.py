@@ -20,9 +20,9 @@ from splitrig.flows._core.flow import Flow
 from splitrig.flows._core.interrupts import Interrupts
 from splitrig.flows._core.job import Job
 from splitrig.flows._core.keep import hold_if_failed
+from splitrig.flows._core.memory import sampling_memory
 from splitrig.flows._core.profiles import read_project
 from splitrig.flows._core.run import Run
-from splitrig.flows._core.sampler import sampling_memory
 from splitrig.flows._core.shared_checks import EXPECTABLE, Left, nothing_left
 from splitrig.flows._record import events as ev
 from splitrig.flows._record.origin import file_of, origin

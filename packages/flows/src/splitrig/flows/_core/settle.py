@@ -16,19 +16,13 @@ from splitrig.flows._core import attach
 from splitrig.flows._core.flags import flag
 from splitrig.flows._core.flow import Flow
 from splitrig.flows._core.job import Job
+from splitrig.flows._core.memory import cgroup_limit
 from splitrig.flows._core.profiles import Profile, Project
 from splitrig.pdserver import Rig
 from splitrig.pdserver.seams import engine_of, placement_of, sharing_problems
 
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
 _SHARED_CARD, _TRAINING_HOST = 14.5 * 2**30, 22 * 2**30  # each reports less than it is sold as
 _CPU_TRAINING_HOST = 11 * 2**30
-
-
-def cgroup_limit() -> int | None:
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else ""
-    return int(limit) if limit.isdecimal() else None
 
 
 def profile_named(project: Project, name: str) -> Profile:

@@ -217,7 +217,7 @@ class Fleet:
         """Answer a death by stopping the rest, which ends every call to them."""
         with self._changing:  # an engine that dies while it joins is dismissed by then
             if isinstance(death := self._watch.death(), MemberDied) and self._halts():
-                self._end([member for member in self.members if member.name != death.name])
+                self._end([m for m in self.members if m._process.name != death.name])
 
     def _launch(self, plan: ProcessPlan, tap: Tap | None = None) -> Member:
         self._members[plan.name] = Member(plan, self._placement, tap)
@@ -275,7 +275,7 @@ class Fleet:
         with reporting_compiles(self._placement, started):
             for member in started:
                 until(partial(healthy, member), f"{member.name} to be healthy (see {member.log})")
-                self._watch.emit("healthy", name=member.name)
+                self._watch.emit("healthy", name=member._process.name)
             self._warm_up(started, left())
         if self._planned.router is None:  # each engine stands alone
             for member in started:

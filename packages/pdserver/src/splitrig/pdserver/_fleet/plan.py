@@ -35,10 +35,12 @@ class ProcessPlan:
     gpus: tuple[Device, ...] = ()
     nics: tuple[str, ...] = ()
     fatal: bytes | None = None  # a regular expression: a log that matches it counts as a death
+    # Before its name in logs and records, where another fleet runs beside its own.
+    prefix: str = ""
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "name": self.name,
+            "name": self.prefix + self.name,
             "argv": masked(self.argv),
             "env": masked({name: value for name, value in self.env.items() if value is not None}),
             "role": self.role or self.name,

@@ -198,11 +198,12 @@ class Placement(ABC):
         """Start a process here. Its death, other than by status 0 if it may finish, ends waits."""
         self.logs.mkdir(parents=True, exist_ok=True)
         masked([plan.argv, plan.env], found=self.watch.secrets)
-        log = tap.log if tap else self.logs / f"{plan.name}.log"
+        name = plan.prefix + plan.name
+        log = tap.log if tap else self.logs / f"{name}.log"
         out, err = tap.streams if tap else (log, None)
         offset = log.stat().st_size if log.exists() else 0
         process = (lease or self.lease).spawn(
-            plan.name, plan.argv, plan.env, out, template=template, stderr_log=err
+            name, plan.argv, plan.env, out, template=template, stderr_log=err
         )
         if tap:
             process.log = log  # a cause of death may be on either stream

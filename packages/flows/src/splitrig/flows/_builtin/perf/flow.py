@@ -3,7 +3,7 @@
 import dataclasses
 import secrets
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -12,9 +12,9 @@ from typer import Option
 
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows import Finding, Part, Run, flow
-from splitrig.flows._builtin.perf.load import Timing, time_fleet
+from splitrig.flows._builtin.perf.load import Timing, time_fleets
 from splitrig.flows._builtin.perf.ratios import LOOKS, Ratio, ratio_of
-from splitrig.pdserver.seams import find_install
+from splitrig.pdserver.seams import FleetPlan, find_install
 
 MEASURES = {
     "time_to_first_token": "first_token",
@@ -71,18 +71,18 @@ def pd_perf(run: Run) -> None:
         if seen.old is None:
             with run.fleet() as fleet:
                 run.step("timing the fleet")
-                seen.new.append(time_fleet(run, fleet, secrets.token_hex()))  # it may be attached
+                seed = secrets.token_hex()  # it may be attached, and have been timed before
+                seen.new += time_fleets(run, {"new": fleet}, seed).values()
             return
         old = asked.old
         run.note("against", f"SGLang {old.version} in {old.path}, at {old.commit or 'no commit'}")
         baseline = run.plan_for(dataclasses.replace(run.spec, sglang_src=asked.against))
-        sides = [("new", run.plan, seen.new), ("old", baseline, seen.old)]
+        plans = [("new", run.plan), ("old", _as_old(baseline))]
         for number in range(1, asked.pairs + 1):
-            for name, plan, timings in sides:
-                run.step(f"timing the {name} tree, turn {number}")
-                with run.fleet(plan) as fleet:
-                    timings.append(time_fleet(run, fleet, str(number)))
-            sides.reverse()  # so that a host which speeds up or slows down favours neither
+            pair = _time_pair(run, plans, number)
+            seen.new.append(pair["new"])
+            seen.old.append(pair["old"])
+            plans.reverse()  # so that a host which speeds up or slows down favours neither
             if seen.decided():
                 return
     finally:
@@ -92,6 +92,27 @@ def pd_perf(run: Run) -> None:
         f"after {number} turns each, the noise still hides whether it is over {asked.slower:g}% "
         f"slower. {found}. Use a quieter host, or raise --pairs or --slower"
     )
+
+
+def _as_old(plan: FleetPlan) -> FleetPlan:
+    router, *engines = (dataclasses.replace(each, prefix="old-") for each in plan.processes)
+    return dataclasses.replace(plan, router=router, engines=engines)
+
+
+def _time_pair(run: Run, plans: Sequence[tuple[str, FleetPlan]], number: int) -> dict[str, Timing]:
+    """Side by side where both fit, so that they meet the same moments of a noisy host."""
+    (first, its_plan), (second, other_plan) = plans
+    seed = str(number)
+    run.step(f"timing the {first} tree, turn {number}")
+    with run.fleet(its_plan) as one:
+        if run.spec.device == "cpu" and not run.placement.keeps and run._fits_twice():
+            run.step(f"timing the {second} tree beside it")
+            with run.fleet(other_plan) as other:
+                return time_fleets(run, {first: one, second: other}, seed)
+        timings = time_fleets(run, {first: one}, seed)
+    run.step(f"timing the {second} tree, turn {number}")
+    with run.fleet(other_plan) as other:
+        return timings | time_fleets(run, {second: other}, seed)
 
 
 def _shown(seen: Timings, check: str) -> str:

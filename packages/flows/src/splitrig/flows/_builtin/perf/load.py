@@ -1,9 +1,12 @@
-"""The requests that one fleet is timed by."""
+"""The requests that fleets are timed by."""
 
+import contextlib
 import json
 import random
 import statistics
 import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +15,8 @@ from splitrig.pdserver import Client, Fleet, RequestError
 
 _VOCABULARY = range(100, 250)  # ordinary tokens in any tokenizer
 _PROMPT, _ANSWER = 128, 24
-_ALONE, _TOGETHER = 4, 8  # requests
+_TOGETHER = 8  # requests
+_ROUND = (1, 1), (1, _ANSWER), (_TOGETHER, _ANSWER)  # requests at once, and tokens for each
 _SECONDS = 600
 _TURN_SECONDS = 6  # at least: a shared core's speed changes from one second to the next
 
@@ -43,24 +47,43 @@ def _ask(router: Client, prompt: list[int], tokens: int) -> float:
     return seconds
 
 
-def time_fleet(run: Run, fleet: Fleet, seed: str) -> Timing:
-    """No prompt is sent twice, so no cache helps."""
-    draw, router = random.Random(seed), fleet["router"].client
+def time_fleets(run: Run, fleets: Mapping[str, Fleet], seed: str) -> dict[str, Timing]:
+    """By tree. Each gets the same requests in turn, and no prompt twice, so no cache helps."""
+    draw = random.Random(seed)
+    took = {tree: defaultdict[tuple[int, int], list[float]](list) for tree in fleets}
 
-    def send(count: int, tokens: int) -> float:
-        prompts = (draw.choices(_VOCABULARY, k=_PROMPT) for _ in range(count))
-        calls = [partial(_ask, router, prompt, tokens) for prompt in prompts]
-        return max(run.watch.gather(calls, 2 * _SECONDS, "the timed requests"))
+    def send(count: int, tokens: int) -> None:
+        prompts = [draw.choices(_VOCABULARY, k=_PROMPT) for _ in range(count)]
+        for tree in draw.sample(list(fleets), len(fleets)):
+            router = fleets[tree]["router"].client
+            calls = [partial(_ask, router, prompt, tokens) for prompt in prompts]
+            with _frozen([fleet for other, fleet in fleets.items() if other != tree]):
+                try:
+                    seconds = run.watch.gather(calls, 2 * _SECONDS, f"the {tree} tree's answers")
+                except RequestError as error:
+                    error.add_note(f"That was the {tree} tree's fleet.")
+                    raise
+            took[tree][count, tokens].append(max(seconds))
 
     send(_TOGETHER, 2)  # the first requests pay for connections, buffers and kernels
-    firsts: list[float] = []
-    wholes: list[float] = []
-    batches: list[float] = []
-    until = time.perf_counter() + _TURN_SECONDS
+    until = time.perf_counter() + _TURN_SECONDS * len(fleets)
     while time.perf_counter() < until:
-        for _ in range(_ALONE):
-            firsts += send(1, 1), send(1, 1)
-            wholes.append(send(1, _ANSWER))
-        batches.append(send(_TOGETHER, _ANSWER))
-    first, whole, batch = map(statistics.fmean, (firsts, wholes, batches))
+        for count, tokens in _ROUND:
+            send(count, tokens)
+    return {tree: _timing(took[tree]) for tree in fleets}
+
+
+@contextlib.contextmanager
+def _frozen(fleets: Sequence[Fleet]) -> Iterator[None]:
+    """Or a tree that spins while it is idle would slow the other, and look no worse than it."""
+    members = [(fleet, member.name) for fleet in fleets for member in fleet.members]
+    for fleet, name in members:
+        fleet.freeze(name)
+    yield  # an error ends the fleets, frozen or not
+    for fleet, name in members:
+        fleet.thaw(name)
+
+
+def _timing(took: Mapping[tuple[int, int], Sequence[float]]) -> Timing:
+    first, whole, batch = (statistics.fmean(took[kind]) for kind in _ROUND)
     return Timing(first, max(whole - first, 1e-6) / (_ANSWER - 1), batch / (_TOGETHER * _ANSWER))
