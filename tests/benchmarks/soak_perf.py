@@ -48,13 +48,14 @@ def main():
     options, flags = parser.parse_known_args()
     installed = Path(importlib.util.find_spec("sglang").origin).parent
     with tempfile.TemporaryDirectory() as folder:
-        same, slow = Path(folder, "same"), Path(folder, "slow")
-        for tree in (same, slow):
+        # Two copies, as one path would share one import, and hide what differs between imports.
+        old, same, slow = (Path(folder, name) for name in ("old", "same", "slow"))
+        for tree in (old, same, slow):
             shutil.copytree(installed, tree / "sglang")
         with (slow / "sglang" / "srt" / "managers" / "scheduler.py").open("a") as scheduler:
             scheduler.write(SLOWER)
-        caught = compare(slow, same, flags) == "fail"
-        verdicts = [compare(same, same, flags) for _ in range(options.runs)]
+        caught = compare(slow, old, flags) == "fail"
+        verdicts = [compare(same, old, flags) for _ in range(options.runs)]
     print(f"{verdicts.count('pass')} of {options.runs} passed; the slow copy was caught: {caught}")
     return not caught or verdicts.count("pass") < options.runs
 

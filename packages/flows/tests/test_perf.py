@@ -120,17 +120,19 @@ def test_by_default_it_measures_long_enough_for_shared_cores():
 
 
 class Served(dict):
-    """A fleet whose one member is its router."""
+    """A fleet, and the client of its router."""
 
     def __init__(self):
-        super().__init__(router=SimpleNamespace(client=self, name="router"))
-        self.members, self.frozen, self.prompts = list(self.values()), False, []
+        super().__init__(router=SimpleNamespace(client=self))
+        self.members = [SimpleNamespace(name=name) for name in ("router", "decode-0")]
+        self.frozen, self.prompts, self.answered = set(), [], None
 
-    def freeze(self, _):
-        self.frozen = True
+    def freeze(self, name):
+        self.frozen.add(name)
+        self.answered = None  # what it does after an answer is done before its next request
 
-    def thaw(self, _):
-        self.frozen = False
+    def thaw(self, name):
+        self.frozen.remove(name)
 
 
 def timed(monkeypatch, seconds, **fleets):
@@ -146,7 +148,8 @@ def timed(monkeypatch, seconds, **fleets):
     def ask(fleet, prompt, tokens):
         assert not fleet.frozen
         fleet.prompts.append(tuple(prompt))
-        return seconds(fleet, tokens, now)
+        took, fleet.answered = seconds(fleet, tokens, now), tokens
+        return took
 
     monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: now))
     monkeypatch.setattr(load, "_ask", ask)
@@ -154,7 +157,7 @@ def timed(monkeypatch, seconds, **fleets):
     return load.time_fleets(run, fleets or {"new": Served()}, "seed"), now
 
 
-@pytest.mark.parametrize(("step", "least", "most"), [(0.001, 6, 6.2), (1, 51, 51)])
+@pytest.mark.parametrize(("step", "least", "most"), [(0.001, 6, 6.2), (1, 75, 75)])
 def test_a_fast_fleet_is_timed_for_seconds_and_a_slow_one_once(monkeypatch, step, least, most):
     timings, took = timed(monkeypatch, lambda _, tokens, __: step * tokens)
     assert dataclasses.astuple(timings["new"]) == pytest.approx((step, step, step / 8))
@@ -169,19 +172,40 @@ def test_a_rare_stall_counts(monkeypatch):
 
 def test_side_by_side_both_meet_the_same_host_and_the_same_prompts(monkeypatch):
     new, old = Served(), Served()
-    timings, _ = timed(
+    timings, took = timed(
         monkeypatch, lambda _, n, now: n * (0.001 if now < 6 else 0.002), new=new, old=old
     )
     ours, theirs = map(dataclasses.astuple, timings.values())
     assert ours == pytest.approx(theirs, rel=0.02)
+    assert took >= 12
     assert new.prompts == old.prompts
     assert len(set(new.prompts)) == len(new.prompts)
+
+
+def test_side_by_side_a_host_that_slows_down_favours_neither(monkeypatch):
+    timings, _ = timed(
+        monkeypatch, lambda _, n, now: n * (0.01 + now / 1000), new=Served(), old=Served()
+    )
+    assert timings["new"].first_token == pytest.approx(timings["old"].first_token, rel=0.01)
+
+
+@pytest.mark.parametrize("trees", [["new"], ["new", "old"]])
+def test_work_after_an_answer_counts_and_makes_no_token_look_faster(monkeypatch, trees):
+    timings, _ = timed(
+        monkeypatch,
+        lambda fleet, n, _: 0.001 * (n + (fleet.answered or 0)),
+        **{tree: Served() for tree in trees},
+    )
+    assert dataclasses.astuple(timings["new"])[:2] == pytest.approx((0.025, 0.001))
 
 
 def test_a_tree_that_spins_while_it_is_idle_does_not_slow_the_other(monkeypatch):
     new, old = Served(), Served()
     timings, _ = timed(
-        monkeypatch, lambda _, n, __: n * (0.001 if new.frozen else 0.002), new=new, old=old
+        monkeypatch,
+        lambda _, n, __: n * (0.001 if "decode-0" in new.frozen else 0.002),
+        new=new,
+        old=old,
     )
     assert timings["new"].between_tokens == pytest.approx(2 * timings["old"].between_tokens)
 
@@ -201,7 +225,10 @@ def test_side_by_side_a_failure_names_its_tree_and_leaves_nothing(tmp_path, monk
         return load.time_fleets(run, fleets, seed)
 
     monkeypatch.setattr(flow, "time_fleets", time_fleets)
-    result = run_flow("pd_perf", tmp_path, **SIM, against=old_tree(tmp_path))
+    events = []
+    result = run_flow("pd_perf", tmp_path, events.append, **SIM, against=old_tree(tmp_path))
+    for kind in ("process", "healthy"):
+        assert len({event["name"] for event in events if event["event"] == kind}) == 6
     assert result["verdict"] == "fail"
     assert {"death": "old-decode-0", "answer": "the old tree's"}[fault] in str(result["error"])
     assert {c["name"]: c["ok"] for c in result["checks"]}["nothing_left"]

@@ -126,10 +126,11 @@ class Local(Placement):
         """Begin the import that this server will fork from, if its plan says that it forks."""
         if not plan.env.get(FORK_VARIABLE):
             return None
+        name = f"{plan.prefix}preload"
         with self._preloading:
-            template, new = self._templates.for_plan(plan, self.logs / "preload.log")
+            template, new = self._templates.for_plan(plan, self.logs / f"{name}.log")
         if new:
-            self.watch.emit("process", name="preload", role="preload", pid=template.process.pid)
+            self.watch.emit("process", name=name, role="preload", pid=template.process.pid)
         return template
 
     def start_server(self, plan: ProcessPlan, tap: Tap | None = None) -> Process:

@@ -1,9 +1,10 @@
 """``pd_perf``: its flags, the turns that two trees take, and its checks."""
 
+import contextlib
 import dataclasses
 import secrets
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +15,7 @@ from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows import Finding, Part, Run, flow
 from splitrig.flows._builtin.perf.load import Timing, time_fleets
 from splitrig.flows._builtin.perf.ratios import LOOKS, Ratio, ratio_of
+from splitrig.pdserver import Fleet
 from splitrig.pdserver.seams import FleetPlan, find_install
 
 MEASURES = {
@@ -77,20 +79,17 @@ def pd_perf(run: Run) -> None:
         old = asked.old
         run.note("against", f"SGLang {old.version} in {old.path}, at {old.commit or 'no commit'}")
         baseline = run.plan_for(dataclasses.replace(run.spec, sglang_src=asked.against))
-        plans = [("new", run.plan), ("old", _as_old(baseline))]
-        for number in range(1, asked.pairs + 1):
-            pair = _time_pair(run, plans, number)
+        for pair in _pairs(run, {"new": run.plan, "old": _as_old(baseline)}, asked.pairs):
             seen.new.append(pair["new"])
             seen.old.append(pair["old"])
-            plans.reverse()  # so that a host which speeds up or slows down favours neither
             if seen.decided():
                 return
     finally:
         run.see(seen)
     found = "; ".join(f"{check}: {_shown(seen, check)}" for check in MEASURES)
     raise UnfitError(
-        f"after {number} turns each, the noise still hides whether it is over {asked.slower:g}% "
-        f"slower. {found}. Use a quieter host, or raise --pairs or --slower"
+        f"after {asked.pairs} turns each, the noise still hides whether it is over "
+        f"{asked.slower:g}% slower. {found}. Use a quieter host, or raise --pairs or --slower"
     )
 
 
@@ -99,20 +98,36 @@ def _as_old(plan: FleetPlan) -> FleetPlan:
     return dataclasses.replace(plan, router=router, engines=engines)
 
 
-def _time_pair(run: Run, plans: Sequence[tuple[str, FleetPlan]], number: int) -> dict[str, Timing]:
+def _why_apart(run: Run) -> str:
+    """Why no second fleet can run beside the one that is up, if none can."""
+    if run.spec.device != "cpu":
+        return "the lease has GPUs for one fleet"
+    if run.placement.keeps:
+        return "--keep holds one fleet"
+    return "" if run._fits_twice() else "this host has memory for one fleet"
+
+
+def _pairs(run: Run, plans: Mapping[str, FleetPlan], most: int) -> Iterator[dict[str, Timing]]:
     """Side by side where both fit, so that they meet the same moments of a noisy host."""
-    (first, its_plan), (second, other_plan) = plans
-    seed = str(number)
-    run.step(f"timing the {first} tree, turn {number}")
-    with run.fleet(its_plan) as one:
-        if run.spec.device == "cpu" and not run.placement.keeps and run._fits_twice():
-            run.step(f"timing the {second} tree beside it")
-            with run.fleet(other_plan) as other:
-                return time_fleets(run, {first: one, second: other}, seed)
-        timings = time_fleets(run, {first: one}, seed)
-    run.step(f"timing the {second} tree, turn {number}")
-    with run.fleet(other_plan) as other:
-        return timings | time_fleets(run, {second: other}, seed)
+    order, apart = list(plans), None
+    for number in range(1, most + 1):
+        pair: dict[str, Timing] = {}
+        fleets: dict[str, Fleet] = {}
+        with contextlib.ExitStack() as running:
+            for tree in order:
+                run.step(f"starting the {tree} tree {number}/{most}")
+                fleets[tree] = running.enter_context(run.fleet(plans[tree]))
+                if apart is None:
+                    apart = _why_apart(run)
+                    run.note("turns", f"one after the other: {apart}" if apart else "side by side")
+                if apart or len(fleets) == len(plans):
+                    timed = f"the {tree} tree" if apart else "both trees"
+                    run.step(f"timing {timed} {number}/{most}")
+                    pair |= time_fleets(run, fleets, str(number))
+                    running.close()
+                    fleets = {}
+        yield pair
+        order.reverse()  # so that a host which speeds up or slows down favours neither
 
 
 def _shown(seen: Timings, check: str) -> str:

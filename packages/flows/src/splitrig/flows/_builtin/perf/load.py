@@ -5,7 +5,6 @@ import json
 import random
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +15,10 @@ from splitrig.pdserver import Client, Fleet, RequestError
 _VOCABULARY = range(100, 250)  # ordinary tokens in any tokenizer
 _PROMPT, _ANSWER = 128, 24
 _TOGETHER = 8  # requests
-_ROUND = (1, 1), (1, _ANSWER), (_TOGETHER, _ANSWER)  # requests at once, and tokens for each
+# Requests at once, and tokens for each. A tree serves each part without a break. The first request
+# is not counted: it makes the two whose times are subtracted follow the same kind of answer, and so
+# pay alike for whatever the tree does after one.
+_ROUND = [(1, _ANSWER), (1, _ANSWER), (1, 1)], [(_TOGETHER, _ANSWER)]
 _SECONDS = 600
 _TURN_SECONDS = 6  # at least: a shared core's speed changes from one second to the next
 
@@ -48,29 +50,32 @@ def _ask(router: Client, prompt: list[int], tokens: int) -> float:
 
 
 def time_fleets(run: Run, fleets: Mapping[str, Fleet], seed: str) -> dict[str, Timing]:
-    """By tree. Each gets the same requests in turn, and no prompt twice, so no cache helps."""
-    draw = random.Random(seed)
-    took = {tree: defaultdict[tuple[int, int], list[float]](list) for tree in fleets}
+    """By tree. Each gets the same rounds in turn, and no prompt twice, so no cache helps."""
+    draws = {tree: random.Random(seed) for tree in fleets}
+    rounds: dict[str, list[list[float]]] = {tree: [] for tree in fleets}
 
-    def send(count: int, tokens: int) -> None:
-        prompts = [draw.choices(_VOCABULARY, k=_PROMPT) for _ in range(count)]
-        for tree in draw.sample(list(fleets), len(fleets)):
-            router = fleets[tree]["router"].client
-            calls = [partial(_ask, router, prompt, tokens) for prompt in prompts]
-            with _frozen([fleet for other, fleet in fleets.items() if other != tree]):
-                try:
-                    seconds = run.watch.gather(calls, 2 * _SECONDS, f"the {tree} tree's answers")
-                except RequestError as error:
-                    error.add_note(f"That was the {tree} tree's fleet.")
-                    raise
-            took[tree][count, tokens].append(max(seconds))
+    def send(tree: str, count: int, tokens: int) -> float:
+        prompts = (draws[tree].choices(_VOCABULARY, k=_PROMPT) for _ in range(count))
+        calls = [partial(_ask, fleets[tree]["router"].client, prompt, tokens) for prompt in prompts]
+        try:
+            return max(run.watch.gather(calls, 2 * _SECONDS, f"the {tree} tree's answers"))
+        except RequestError as error:
+            error.add_note(f"That was the {tree} tree's fleet.")
+            raise
 
-    send(_TOGETHER, 2)  # the first requests pay for connections, buffers and kernels
+    order = list(fleets)
+    for tree in order:
+        send(tree, _TOGETHER, 2)  # the first requests pay for connections, buffers and kernels
     until = time.perf_counter() + _TURN_SECONDS * len(fleets)
     while time.perf_counter() < until:
-        for count, tokens in _ROUND:
-            send(count, tokens)
-    return {tree: _timing(took[tree]) for tree in fleets}
+        for tree in order:
+            rounds[tree].append([])
+        for part in _ROUND:
+            for tree in order:
+                with _frozen([fleet for other, fleet in fleets.items() if other != tree]):
+                    rounds[tree][-1] += [send(tree, *kind) for kind in part]
+        order.reverse()
+    return {tree: _timing(rounds[tree]) for tree in fleets}
 
 
 @contextlib.contextmanager
@@ -84,6 +89,6 @@ def _frozen(fleets: Sequence[Fleet]) -> Iterator[None]:
         fleet.thaw(name)
 
 
-def _timing(took: Mapping[tuple[int, int], Sequence[float]]) -> Timing:
-    first, whole, batch = (statistics.fmean(took[kind]) for kind in _ROUND)
+def _timing(rounds: Sequence[Sequence[float]]) -> Timing:
+    _, whole, first, batch = map(statistics.fmean, zip(*rounds, strict=True))
     return Timing(first, max(whole - first, 1e-6) / (_ANSWER - 1), batch / (_TOGETHER * _ANSWER))
