@@ -32,7 +32,9 @@ def test_external_pd_passes_and_keeps_only_its_evidence(tmp_path):
     assert json.loads(run.stdout) == run.result
     assert run.checks == dict.fromkeys(CHECKS, True)
     assert run.result["simulated"] is True
-    assert run.result["timings"]["rollout 3/3"] > 0
+    # The run hears of them every 0.1 s, so a simulated rollout may seem to take no time.
+    rollouts = [step for step in run.result["timings"] if step.startswith("rollout")]
+    assert rollouts == ["rollout 1/3", "rollout 2/3", "rollout 3/3"]
     assert (run.dir / "logs" / "trainer.log").stat().st_size
     assert not (run.dir / "work").exists()
     assert red_cases(run) == []
