@@ -164,6 +164,12 @@ def test_a_fast_fleet_is_timed_for_seconds_and_a_slow_one_once(monkeypatch, step
     assert least <= took <= most
 
 
+def test_a_stall_in_one_request_of_four_counts(monkeypatch):
+    stalls = iter([0, 46])  # in the first counted answer, of a turn that holds four rounds
+    timings, _ = timed(monkeypatch, lambda _, n, __: 0.02 * (n + (n == 24 and next(stalls, 0))))
+    assert timings["new"].between_tokens == pytest.approx(0.02 * 1.5)
+
+
 def test_a_rare_stall_counts(monkeypatch):
     stalls = itertools.cycle([0.1, 0, 0, 0, 0])
     timings, _ = timed(monkeypatch, lambda _, n, __: 0.001 * n + (n == 1 and next(stalls)))
