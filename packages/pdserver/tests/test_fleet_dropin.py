@@ -195,6 +195,48 @@ def test_on_a_host_of_one_gpu_the_engines_share_it(tmp_path):
     assert run_pytest(tmp_path, ON_ONE_GPU, environ=environ) == {"test_serves": ("passed", "")}
 
 
+FAILING = """
+import os
+from splitrig.pdserver._dropin import bench
+from splitrig.pdserver.compat import PDDisaggregationServerBase
+
+bench.FIRST_TOKEN_SECONDS = 0.5
+
+
+class Base(PDDisaggregationServerBase):
+    fleet_options = {"engine": "sim"}
+    model = "some-org/some-model"
+    extra_decode_args = ["--sim-fault", "unavailable=600"]
+
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        os.environ["SGLANG_TEST_DISAGG_FAILURE_PROB"] = cls.chance
+        cls.launch_all()
+
+
+class TestOnPurpose(Base):
+    chance = "0.05"
+
+    def test_on_purpose(self):
+        assert self.process_lb.poll() is None
+
+
+class TestBroken(Base):
+    chance = "0.0"
+
+    def test_broken(self):
+        raise NotImplementedError
+"""
+
+
+def test_no_request_need_pass_where_the_class_makes_transfers_fail(tmp_path):
+    outcomes = run_pytest(tmp_path, FAILING, environ=fleet_environ(tmp_path))
+    assert outcomes["test_on_purpose"] == ("passed", "")
+    assert outcomes["test_broken"][0] == "error"
+    assert "for a token to pass through" in outcomes["test_broken"][1]
+
+
 COMPILING = """
 import pytest
 from splitrig.pdserver._fleet import compiles

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -51,6 +52,12 @@ def _rig(pid: int) -> tuple[Rig, dict[str, str]]:
     exits = contextlib.ExitStack()
     atexit.register(exits.close)
     return exits.enter_context(Rig()), dict(os.environ)
+
+
+def _fails_on_purpose(server: Server) -> bool:
+    """SGLang throws this die at every poll of a transfer, so on a GPU no request gets through."""
+    environ = {**_rig(os.getpid())[1], **server._member._plan.env}
+    return bool(re.search("[1-9]", environ.get("SGLANG_TEST_DISAGG_FAILURE_PROB") or ""))
 
 
 def _without(args: Sequence[str], *flags: str) -> list[str]:
@@ -205,8 +212,9 @@ class Bench:
             return  # the mini router passes no key on
         with self._reporting_compiles():
             self.fleet._warm_up(members, self._spec.start_timeout)
-        what = "a token to pass through router, prefill and decode"
-        self.watch.until(ask, FIRST_TOKEN_SECONDS, what)
+        if not any(map(_fails_on_purpose, routed)):
+            what = "a token to pass through router, prefill and decode"
+            self.watch.until(ask, FIRST_TOKEN_SECONDS, what)
 
     def new_death(self, *, after_error: bool) -> FleetError | None:
         """The first death, by all that has been logged so far. Each is given only once."""
