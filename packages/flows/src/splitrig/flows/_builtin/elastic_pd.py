@@ -12,8 +12,8 @@ from splitrig.pdserver.seams import ProcessPlan, gpu_roles
 # The router does not say who answered, but a reply carries its decode engine's weight version.
 JOINER_LABEL = "splitrig-joiner"
 _JOINER_ARGS = ("--weight-version", JOINER_LABEL)
-GROWING, GROWN = "adding a decode", "serving on 1+2"
-DRAINING, DRAINED = "draining", "serving on 1+1"
+GROWING, GROWN = "adding a decode", "serving with the new engine"
+DRAINING, DRAINED = "draining", "serving after the drain"
 _REQUESTS_WHEN_GROWN = 8
 _REQUESTS_WHEN_DRAINED = 4
 

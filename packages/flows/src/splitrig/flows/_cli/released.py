@@ -29,6 +29,7 @@ _NESTED: dict[type, str] = {
     gpu_hygiene.Killed: "killed",
     gpu_hygiene.Next: "next",
 }
+_PHASES = {"serving on 1+2": elastic_pd.GROWN, "serving on 1+1": elastic_pd.DRAINED}
 
 
 def judge_released(events: Sequence[Event]) -> list[Judged]:
@@ -38,6 +39,8 @@ def judge_released(events: Sequence[Event]) -> list[Judged]:
     checks |= {e.check: shared_checks.EXPECTABLE[e.check] for e in of_kind(events, Expect)}
     checks["nothing_left"] = shared_checks.nothing_left
     old = {event.key: _with_nans(event.value) for event in of_kind(events, Seen)}
+    for request in old.get("requests", ()) if name == "elastic_pd" else ():
+        request["phase"] = _PHASES.get(request["phase"], request["phase"])
     seen = [
         Seen(key=key_of(kind), value=value)
         for kind in {kind for check in checks.values() for kind, _ in wanted_by(check)}
