@@ -131,6 +131,7 @@ def test_a_wrong_decode_fails_the_check_and_other_weights_are_a_wrong_call(tmp_p
         (["pd_conformance"], 3, "is simulated"),
         (["pd_smoke", "--allow=faults"], 2, "choose from admin, weights"),
         (["pd_smoke", "--decode=2"], 2, "--decode is for a fleet that splitrig starts"),
+        (["pd_perf", "--model=some/model"], 2, "could compare the fleet with --model"),
         (["pd_smoke", "--profile=cpu"], 2, "--profile is for"),
     ],
 )

@@ -40,6 +40,11 @@ def lacks(job: Job) -> list[str]:
 
 
 def validate(job: Job) -> None:
+    if "model" in job.named and not job._needs_model:
+        raise InputError(
+            f"{job._flow.name} has no reference that could compare the fleet with --model; leave "
+            "it out, and check the model with pd_smoke"
+        )
     model = str(job.spec.model)
     elsewhere = Path(model).is_absolute() and not Path(model).is_dir()
     if elsewhere and job._needs_model and "model" not in job.named:
