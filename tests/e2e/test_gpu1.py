@@ -1,6 +1,9 @@
 """Real SGLang with every role on one GPU: green when it is right, red when it is not."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +11,8 @@ from driving import Running, alive, eventually, finished, held_by
 from planted_bugs import BUGS, plant
 
 from splitrig.envhelpers import Guardian, visible_devices
+from splitrig.flows._assets.models import prepare_model
+from splitrig.pdserver import FleetSpec, Rig
 
 pytestmark = [pytest.mark.device, pytest.mark.timeout(3600)]
 
@@ -32,6 +37,29 @@ def test_a_node_with_empty_kernel_caches_passes(tmp_path):
     assert failed(run) == []
     assert any("compiling the kernel sampling" in e["text"] for e in run.events("progress"))
     assert list(home.rglob("sampling.so"))
+
+
+def test_after_the_kernels_are_prepared_a_run_compiles_none(tmp_path):
+    home = tmp_path / "caches"
+    env = {"SGLANG_CACHE_DIR": str(home), "SGLANG_JIT_CACHE_DIR": str(home / "jit")}
+    argv = [sys.executable, "-m", "splitrig.flows", "prepare-models", "--kernels", MODEL]
+    argv += ["--flow=pd_smoke", "--profile=gpu1"]
+    subprocess.run(argv, env=os.environ | env, cwd=tmp_path, check=True)
+    run = run_flow(tmp_path, "pd_smoke", MODEL, env=env)
+    assert failed(run) == []
+    assert not [e for e in run.events("progress") if "compiling" in e["text"]]
+
+
+def test_fast_launch_gives_the_answers_of_stock_launch():
+    model, events, answers = prepare_model(MODEL.removeprefix("--model=")), [], []
+    with Rig(listener=events.append) as rig:
+        for launch in ("fast", "stock"):
+            spec = FleetSpec(model=model, device="cuda", share_gpus=True, launch=launch)
+            with rig.fleet(spec) as fleet:
+                answers.append(fleet.generate("The capital of France is", max_new_tokens=64))
+    started = [e for e in events if e["event"] == "process" and e["name"] == "decode-0"]
+    assert [e["forked"] for e in started] == [True, False]
+    assert answers[0].output_ids == answers[1].output_ids
 
 
 @pytest.mark.parametrize("flow", ["external_pd", "pd_faults", "elastic_pd"])
