@@ -153,7 +153,7 @@ class PDDisaggregationServerBase(unittest.TestCase):
 
     @classmethod
     def launch_lb(cls) -> None:
-        """Start the router, and wait until a token has passed through it and both engines."""
+        """Start the router, and wait until a token has passed, if the class lets one pass."""
         bench = _bench_of(cls)
         cls.process_lb = bench.launch_router(cls.lb_url, cls.prefill_url, cls.decode_url)
         cls.wait_server_ready(f"{cls.lb_url}/health", process=cls.process_lb)

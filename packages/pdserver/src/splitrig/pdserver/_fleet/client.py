@@ -4,7 +4,7 @@ import contextlib
 import functools
 import socket
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,10 +55,10 @@ class Client:
         """What each of its requests carries, for those that are sent in another way."""
         return {"Authorization": f"Bearer {self._token}"} if self._token else {}
 
-    def request(
-        self, method: str, path: str, body: object = None, *, timeout: float = REQUEST_SECONDS
-    ) -> Any:
-        """The reply's JSON, or its text if it is not JSON. Any status but 2xx is an error."""
+    @contextlib.contextmanager
+    def _reply(
+        self, method: str, path: str, body: object, timeout: float
+    ) -> Iterator[httpx.Response]:
         call = f"{method} {self.url}{path}"
 
         def trace(event: str, info: Mapping[str, Any]) -> None:
@@ -68,17 +68,25 @@ class Client:
 
         trusted = _certificates(self.url.startswith("https:"))
         http = httpx.Client(trust_env=False, verify=trusted, timeout=timeout, headers=self.headers)
+        asked = http.stream(method, self.url + path, json=body, extensions={"trace": trace})
         try:
-            with http, contextlib.ExitStack() as exits:
-                url = self.url + path
-                reply = http.request(method, url, json=body, extensions={"trace": trace})
+            with http, contextlib.ExitStack() as exits, asked as reply:
+                if not reply.is_success:
+                    reply.read()
+                    said, status = reply.text.strip()[-500:], reply.status_code
+                    raise RequestError(f"{call} gave {status} {said}", status)
+                yield reply
         except httpx.TimeoutException as error:
             raise RequestError(f"{call} got no answer in {timeout:g} s") from error
         except httpx.HTTPError as error:
             raise RequestError(f"{call} failed: {error or type(error).__name__}") from error
-        if not reply.is_success:
-            said = reply.text.strip()[-500:]
-            raise RequestError(f"{call} gave {reply.status_code} {said}", reply.status_code)
+
+    def request(
+        self, method: str, path: str, body: object = None, *, timeout: float = REQUEST_SECONDS
+    ) -> Any:
+        """The reply's JSON, or its text if it is not JSON. Any status but 2xx is an error."""
+        with self._reply(method, path, body, timeout) as reply:
+            reply.read()
         try:
             return reply.json()
         except ValueError:
@@ -89,6 +97,11 @@ class Client:
 
     def post(self, path: str, body: object = None, *, timeout: float = REQUEST_SECONDS) -> Any:
         return self.request("POST", path, {} if body is None else body, timeout=timeout)
+
+    def lines(self, path: str, body: object, *, timeout: float = REQUEST_SECONDS) -> Iterator[str]:
+        """The lines of the reply to a POST, each as it arrives."""
+        with self._reply("POST", path, body, timeout) as reply:
+            yield from reply.iter_lines()
 
     def generate(
         self,
