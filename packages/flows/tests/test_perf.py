@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from fleet_support import fleet_environ
-from flow_support import SIM, failures, run_flow
+from flow_support import SIM, enter_project, failures, run_flow, splitrig
 
 from splitrig.flows import Run
 from splitrig.flows._builtin.perf import flow, load
@@ -84,7 +84,7 @@ def test_a_tree_that_is_as_fast_passes_at_the_first_look_on_a_host_that_slows_do
 def test_a_tree_that_is_surely_slower_fails(tmp_path, monkeypatch, flags, failed):
     result, _ = compare(tmp_path, monkeypatch, lambda new: [1, *[1 + 0.3 * new] * 2], **flags)
     assert list(failures(result)) == failed
-    assert "as 0.769 (99%" in result["checks"][2]["evidence"]["summary"]
+    assert "a ratio of 0.769 (99%" in result["checks"][2]["evidence"]["summary"]
 
 
 def test_noise_makes_it_measure_longer_and_then_is_no_verdict(tmp_path, monkeypatch):
@@ -136,20 +136,22 @@ class Served(dict):
 
 
 def timed(monkeypatch, seconds, **fleets):
-    """``seconds`` gets a request's fleet, tokens and time. Gives the timings, and their time."""
+    """``seconds`` gets a request's fleet, some of its tokens and the time, and tells when those
+    have come. Gives the timings, and their time."""
     now = 0
 
     def gather(calls, *_):
         nonlocal now
-        took = [call() for call in calls]
-        now += max(took)
-        return took
+        streams = [call() for call in calls]
+        now += max(streams).whole
+        return streams
 
     def ask(fleet, prompt, tokens):
         assert not fleet.frozen
         fleet.prompts.append(tuple(prompt))
-        took, fleet.answered = seconds(fleet, tokens, now), tokens
-        return took
+        first, whole = seconds(fleet, 1, now), seconds(fleet, tokens, now)
+        fleet.answered = tokens
+        return load._Stream(whole, first, (whole - first) / (tokens - 1))
 
     monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: now))
     monkeypatch.setattr(load, "_ask", ask)
@@ -157,7 +159,7 @@ def timed(monkeypatch, seconds, **fleets):
     return load.time_fleets(run, fleets or {"new": Served()}, "seed"), now
 
 
-@pytest.mark.parametrize(("step", "least", "most"), [(0.001, 6, 6.2), (1, 75, 75)])
+@pytest.mark.parametrize(("step", "least", "most"), [(0.001, 6, 6.2), (1, 74, 74)])
 def test_a_fast_fleet_is_timed_for_seconds_and_a_slow_one_once(monkeypatch, step, least, most):
     timings, took = timed(monkeypatch, lambda _, tokens, __: step * tokens)
     assert dataclasses.astuple(timings["new"]) == pytest.approx((step, step, step / 8))
@@ -170,10 +172,9 @@ def test_a_stall_in_one_request_of_four_counts(monkeypatch):
     assert timings["new"].between_tokens == pytest.approx(0.02 * 1.5)
 
 
-def test_a_rare_stall_counts(monkeypatch):
-    stalls = itertools.cycle([0.1, 0, 0, 0, 0])
-    timings, _ = timed(monkeypatch, lambda _, n, __: 0.001 * n + (n == 1 and next(stalls)))
-    assert timings["new"].first_token == pytest.approx(0.021, rel=0.1)
+def test_a_rare_stall_before_the_first_token_counts(monkeypatch):
+    timings, _ = timed(monkeypatch, lambda _, n, now: 0.001 * n + 0.1 * (0.02 < now < 0.05))
+    assert timings["new"].first_token > 0.002
 
 
 def test_side_by_side_both_meet_the_same_host_and_the_same_prompts(monkeypatch):
@@ -222,7 +223,7 @@ def test_side_by_side_a_failure_names_its_tree_and_leaves_nothing(tmp_path, monk
     def time_fleets(run, fleets, seed):
         def ask(router, *_):
             if router is not fleets["old"]["router"].client:
-                return 1
+                return load._Stream(1, 1, 1)
             if fault == "death":
                 os.kill(fleets["old"]["decode-0"].pid, signal.SIGKILL)
             raise RequestError("no answer")
@@ -240,10 +241,65 @@ def test_side_by_side_a_failure_names_its_tree_and_leaves_nothing(tmp_path, monk
     assert {c["name"]: c["ok"] for c in result["checks"]}["nothing_left"]
 
 
-@pytest.mark.parametrize("stream", ['data: {"meta_info": {"completion_tokens": 3}}\n\n', "", "{}"])
-def test_an_answer_that_is_cut_short_is_not_a_fast_one(stream):
+def event(tokens):
+    return f'data: {{"meta_info": {{"completion_tokens": {tokens}}}}}'
+
+
+@pytest.mark.parametrize("lines", [[event(3), ""], [], ["{}"], [event(24), 'data: {"error": 1}']])
+def test_an_answer_that_is_cut_short_is_not_a_fast_one(lines):
     with pytest.raises(RequestError, match="a request for 24 tokens"):
-        load._ask(SimpleNamespace(post=lambda *_, **__: stream), [1], 24)
+        load._ask(SimpleNamespace(lines=lambda *_, **__: lines), [1], 24)
+
+
+@pytest.mark.parametrize(
+    ("counts", "first", "between"),
+    [(range(1, 25), 11, 1), ([0, 8, 16, 24], 18, 1), ([24], 34, 34 / 24)],
+)
+def test_tokens_that_are_held_back_delay_the_first(monkeypatch, counts, first, between):
+    now = 0
+
+    def lines(*_, **__):
+        nonlocal now
+        for count in counts:
+            now = 10 + count
+            yield from [event(count), ""]
+        yield "data: [DONE]"
+
+    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: now))
+    assert load._ask(SimpleNamespace(lines=lines), [1], 24) == (34, first, between)
+
+
+def planned(folder, monkeypatch, new, old):
+    """A dry run on real engines' commands, of two checkouts that say they are these releases."""
+    for name, version in (("new", new), ("old", old)):
+        (package := folder / name / "sglang").mkdir(parents=True)
+        for file in ("__init__.py", "launch_server.py"):
+            (package / file).touch()
+        (package / "_version.py").write_text(f"__version__ = version = {version!r}")
+    enter_project(folder, monkeypatch)
+    flags = ["--profile=cpu", "--sglang-src=new", "--against=old", "--dry-run", "--json"]
+    return splitrig("run", "pd_perf", *flags)
+
+
+@pytest.mark.parametrize(("old", "forks"), [("0.5.23", True), ("1.0.1", False)])
+def test_a_tree_forks_only_if_the_other_can(tmp_path, monkeypatch, old, forks):
+    decode = planned(tmp_path, monkeypatch, "0.5.23", old).json["processes"][-1]
+    assert ("SPLITRIG_FORK_WORKERS" in decode["env"]) is forks
+
+
+def test_the_plan_has_both_trees(tmp_path, monkeypatch):
+    enter_project(tmp_path, monkeypatch)
+    flags = ["--engine=sim", "--against", old_tree(tmp_path), "--dry-run", "--json"]
+    plans = splitrig("run", "pd_perf", *flags).json["processes"]
+    assert {"decode-0", "old-decode-0"} < {plan["name"] for plan in plans}
+
+
+def test_an_old_tree_that_cannot_serve_is_refused_before_the_lease(tmp_path, monkeypatch):
+    (warning,) = planned(tmp_path, monkeypatch, "0.5.23", "0.5.15.post1").json["warnings"]
+    assert "--against" in warning
+    done = splitrig("run", "pd_perf", "--profile=cpu", "--sglang-src=new", "--against=old")
+    assert done.status == 3
+    assert "the tree of --against: SGLang 0.5.15.post1 cannot serve" in done.stdout + done.stderr
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ def hold_if_failed(run: Run, fleet: Fleet, checks: Mapping[str, Check]) -> None:
     for member in fleet.members:
         host = run.placement.host_of(member.name)
         state = f"pid {member.pid}{f' on {host}' if host else ''}" if member.alive else "ended"
-        run.note(member.name, f"{member.url}, {state}, log {member.log}")
+        run.note(member._process.name, f"{member.url}, {state}, log {member.log}")
     body = ["--json", json.dumps(_REQUEST)]
     run.note(
         "try", shlex.join(["curl", "--noproxy", "*", f"{fleet.members[0].url}/generate", *body])

@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import secrets
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -15,8 +15,8 @@ from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows import Finding, Part, Run, flow
 from splitrig.flows._builtin.perf.load import Timing, time_fleets
 from splitrig.flows._builtin.perf.ratios import LOOKS, Ratio, ratio_of
-from splitrig.pdserver import Fleet
-from splitrig.pdserver.seams import FleetPlan, find_install
+from splitrig.pdserver import Fleet, FleetSpec
+from splitrig.pdserver.seams import FleetPlan, ProcessPlan, find_install, placement_of
 
 MEASURES = {
     "time_to_first_token": "first_token",
@@ -35,13 +35,41 @@ class Comparison(Part):
 
     _loads_the_model = False
 
+    def fleet(self) -> dict[str, Any]:
+        """Both trees start in one way, so a fork is only for two that are known to bear it."""
+        if self.job.attached or not self.against or self.job.asked.launch != "auto":
+            return {}
+        asked, environ = self.job.asked, self.job.environ
+        trees = (asked.sglang_src, self.against)
+        installs = (find_install(asked.engine_python, tree, environ) for tree in trees)
+        return {"launch": "stock"} if len({each.forks for each in installs}) > 1 else {}
+
     def validate(self) -> None:
         if self.pairs not in LOOKS:
             raise InputError(f"--pairs is {self.pairs}; choose from {', '.join(map(str, LOOKS))}")
+        if self.against and (self.job.attached or self.job.spec.ray_address):
+            raise InputError("--against starts both trees on this host; leave it out")
+
+    def require(self) -> None:
         if self.against:
-            if self.job.attached or self.job.spec.ray_address:
-                raise InputError("--against starts both trees on this host; leave it out")
-            self.old = find_install(self.job.spec.engine_python, self.against, self.job.environ)
+            spec = self.old(self.job.spec)
+            try:
+                self.host = placement_of(spec).survey(spec, self.job.environ)
+            except UnfitError as error:
+                raise UnfitError(f"the tree of --against: {error}") from error
+
+    def plan(self, run: Run) -> Sequence[ProcessPlan]:
+        with contextlib.suppress(UnfitError):  # a dry run has warned of it
+            return self.old_plan(run).processes if self.against else ()
+        return ()
+
+    def old(self, spec: FleetSpec) -> FleetSpec:
+        return dataclasses.replace(spec, sglang_src=self.against)
+
+    def old_plan(self, run: Run) -> FleetPlan:
+        plan = run.plan_for(self.old(run.spec))
+        router, *engines = (dataclasses.replace(each, prefix="old-") for each in plan.processes)
+        return dataclasses.replace(plan, router=router, engines=engines)
 
 
 @dataclass
@@ -76,10 +104,10 @@ def pd_perf(run: Run) -> None:
                 seed = secrets.token_hex()  # it may be attached, and have been timed before
                 seen.new += time_fleets(run, {"new": fleet}, seed).values()
             return
-        old = asked.old
-        run.note("against", f"SGLang {old.version} in {old.path}, at {old.commit or 'no commit'}")
-        baseline = run.plan_for(dataclasses.replace(run.spec, sglang_src=asked.against))
-        for pair in _pairs(run, {"new": run.plan, "old": _as_old(baseline)}, asked.pairs):
+        run.note("against", asked.host.notes.get("sglang", str(asked.against)))
+        for warning in asked.host.warnings:
+            run.warn(f"the tree of --against: {warning}")
+        for pair in _pairs(run, {"new": run.plan, "old": asked.old_plan(run)}, asked.pairs):
             seen.new.append(pair["new"])
             seen.old.append(pair["old"])
             if seen.decided():
@@ -91,11 +119,6 @@ def pd_perf(run: Run) -> None:
         f"after {asked.pairs} turns each, the noise still hides whether it is over "
         f"{asked.slower:g}% slower. {found}. Use a quieter host, or raise --pairs or --slower"
     )
-
-
-def _as_old(plan: FleetPlan) -> FleetPlan:
-    router, *engines = (dataclasses.replace(each, prefix="old-") for each in plan.processes)
-    return dataclasses.replace(plan, router=router, engines=engines)
 
 
 def _why_apart(run: Run) -> str:
@@ -131,12 +154,16 @@ def _pairs(run: Run, plans: Mapping[str, FleetPlan], most: int) -> Iterator[dict
 
 
 def _shown(seen: Timings, check: str) -> str:
-    seconds = statistics.median(getattr(each, MEASURES[check]) for each in seen.new)
     rate, ratio = check == "throughput", seen.ratio(check)
-    figure = f"{1 / seconds:.4g} tokens a second" if rate else f"{1000 * seconds:.4g} ms"
-    if ratio is None:
-        return figure
-    return f"{figure}, and to the old tree's as {ratio.inverse() if rate else ratio}"
+
+    def figure(turns: Sequence[Timing]) -> str:
+        seconds = statistics.geometric_mean(getattr(each, MEASURES[check]) for each in turns)
+        return f"{1 / seconds:.4g} tokens a second" if rate else f"{1000 * seconds:.4g} ms"
+
+    if ratio is None or seen.old is None:
+        return figure(seen.new)
+    shown = ratio.inverse() if rate else ratio
+    return f"{figure(seen.new)} against the old tree's {figure(seen.old)}, a ratio of {shown}"
 
 
 def _judge(check: str) -> Callable[[Timings], Finding]:

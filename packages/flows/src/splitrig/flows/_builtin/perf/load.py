@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from splitrig.flows import Run
 from splitrig.pdserver import Client, Fleet, RequestError
@@ -15,10 +16,9 @@ from splitrig.pdserver import Client, Fleet, RequestError
 _VOCABULARY = range(100, 250)  # ordinary tokens in any tokenizer
 _PROMPT, _ANSWER = 128, 24
 _TOGETHER = 8  # requests
-# Requests at once, and tokens for each. A tree serves each part without a break. The first request
-# is not counted: it makes the two whose times are subtracted follow the same kind of answer, and so
-# pay alike for whatever the tree does after one.
-_ROUND = [(1, _ANSWER), (1, _ANSWER), (1, 1)], [(_TOGETHER, _ANSWER)]
+# Requests at once. A tree serves each part without a break. The first request is not counted: it
+# makes the next follow an answer, and so pay for whatever the tree does after one.
+_ROUND = [1, 1], [_TOGETHER]
 _SECONDS = 600
 _TURN_SECONDS = 6  # at least: a shared core's speed changes from one second to the next
 
@@ -32,29 +32,43 @@ class Timing:
     per_token_in_a_batch: float
 
 
-def _ask(router: Client, prompt: list[int], tokens: int) -> float:
-    """The seconds until its stream has ended."""
+class _Stream(NamedTuple):
+    """In seconds."""
+
+    whole: float
+    first_token: float
+    between_tokens: float
+
+
+def _ask(router: Client, prompt: list[int], tokens: int) -> _Stream:
     sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
     body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
     began = time.perf_counter()
-    stream = str(router.post("/generate", body, timeout=_SECONDS))
-    seconds = time.perf_counter() - began
+    lines = router.lines("/generate", body, timeout=_SECONDS)
+    arrived = [(time.perf_counter() - began, line) for line in lines if line]
+    whole = time.perf_counter() - began
     try:
-        *_, last = (line for line in stream.splitlines() if line.startswith("data: {"))
-        whole = json.loads(last.removeprefix("data: "))["meta_info"]["completion_tokens"] == tokens
+        counts = [
+            (at, json.loads(line.removeprefix("data: "))["meta_info"]["completion_tokens"])
+            for at, line in arrived
+            if line.startswith("data: {")
+        ]
     except (ValueError, LookupError, TypeError):
-        whole = False
-    if not whole:  # an answer that is cut short would pass for a fast one
-        raise RequestError(f"a request for {tokens} tokens ended with {stream[-300:]!r}")
-    return seconds
+        counts = []
+    if not counts or counts[-1][1] != tokens:  # an answer that is cut short would pass for fast
+        end = "\n".join(line for _, line in arrived)[-300:]
+        raise RequestError(f"a request for {tokens} tokens ended with {end!r}")
+    first, had = next((at, count) for at, count in counts if count)
+    # Tokens that all come in one event share its time.
+    return _Stream(whole, first, (whole - first) / (tokens - had) if had < tokens else whole / had)
 
 
 def time_fleets(run: Run, fleets: Mapping[str, Fleet], seed: str) -> dict[str, Timing]:
     """By tree. Each gets the same rounds in turn, and no prompt twice, so no cache helps."""
     draws = {tree: random.Random(seed) for tree in fleets}
-    rounds: dict[str, list[list[float]]] = {tree: [] for tree in fleets}
+    rounds: dict[str, list[list[_Stream]]] = {tree: [] for tree in fleets}
 
-    def send(tree: str, count: int, tokens: int) -> float:
+    def send(tree: str, count: int, tokens: int = _ANSWER) -> _Stream:
         prompts = (draws[tree].choices(_VOCABULARY, k=_PROMPT) for _ in range(count))
         calls = [partial(_ask, fleets[tree]["router"].client, prompt, tokens) for prompt in prompts]
         try:
@@ -73,7 +87,7 @@ def time_fleets(run: Run, fleets: Mapping[str, Fleet], seed: str) -> dict[str, T
         for part in _ROUND:
             for tree in order:
                 with _frozen([fleet for other, fleet in fleets.items() if other != tree]):
-                    rounds[tree][-1] += [send(tree, *kind) for kind in part]
+                    rounds[tree][-1] += [send(tree, count) for count in part]
         order.reverse()
     return {tree: _timing(rounds[tree]) for tree in fleets}
 
@@ -89,6 +103,10 @@ def _frozen(fleets: Sequence[Fleet]) -> Iterator[None]:
         fleet.thaw(name)
 
 
-def _timing(rounds: Sequence[Sequence[float]]) -> Timing:
-    _, whole, first, batch = map(statistics.fmean, zip(*rounds, strict=True))
-    return Timing(first, max(whole - first, 1e-6) / (_ANSWER - 1), batch / (_TOGETHER * _ANSWER))
+def _timing(rounds: Sequence[Sequence[_Stream]]) -> Timing:
+    _, alone, together = zip(*rounds, strict=True)
+    return Timing(
+        statistics.fmean(stream.first_token for stream in alone),
+        statistics.fmean(stream.between_tokens for stream in alone),
+        statistics.fmean(slowest.whole for slowest in together) / (_TOGETHER * _ANSWER),
+    )

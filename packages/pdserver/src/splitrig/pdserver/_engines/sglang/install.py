@@ -32,6 +32,13 @@ class Install:
         return nearest_release(self.version) if self.version else DEFAULT_RELEASE
 
     @property
+    def forks(self) -> bool:
+        """Whether fast launch is known to suit it."""
+        # A checkout of such a release forks too: the import refuses to if it has started a thread.
+        own = self.version == self.release.version or self.source or self.commit
+        return bool(self.release.forks and own)
+
+    @property
     def foreign(self) -> bool:
         """Whether it is another environment than ours, and so lacks our plugins."""
         return self.python != sys.executable
