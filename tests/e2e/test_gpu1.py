@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -50,16 +51,20 @@ def test_after_the_kernels_are_prepared_a_run_compiles_none(tmp_path):
     assert not [e for e in run.events("progress") if "compiling" in e["text"]]
 
 
-def test_fast_launch_gives_the_answers_of_stock_launch():
-    model, events, answers = prepare_model(MODEL.removeprefix("--model=")), [], []
+def test_fast_launch_gives_the_answers_and_the_metrics_of_stock_launch():
+    model, events, answers, metrics = prepare_model(MODEL.removeprefix("--model=")), [], [], []
+    shared = {"device": "cuda", "share_gpus": True, "prefill_args": ["--enable-metrics"]}
     with Rig(listener=events.append) as rig:
         for launch in ("fast", "stock"):
-            spec = FleetSpec(model=model, device="cuda", share_gpus=True, launch=launch)
-            with rig.fleet(spec) as fleet:
+            with rig.fleet(FleetSpec(model=model, launch=launch, **shared)) as fleet:
                 answers.append(fleet.generate("The capital of France is", max_new_tokens=64))
+                text = fleet["prefill-0"].client.get("/metrics")
+                metrics.append(set(re.findall(r"^# TYPE sglang:(\w+)", text, re.M)))
     started = [e for e in events if e["event"] == "process" and e["name"] == "decode-0"]
     assert [e["forked"] for e in started] == [True, False]
     assert answers[0].output_ids == answers[1].output_ids
+    assert "prompt_tokens_total" in metrics[1]
+    assert metrics[0] ^ metrics[1] <= {"process_cpu_seconds_total"}  # written every few seconds
 
 
 @pytest.mark.parametrize("flow", ["external_pd", "pd_faults", "elastic_pd"])

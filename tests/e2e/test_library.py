@@ -1,5 +1,6 @@
 """The manual's examples and the library on real SGLang, and a large fleet on the simulator."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,16 @@ def test_the_manuals_example(tmp_path, offline):
 def test_a_subclass_written_for_sglangs_fixture(tmp_path, offline):
     outcomes = run_pytest(tmp_path, SUBCLASS, environ=offline)
     assert outcomes == {"test_logprob": ("passed", ""), "test_logs": ("passed", "")}
+
+
+@pytest.mark.parametrize("launch", ["fast", "stock"])
+def test_an_engine_has_the_metrics_of_all_its_processes(offline, launch):
+    spec = FleetSpec(model=MODEL, device="cpu", launch=launch, prefill_args=["--enable-metrics"])
+    with Rig(environ=offline) as rig, rig.fleet(spec) as fleet:
+        lines = fleet["prefill-0"].client.get("/metrics").splitlines()
+    names = {re.split("[ {]", line)[0].removeprefix("sglang:") for line in lines}
+    # Of the HTTP process, of the scheduler, and of a module that is imported before either runs.
+    assert names >= {"prompt_tokens_total", "num_running_reqs", "failed_session_recoveries_total"}
 
 
 def test_a_simulated_fleet_of_8_and_24_serves_from_every_engine(tmp_path):

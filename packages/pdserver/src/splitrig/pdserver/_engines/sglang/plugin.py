@@ -111,6 +111,16 @@ def _cuda_started() -> bool:
     return False
 
 
+def _share_metrics(_result: None) -> None:
+    """Our early imports load Prometheus before SGLang names the folder that /metrics reads."""
+    if not (client := sys.modules.get("prometheus_client")):
+        return
+    client.values.ValueClass = client.values.get_value_class()
+    for metric in client.REGISTRY._collector_to_names:  # those that an import has made
+        if isinstance(metric, client.metrics.MetricWrapperBase) and metric._is_observable():
+            metric._metric_init()
+
+
 def _fork_workers(_result: None, server_args: Any) -> None:
     """Undo SGLang's choice of ``spawn``, under which each worker imports everything again."""
     # Loaded now, the workers inherit it. If it does not load, SGLang's own attempt says why.
@@ -153,6 +163,8 @@ def register() -> None:
             lambda *_args, **_kwargs: None,
             HookType.REPLACE,
         )
+    if hooks:
+        hooks["entrypoints.engine.set_prometheus_multiproc_dir"] = (_share_metrics, HookType.AFTER)
     for target, (hook, when) in hooks.items():
         owner, _, name = f"sglang.srt.{target}".rpartition(".")
         if hasattr(pkgutil.resolve_name(owner), name):  # a release that lacks it needs no cure
