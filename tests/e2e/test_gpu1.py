@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from driving import Running, alive, eventually, finished, held_by
+from fleet_support import run_pytest
 from planted_bugs import BUGS, plant
 
 from splitrig.envhelpers import Guardian, visible_devices
@@ -105,6 +106,36 @@ def test_pd_smoke_catches_a_doubled_rope_theta(tmp_path):
         tmp_path, "pd_smoke", MODEL, f"--decode-arg=--json-model-override-args {override}"
     )
     assert failed(run) == ["kv_transfer"]
+
+
+MOVED = f"""
+import os, psutil
+from splitrig.pdserver import Client
+from splitrig.pdserver.compat import PDDisaggregationServerBase, assert_process_healthy
+
+
+class TestMoved(PDDisaggregationServerBase):
+    model = "{MODEL.removeprefix("--model=")}"
+
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        cls.launch_all()
+
+    def test_serves(self):
+        assert "Paris" in Client(self.lb_url).generate("The capital of France is").text
+        assert psutil.Process(self.process_decode.pid).environ()["CUDA_VISIBLE_DEVICES"]
+
+    def test_starts_with_transfers_that_fail(self):
+        os.environ["SGLANG_TEST_DISAGG_FAILURE_PROB"] = "0.12"
+        self.launch_all()
+        assert_process_healthy(self, "router", self.process_lb, self.lb_url, "/health")
+"""
+
+
+def test_a_class_written_for_sglangs_fixture(tmp_path):
+    outcomes = run_pytest(tmp_path, MOVED, environ=dict(os.environ))
+    assert list(outcomes.values()) == [("passed", "")] * 2
 
 
 def test_after_sigkill_the_card_is_free_and_nothing_is_left(tmp_path):
