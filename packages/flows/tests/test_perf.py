@@ -21,8 +21,8 @@ from splitrig.flows._core import memory
 from splitrig.pdserver import RequestError
 
 
-def old_tree(folder):
-    (package := folder / "old" / "sglang").mkdir(parents=True)
+def checkout(folder):
+    (package := folder / "sglang").mkdir(parents=True)
     for name in ("__init__.py", "launch_server.py"):
         (package / name).touch()
     return package.parent
@@ -43,7 +43,7 @@ def compare(folder, monkeypatch, seconds, room=False, **flags):
     monkeypatch.setattr(Run, "_fits_twice", lambda _: room)
     monkeypatch.setattr(flow, "time_fleets", time_fleets)
     environ = {**fleet_environ(folder), "SPLITRIG_SIM_GPUS": "1"}
-    flags = {**SIM, "against": old_tree(folder), **flags}
+    flags = {**SIM, "against": checkout(folder / "old"), **flags}
     return run_flow("pd_perf", folder, environ=environ, **flags), turns
 
 
@@ -173,8 +173,11 @@ def test_a_stall_in_one_request_of_four_counts(monkeypatch):
 
 
 def test_a_rare_stall_before_the_first_token_counts(monkeypatch):
-    timings, _ = timed(monkeypatch, lambda _, n, now: 0.001 * n + 0.1 * (0.02 < now < 0.05))
-    assert timings["new"].first_token > 0.002
+    def seconds(fleet, tokens, _):  # the counted request of every fifth round, of ten requests each
+        return 0.001 * tokens + 0.1 * (len(fleet.prompts) % 50 == 10)
+
+    timings, _ = timed(monkeypatch, seconds)
+    assert timings["new"].first_token == pytest.approx(0.021, rel=0.1)
 
 
 def test_side_by_side_both_meet_the_same_host_and_the_same_prompts(monkeypatch):
@@ -233,7 +236,7 @@ def test_side_by_side_a_failure_names_its_tree_and_leaves_nothing(tmp_path, monk
 
     monkeypatch.setattr(flow, "time_fleets", time_fleets)
     events = []
-    result = run_flow("pd_perf", tmp_path, events.append, **SIM, against=old_tree(tmp_path))
+    result = run_flow("pd_perf", tmp_path, events.append, **SIM, against=checkout(tmp_path / "old"))
     for kind in ("process", "healthy"):
         assert len({event["name"] for event in events if event["event"] == kind}) == 6
     assert result["verdict"] == "fail"
@@ -272,9 +275,7 @@ def test_tokens_that_are_held_back_delay_the_first(monkeypatch, counts, first, b
 def planned(folder, monkeypatch, new, old):
     """A dry run on real engines' commands, of two checkouts that say they are these releases."""
     for name, version in (("new", new), ("old", old)):
-        (package := folder / name / "sglang").mkdir(parents=True)
-        for file in ("__init__.py", "launch_server.py"):
-            (package / file).touch()
+        package = checkout(folder / name) / "sglang"
         (package / "_version.py").write_text(f"__version__ = version = {version!r}")
     enter_project(folder, monkeypatch)
     flags = ["--profile=cpu", "--sglang-src=new", "--against=old", "--dry-run", "--json"]
@@ -289,7 +290,7 @@ def test_a_tree_forks_only_if_the_other_can(tmp_path, monkeypatch, old, forks):
 
 def test_the_plan_has_both_trees(tmp_path, monkeypatch):
     enter_project(tmp_path, monkeypatch)
-    flags = ["--engine=sim", "--against", old_tree(tmp_path), "--dry-run", "--json"]
+    flags = ["--engine=sim", "--against", checkout(tmp_path / "old"), "--dry-run", "--json"]
     plans = splitrig("run", "pd_perf", *flags).json["processes"]
     assert {"decode-0", "old-decode-0"} < {plan["name"] for plan in plans}
 
