@@ -197,6 +197,11 @@ def _registry() -> Any:
         _unapplied.clear()
         _unannounced.clear()
 
+    # For each hook, SGLang searches all modules for imports of its target. No method has any.
+    if search := getattr(module, "_propagate_patch", None):
+        vars(module)["_propagate_patch"] = lambda old, new, owner: (
+            0 if isinstance(owner, type) else search(old, new, owner)
+        )
     module.HookRegistry.apply_hooks = staticmethod(apply_and_check)
     return module
 
