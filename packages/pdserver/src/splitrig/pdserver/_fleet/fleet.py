@@ -129,12 +129,20 @@ class Fleet:
         self._placement.require_own_servers()
         self._signal(self[name], signal.SIGCONT)
 
-    def restart(self, name: str) -> None:
-        """Start a member again on its ports and GPUs, and wait until it has served a token."""
+    def restart(self, name: str, *, unannounced: bool = False) -> None:
+        """Start a member again on its ports and GPUs, and wait until it has served a token.
+
+        ``unannounced``, it comes back as under a supervisor: at once, with no word to the router,
+        and whether or not decode has forgotten it. The wait then ends when it is healthy.
+        """
         self._placement.require_own_servers()
         member = self[name]
         self._watch.check_missed()
         self._end([member])
+        if unannounced:
+            member._start()
+            self._await_health([member], self._watch.clock() + self.spec.start_timeout)
+            return
         if member.role != "router":
             self._withdraw(member)
         if member.role == "prefill":
@@ -310,15 +318,10 @@ class Fleet:
                     for heat in (0.0, 1.0)
                 ),
                 f"a token to pass through {through}",
-                FIRST_TOKEN_SECONDS,
+                self._planned.first_token_seconds or FIRST_TOKEN_SECONDS,
             )
 
-        with reporting_compiles(self._placement, started):
-            for member in started:
-                until(partial(healthy, member), f"{member.name} to be healthy (see {member.log})")
-                self._require_plugins(member)
-                self._watch.emit("healthy", name=member._process.name)
-            self._warm_up(started, left())
+        self._await_health(started, deadline)
         if self._planned.router is None:  # each engine stands alone
             for member in started:
                 until(partial(member.client.generate, _GREETING), f"a token from {member.name}")
@@ -338,6 +341,17 @@ class Fleet:
             until(lambda: all(map(self.listed().get, names)), "the router to list its engines")
         if whole:  # or the router might choose an engine that was killed on purpose
             pass_token(None, "router, prefill and decode")
+
+    def _await_health(self, started: Sequence[Member], deadline: float) -> None:
+        """Wait until newly started members are healthy, have our plugins, and are warm."""
+        clock = self._watch.clock
+        with reporting_compiles(self._placement, started):
+            for member in started:
+                what = f"{member.name} to be healthy (see {member.log})"
+                self._watch.until(partial(healthy, member), max(0.0, deadline - clock()), what)
+                self._require_plugins(member)
+                self._watch.emit("healthy", name=member._process.name)
+            self._warm_up(started, max(0.0, deadline - clock()))
 
     def _warm_up(self, members: Sequence[Member], timeout: float) -> None:
         """Send each engine a request that makes it compile its remaining kernels.

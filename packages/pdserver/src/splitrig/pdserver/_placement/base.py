@@ -281,6 +281,7 @@ class FleetPlan:
     placement: Placement
     engines: Sequence[ProcessPlan]
     router: ProcessPlan | None = None
+    first_token_seconds: float | None = None  # for healthy engines; by default two minutes
 
     @property
     def processes(self) -> list[ProcessPlan]:

@@ -162,6 +162,11 @@ class Client(HttpClient):
         body = {} if empty_cache else {"torch_empty_cache": False}
         self.post("/continue_generation", body, timeout=timeout)
 
+    def switch_role(self, role: str, *, timeout: float = REQUEST_SECONDS) -> None:
+        """Have an idle engine that runs with ``--enable-pd-role-switch`` take this role."""
+        body = {"new_role": role, "decode_cuda_graph_memory_gb": 0}
+        self.post("/pd_role_switch", body, timeout=timeout)
+
     def update_weights(
         self,
         checkpoint: str | Path,

@@ -12,7 +12,7 @@ from splitrig.envhelpers import UnfitError
 from splitrig.oracle._siblings import tiny_config
 from splitrig.pdserver._engines.sglang.cpu import kernels
 from splitrig.pdserver._plan.releases import DEFAULT_RELEASE, Release
-from splitrig.pdserver._plan.spec import DP_ATTENTION, ROLES, FleetSpec
+from splitrig.pdserver._plan.spec import DP_ATTENTION, ROLES, FleetSpec, role_env
 
 Config = Mapping[str, Any]
 
@@ -34,7 +34,7 @@ class Family:
 class Feature:
     """What a CPU's engines need, whatever their model, if either role has one of these flags."""
 
-    flags: Sequence[str]  # each may be followed by the one value that counts
+    flags: Sequence[str]  # or variables. Each may be followed by the one value that counts
     kernels: Sequence[str] = ()
     cpu_args: Sequence[str] = ()
     triton: bool = False  # plain attention must then be Triton's, as torch's own lacks it
@@ -42,7 +42,8 @@ class Feature:
     def is_in(self, spec: FleetSpec) -> bool:
         """Tell whether a fleet has this feature."""
         for role, (flag, _, wanted) in product(ROLES, (f.partition(" ") for f in self.flags)):
-            if (value := spec.engine_flag(role, flag)) is not None and wanted in ("", value):
+            value = role_env(spec, role).get(flag) or spec.engine_flag(role, flag)
+            if value is not None and wanted in ("", value):
                 return True
         return False
 
@@ -52,10 +53,16 @@ FEATURES = (
     Feature(["--speculative-algorithm"], ["speculation", "device"], triton=True),
     Feature(["--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype fp8_e5m2"], triton=True),
     Feature(["--enable-lora", "--lora-paths"], ["device"], ["--lora-backend", "torch_native"]),
+    Feature(["SGLANG_DISAGG_STAGING_BUFFER"], ["staging", "device"]),
+    Feature(["--disaggregation-enable-kv-checksum"], ["checksums"]),
     Feature(["--attention-backend fa3"], ["flash_attention"]),
     Feature(["--enable-return-routed-experts"], ["host_pool", "device"]),
     Feature(
-        ["--enable-hierarchical-cache", "--disaggregation-decode-retraction-backup host_pool"],
+        [
+            "--enable-hierarchical-cache",
+            "--disaggregation-decode-retraction-backup host_pool",
+            "--disaggregation-decode-enable-offload-kvcache",
+        ],
         ["host_pool", "device"],
         ["--hicache-io-backend", "direct"],
     ),

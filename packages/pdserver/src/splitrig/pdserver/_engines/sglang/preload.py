@@ -12,6 +12,11 @@ from splitrig.pdserver._plan.process import Plugin, ProcessPlan
 # Without these, importing numpy and pyarrow starts threads, which a forked process would lack.
 _NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
 _OF_NICS = ("NCCL_IB_HCA", "UCX_NET_DEVICES", "MC_GID_INDEX", "MC_IB_PORT")  # no import reads them
+_READ_LATER = (  # nor these
+    *("SGLANG_TCP_STORE_PORT", "SGLANG_DISAGG_STAGING_", "SGLANG_MOONCAKE_SEND_AUX_TCP"),
+    *("SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES", "SGLANG_DISAGGREGATION_FORCE_QUERY_"),
+    "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR",
+)
 _MODULES: tuple[str, ...] = (
     "sglang.srt.entrypoints.http_server",
     "sglang.srt.managers.scheduler",
@@ -50,10 +55,10 @@ class Templates:
         """Return a template that this engine can fork from, and whether it was started just now.
 
         SGLang reads many variables as it is imported. So engines share a template only when their
-        environments agree, apart from the scratch folder, our own variables, a store's port, and
-        which GPUs of one model they see, with those GPUs' NICs.
+        environments agree, apart from the scratch folder, our own variables, a few that are read
+        later, and which GPUs of one model they see, with those GPUs' NICs.
         """
-        later = ("TMPDIR", "SPLITRIG_", "SGLANG_TCP_STORE_PORT", *(_OF_NICS if plan.nics else ()))
+        later = ("TMPDIR", "SPLITRIG_", *_READ_LATER, *(_OF_NICS if plan.nics else ()))
         env = {name: value for name, value in plan.env.items() if not name.startswith(later)}
         cards = tuple(gpu.name for gpu in plan.gpus)
         key = (plan.argv[0], cards, frozenset({**env, "CUDA_VISIBLE_DEVICES": None}.items()))
