@@ -18,7 +18,7 @@ import pytest
 import typer
 from driving import ROOT, SPLITRIG
 
-from splitrig.conformance._verdicts.known import KNOWN
+from splitrig.conformance._known import KNOWN
 from splitrig.flows import Run, list_flows
 from splitrig.flows._cli import build_app
 from splitrig.flows._core.discovery import built_in_flows

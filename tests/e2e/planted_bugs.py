@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 VARIABLE = "PLANTED_BUG"
+PD = "disaggregation"
 SCHEDULER = "managers.scheduler.Scheduler"
 RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 HOST_POOL = "mem_cache.pool_host.mha.MHATokenToKVPoolHost"
@@ -281,6 +282,87 @@ def hidden_states_are_the_first_requests(append, **options):
 @bug("parsers", f"{RESULTS}._maybe_update_reasoning_tokens", "parsers")
 def prefills_token_is_not_counted_as_reasoning(count, processor, request, token):
     return count(processor, request, token) if len(request.output_ids) > 1 else None
+
+
+@bug("gateways", "managers.tokenizer_manager.TokenizerManager.generate_request")
+def responses_lose_their_prompts_end(generate, manager, request, *args, **options):
+    if str(request.rid).startswith("resp_"):
+        request.input_ids = request.input_ids[:-1]
+    return generate(manager, request, *args, **options)
+
+
+@bug("lone_aborts", f"{PD}.common.conn.CommonKVReceiver.ensure_abort_notified")
+def decode_keeps_its_abort_to_itself(_notify, _receiver, **_options):
+    return None
+
+
+@bug("storms", f"{SCHEDULER}.abort_request", "tp_1_to_2")
+def second_rank_misses_aborts(abort, scheduler, message):
+    return None if scheduler.tp_group.rank_in_group else abort(scheduler, message)
+
+
+@bug("writes", f"{PD}.common.conn.CommonKVManager.is_abort_release_safe")
+def pages_are_freed_before_the_ack(_is_safe, *_args):
+    return True
+
+
+@bug("writes", f"{PD}.mooncake.conn.MooncakeKVManager.maybe_send_extra", "hybrid")
+def failed_state_counts_as_sent(send, *args, **options):
+    return send(*args, **options) * 0
+
+
+@bug("writes", f"{PD}.common.conn.CommonKVManager.note_abort_ack", "other_backend")
+def acks_are_ignored(_note, *_args):
+    return None
+
+
+@bug("messages", f"{PD}.common.conn.CommonKVReceiver._check_waiting_timeout")
+def decode_never_times_out(_check, _receiver):
+    return None
+
+
+@bug("kills", f"{PD}.common.conn.CommonKVReceiver.invalidate_cached_bootstrap_infos")
+def replaced_prefill_is_never_looked_up_again(_forget, _receiver):
+    return None
+
+
+@bug("optimism", f"{SCHEDULER}.optimistic_release_and_requeue", "optimistic")
+def prefill_that_gave_up_keeps_its_token(give_up, scheduler, request):
+    give_up(scheduler, request)
+    request.output_ids.append(7)
+
+
+@bug("switches", f"{PD}.role_switch._release_prefix_cache_for_role_switch", "role_switch")
+def switch_frees_pages_that_its_cache_keeps(_release, scheduler):
+    scheduler.token_to_kv_pool_allocator.clear()
+
+
+@bug("checksums", f"{SCHEDULER}._verify_kv_checksums", "checksums")
+def checksums_are_not_compared(_verify, _scheduler, _batch):
+    return None
+
+
+@bug("kv_events", f"{PD}.kv_events.ZmqEventPublisher.publish", "hicache")
+def evictions_are_not_announced(publish, publisher, batch):
+    batch.events = [event for event in batch.events if type(event).__name__ != "BlockRemoved"]
+    return publish(publisher, batch)
+
+
+@bug("lengths", f"{PD}.common.staging_buffer.compute_staging_layout", "staging")
+def both_ranks_stage_at_one_offset(lay_out, *args):
+    writers, sizes, total = lay_out(*args)
+    return writers, [0] * len(sizes), total
+
+
+@bug("lengths", f"{PD}.common.conn.CommonKVReceiver._clear")
+def decode_remembers_every_room(clear, receiver):
+    clear(receiver)
+    receiver.kv_mgr.prefill_response_tracker[receiver.bootstrap_room] = set()
+
+
+@bug("lengths", f"{PD}.common.conn.CommonKVManager.check_peer_aux_buffer_count")
+def right_peer_is_logged_as_wrong(check, manager, peer, count):
+    return check(manager, peer, count + 1)
 
 
 @bug("known_faults", f"{SCHEDULER}.update_running_batch", "hybrid_overlap", table=CURES)

@@ -55,6 +55,7 @@ def test_any_fuzzed_round_can_be_replayed(tmp_path):
         "Wait",
         "Update",
         "Pause",
+        "Kill",
     }
 
 
@@ -150,6 +151,8 @@ def test_the_replay_command_keeps_what_was_tested_and_its_words_whole(tmp_path):
         ({"steps": [{"step": "send", "body": {"text": "a"}}] * 4097}, "over the limit of 4096"),
         ({"configuration": "mine"}, "must be one of both_caches"),
         ({"steps": []}, "sends no request"),
+        ({"steps": [{"step": "send", "body": {"text": "a"}, "fault": "x"}]}, "the fault 'x'"),
+        ({"steps": [{"step": "send", "body": {}, "direct": {"alone": True}}]}, "name that side"),
         ({"steps": [{"step": "sleep"}]}, "sleep"),
         (
             {"steps": [{"step": "send", "body": {"text": "a"}, "abort_in": "limbo"}]},

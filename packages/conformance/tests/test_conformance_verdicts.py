@@ -7,10 +7,11 @@ import pytest
 from test_oracle import Toy
 
 from splitrig.conformance._fleets.flight import Flight
+from splitrig.conformance._fleets.lookout import BESIDE_FAILED_WRITE
+from splitrig.conformance._known import KNOWN, account_for, deadly_for
 from splitrig.conformance._requests.draw import Draw
 from splitrig.conformance._requests.steps import Pause, Send, Wait, sends_in, tags_of
 from splitrig.conformance._verdicts.baseline import shared_with
-from splitrig.conformance._verdicts.known import KNOWN, account_for, deadly_for
 from splitrig.conformance._verdicts.results import (
     FaultReport,
     Outcome,
@@ -72,6 +73,24 @@ SEEN = {
     "early_retraction_fails": (TRANSFER_FAILED, ["status 500", RETRACTED]),
     "early_retraction_ends_stream": ("it ended with abort after 2 tokens", [RETRACTED]),
     "early_retraction_hangs": ("with 1 in prefill.bootstrap, 1 in decode.transfer", [RETRACTED]),
+    "abort_at_prefill_strands_decode": ("25 steps later it waits in decode.transfer", []),
+    "early_abort_strands_prefill": ("25 steps later it waits in prefill.bootstrap", []),
+    "reused_room_finds_old_rank": (
+        "it waits in decode.transfer and prefill.bootstrap",
+        ["DP attention"],
+    ),
+    "failed_write_fails_others": (TRANSFER_FAILED, [BESIDE_FAILED_WRITE, "mooncake", "status 500"]),
+    "aborted_rooms_stay": ("prefill-0: it is idle, and transfer_infos still has", [EARLY]),
+    "failed_rooms_stay": (
+        "prefill-0: it is idle, and _deferred_ack_poisoned_rooms still has",
+        [BESIDE_FAILED_WRITE],
+    ),
+    "nixl_keeps_write_counts": ("prefill-0: it is idle, and _staging_outstanding still", ["nixl"]),
+    "failed_staged_write_hangs": (
+        "prefill-0: its thread Thread-4 (transfer_worker) died",
+        ["staging", "mooncake"],
+    ),
+    "messages_route_drops_room": ("request received without bootstrap room id", ["status 400"]),
 }
 
 
@@ -82,13 +101,17 @@ def fault(kind, text="", number=0, tags=(), breaks=False, **fields):
 @pytest.mark.parametrize("known", KNOWN, ids=lambda known: known.name)
 def test_a_known_fault_excuses_its_own_situation_alone(known):
     text, fate = SEEN.get(known.name, ("", []))
-    send, *_ = sends_in(known.smallest(Draw(Toy(), "")))
+    *_, send = sends_in(known.smallest(Draw(Toy(), "")))
     own = fault(known.kind, text, tags={*tags_of(send), *fate})
     assert account_for(own, KNOWN) == known.name
     others = [
-        fault("text" if known.kind == "logprob" else "logprob", text, tags=own.tags),
+        fault(
+            "text" if "logprob" in (known.kind, *known.other_kinds) else "logprob",
+            text,
+            tags=own.tags,
+        ),
         *(dataclasses.replace(own, tags=own.tags | {tag}) for tag in known.unless),
-        dataclasses.replace(own, number=None),
+        *([] if known.of_a_round else [dataclasses.replace(own, number=None)]),
         *(dataclasses.replace(own, tags=own.tags - {tag}) for tag in known.tags),
         *([fault(known.kind, "out of memory", tags=own.tags)] if text else []),
     ]

@@ -5,7 +5,7 @@ import contextlib
 from splitrig.conformance._attached import AttachedConformance
 from splitrig.conformance._options import CHECKS, Conformance
 from splitrig.conformance._requests.steps import Round
-from splitrig.conformance._scenarios import FUZZ, KNOWN_FAULTS
+from splitrig.conformance._scenarios import FUZZ
 from splitrig.conformance._verdicts.results import Results, configurations, scenario_check
 from splitrig.flows import Run, flow
 from splitrig.flows.checks import Gaps, Reference
@@ -41,12 +41,10 @@ def pd_conformance(run: Run) -> None:
                     if saved:
                         one = Round(saved.steps, saved.triggers or ())
                         suite.play(stage, name, one).strict = False
-                    elif name == KNOWN_FAULTS:
-                        suite.play_known(stage)
                     elif name == FUZZ:
                         suite.play_fuzz(stage, asked.fuzz / len(stages))
                     else:
-                        suite.play_scenario(stage, name)
+                        suite.play_check(stage, name)
         results.complete = True
         if asked.against:
             explain.compare(suite, asked.against)

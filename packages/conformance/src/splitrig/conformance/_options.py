@@ -22,7 +22,7 @@ from splitrig.conformance._fleets.table import CONFIGURATIONS
 from splitrig.conformance._fleets.users_table import all_configurations
 from splitrig.conformance._plugin import census
 from splitrig.conformance._requests.replay import Replay, read_replay
-from splitrig.conformance._requests.steps import GENERATE, sends_in
+from splitrig.conformance._requests.steps import GENERATE, TWINNED, sends_in
 from splitrig.conformance._scenarios import FUZZ, KNOWN_FAULTS, NEEDS, SCENARIOS
 from splitrig.envhelpers import InputError, UnfitError, visible_devices
 from splitrig.flows import Part, Run
@@ -115,7 +115,7 @@ class Conformance(Part):
         for name in ("only", "configuration", "fuzz", "thorough", "seed", "shrink"):
             if self.job.named.get(name):
                 raise InputError(f"a replay plays what its file holds; leave out --{name}")
-        for send in sends_in(replay.steps):
+        for send in (s for s in sends_in(replay.steps) if s.path not in TWINNED):
             try:
                 self._check_judgeable(self.stages()[0], send.path, send.body)
             except CannotJudge as error:
@@ -148,8 +148,10 @@ class Conformance(Part):
         return plans
 
     def plugins(self) -> list[Plugin]:
+        entry = Path(census.__file__)
         return [
-            Plugin("splitrig_census", Path(census.__file__), {"sglang.srt.plugins": "register"})
+            Plugin("splitrig_census_parts", entry.parent, {}),
+            Plugin("splitrig_census", entry, {"sglang.srt.plugins": "register"}),
         ]
 
     @cached_property

@@ -12,6 +12,7 @@ class Architecture:
     name: str
     has: Callable[[Mapping[str, Any]], object]  # of a model's config.json
     cannot_meet: Mapping[str, Collection[str]] = field(default_factory=dict)  # by trigger, where
+    state: bool = False  # whether prefill sends anything beside its pages of KV
 
     def can_meet(self, scenario: str, trigger: str, features: Collection[str]) -> bool:
         """Tell whether a right fleet of this architecture meets a trigger in a scenario."""
@@ -30,6 +31,7 @@ ARCHITECTURES = (
             "gap in decode's pages alone": ["fragments with decode cache"],
             _DECODE_HIT: ["prefixes", "updates"],
         },
+        state=True,
     ),
     Architecture("MLA", lambda config: config.get("kv_lora_rank")),
     # Decode keeps only the end of a window, in which the prompts of `updates` find no hit.
@@ -37,6 +39,7 @@ ARCHITECTURES = (
         "window",
         lambda config: "sliding_attention" in (config.get("layer_types") or ()),
         {_DECODE_HIT: ["updates"]},
+        state=True,
     ),
     Architecture("dense", lambda config: True),
 )

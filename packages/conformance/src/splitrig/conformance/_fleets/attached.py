@@ -6,16 +6,19 @@ from functools import cached_property, partial
 from typing import Any
 
 from splitrig.conformance._fleets.configurations import ATTACHED, ROUTER_ARGS, Configuration
-from splitrig.conformance._fleets.engines import Engines, Unflushed, Unwatched
-from splitrig.conformance._fleets.player import Played
+from splitrig.conformance._fleets.engines import Engines, Shared, Unflushed, Unwatched
+from splitrig.conformance._fleets.lookout import Played
 from splitrig.conformance._fleets.stage import Stage
 from splitrig.conformance._plugin import census
+from splitrig.conformance._plugin.triggers import ARRIVALS
 from splitrig.conformance._requests.steps import (
+    TWINNED,
     Pause,
     Send,
     Step,
     Wait,
     changes_weights,
+    does_harm,
     sends_in,
 )
 from splitrig.flows import Run
@@ -57,7 +60,7 @@ class AttachedStage(Stage):
         self._allowed = run.placement.offers(run.spec)
         self._watched = "admin" in self._allowed and all("has_census" in info for info in infos)
         self._kind: type[Engines] = (
-            Engines if self._watched else Unwatched if "admin" in self._allowed else Unflushed
+            Shared if self._watched else Unwatched if "admin" in self._allowed else Unflushed
         )
         release = run.placement.host.install.release.version
         self._loses_retracted = release in ("0.5.23", "1.0.1") and prefill.get("wants_a_key")
@@ -72,10 +75,12 @@ class AttachedStage(Stage):
 
     def cannot_play(self, scenario: str, steps: Sequence[Step]) -> str:
         sends = sends_in(list(steps))
-        steered = any(send.abort_in or send.hang_up_in or send.too_long_for for send in sends)
+        steered = any(send.steered or send.path in TWINNED for send in sends)
         steered |= any(isinstance(s, Pause) or (isinstance(s, Wait) and s.running) for s in steps)
         if why := super().cannot_play(scenario, steps):
             return why
+        if does_harm(steps):
+            return "it breaks things on purpose, which is for fleets of splitrig's own"
         if steered and not self._watched:
             return f"it needs --allow admin, and engines that run with {census.VARIABLE}=1"
         if changes_weights(steps) and not {"admin", "weights"} <= self._allowed:
@@ -87,7 +92,7 @@ class AttachedStage(Stage):
             return "the engines pause and update only if they were started with --admin-api-key"
         if "retract" in pauses and self._loses_retracted:
             return "a retracting pause loses its requests, as decode does not give prefill the key"
-        cut = pauses - {"in_place"} or any(send.abort_in or send.too_long_for for send in sends)
+        cut = pauses - {"in_place"} or any(send.aborts or send.too_long_for for send in sends)
         if cut and self._router_retries:
             return f"the router sends aborted requests again; start it with {' '.join(ROUTER_ARGS)}"
         return ""
@@ -102,7 +107,7 @@ class AttachedStage(Stage):
         def arrivals() -> int:
             calls = [partial(engine.client.get, census.ROUTE) for engine in self._members]
             replies = self._run.watch.gather(calls, _SECONDS, "the engines' census")
-            return sum(own["met"].get(census.ARRIVALS, 0) for reply in replies for own in reply)
+            return sum(own["met"].get(ARRIVALS, 0) for reply in replies for own in reply)
 
         before, body = arrivals(), {"text": "Hello", "sampling_params": {"max_new_tokens": 2}}
         for flight in self.play([Send(body, abort_in="decode.prealloc")]).flights:

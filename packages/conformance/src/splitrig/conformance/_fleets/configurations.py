@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from splitrig.conformance._plugin import census
+from splitrig.conformance._plugin import census, faults
 from splitrig.pdserver import FleetSpec
 
 ATTACHED = "attached"  # names the configuration of a fleet that runs already
@@ -16,6 +16,7 @@ ASKED = "asked"  # the one that has as many engines and ranks as the flags or th
 ONE_AND_ONE: dict[str, Any] = {"prefill": 1, "decode": 1, "prefill_tp": 1, "decode_tp": 1}
 DENSE = "tiny:llama"
 LARGEST_CHUNK = 512  # tokens; a prompt of several larger ones would take the reference long
+STAGING = "SGLANG_DISAGG_STAGING_BUFFER"
 RUNNING = 6  # requests at once
 ROUTER_ARGS = ("--disable-retries", "--disable-circuit-breaker")  # either would hide errors
 
@@ -43,9 +44,17 @@ class Configuration:
     draft: bool = False  # it decodes speculatively
     draft_model: str = ""  # a tiny one, if the model has no MTP layer to draft with
     adapters: Mapping[str, int] = field(default_factory=dict)  # the rank of each, by its name
+    storage: bool = False  # its engines keep KV in files
     encoder: bool = False  # a server of its own turns images into embeddings
     users: Mapping[str, Any] = field(default_factory=dict)  # arguments from the user's own table
     usual_on: Sequence[str] = ("cpu", "cuda")  # elsewhere it takes --thorough
+    # These are what the running engines report.
+    overlap: bool = False
+    state: bool = False  # prefill sends a recurrent state or a window, beside the KV
+    late_allocation: bool = False  # decode takes pages only once prefill is done
+    prefill_replicas: int = 1
+    rank_by_room: bool = True  # or decode asks prefill which of its ranks has a room
+    one_writer: bool = True  # each rank of decode is written to by one rank of prefill
 
     def runs(self, scenario: str) -> bool:
         """Tell whether this configuration plays a scenario, if its fleet has what that needs."""
@@ -139,7 +148,10 @@ def engine_env(device: str) -> dict[str, str]:
         **(on_cpu if device == "cpu" else {}),
         census.VARIABLE: "1",
         "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
+        faults.VARIABLE: "1",
         # Seconds, which must stay below those after which a still fleet counts as hung.
         "SGLANG_REQUEST_STATE_WAIT_TIMEOUT": "1",
-        "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": "4",
+        "SGLANG_FAILED_SESSION_PROBE_INTERVAL_S": "0.1",
+        # No real wait is so long. Where a timeout is due, our plugin moves the clock on.
+        "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": "3000",
     }

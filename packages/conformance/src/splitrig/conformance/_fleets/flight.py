@@ -1,19 +1,24 @@
 """One request on its way, and what came back."""
 
 import base64
+import contextlib
+import socket
+import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from splitrig.conformance._requests.steps import Send
+from splitrig.conformance._fleets.engines import Engines
+from splitrig.conformance._requests.steps import RESPONSES, Send
 from splitrig.envhelpers import in_background
 from splitrig.flows.checks import Version
-from splitrig.pdserver import Fleet, RequestError
+from splitrig.pdserver import Client, RequestError
 
 ROUND_SECONDS = 900.0
 
 
-@dataclass
+@dataclass(eq=False)
 class Flight:
     """A request that has been posted, with the events and the status that have come back."""
 
@@ -27,30 +32,47 @@ class Flight:
     aborted: bool = False  # it was told to abort, or its client hung up
     due_to_end_at: int | None = None  # the tokens that it had when it was aborted
     tokens: int = 0  # the most that it was seen to have in an engine
+    reused: tuple[int, int] | None = None  # the tokens that prefill's cache had, and decode's
     tags: set[str] = field(default_factory=set)  # what befell it, to tell faults apart by
+    doom: str = ""  # why it may fail. It must then end promptly,
+    silent: bool = False  # unless nothing tells the engines of that, so that it takes a timeout
+    unsettled: bool = False  # a write or an answer was lost, so its pages may take one too
+    gap: threading.Event | None = None  # until it is set, one side has not been sent the request
 
-    def start(self, fleet: Fleet) -> Future[None]:
-        """Post the request from a thread of its own."""
+    def start(self, engines: Engines, rooms: dict[str, object]) -> Future[None]:
+        """Post the request from a thread of its own. ``rooms`` has those that the round names."""
+        way, fleet = self.send.gateway, engines.fleet
+        body = {**self.send.body, "rid": self.rid} if self.rid else self.send.body
+        router, sides = fleet.members[0].client, {}
+        if router.model:  # an attached router may route by it
+            body = {**body, "model": router.model}
+        if (self.send.direct or engines.switched) and len(fleet.engines) > 1:
+            sides = {side: engines.of(side).client for side in ("prefill", "decode")}
+            body = {**body, **engines.transfer_fields(), **way.fields}
+            if self.send.path == RESPONSES:  # the one route that checks it
+                body["model"] = engines.served_name()
+            if way.room:
+                body["bootstrap_room"] = rooms.setdefault(way.room, body["bootstrap_room"])
+            if way.first and not way.alone:
+                self.gap = threading.Event()
         self._dropped = False
-        self._work = in_background(lambda: self._post(fleet))
+        self._work = in_background(lambda: self._post(router, sides, body))
         return self._work
 
     def drop(self) -> None:
         """Close the connection, and record nothing more."""
         self._dropped = True
         self._work.give_up()
+        if self.gap:
+            self.gap.set()
 
-    def _post(self, fleet: Fleet) -> None:
+    def _post(self, router: Client, sides: Mapping[str, Client], body: dict[str, Any]) -> None:
         """Post the request, and record its reply or its error."""
-        router = fleet.members[0].client
-        body = {**self.send.body, "rid": self.rid} if self.rid else self.send.body
-        if router.model:  # an attached router may route by it
-            body = {**body, "model": router.model}
         status: int | None = 200
         said = None
         try:
-            if self.send.direct and len(fleet.engines) > 1:
-                self._add(_post_to_both(fleet, self.send.path, body))
+            if sides:
+                self._post_to_both(sides, body)
             elif not body.get("stream"):
                 self._add(router.post(self.send.path, body, timeout=ROUND_SECONDS))
             else:
@@ -67,25 +89,49 @@ class Flight:
         if not self._dropped:
             self.events.append(event)
 
+    def _post_to_both(self, sides: Mapping[str, Client], body: dict[str, Any]) -> None:
+        """Post to a prefill and a decode engine as a gateway does, and record decode's reply.
 
-def _post_to_both(fleet: Fleet, path: str, body: dict[str, Any]) -> Any:
-    """Post a request to a prefill and a decode engine as a gateway does, and return decode's reply.
+        Either side's error is raised, but only once both have answered: a gateway that hung up on
+        the other would hide that the engines do not tell each other.
+        """
+        way = self.send.gateway
 
-    Decode does not know the experts of the prompt's tokens, so prefill's are put in their place.
-    """
-    prefill, decode = (fleet[name] for name in fleet.pairs()[0])
-    body = {**body, **prefill.transfer_fields()}
-    first = in_background(lambda: prefill.client.post(path, body, timeout=ROUND_SECONDS))
-    try:
-        reply = decode.client.post(path, body, timeout=ROUND_SECONDS)
-        prefills = first.result()
-    finally:
-        first.give_up()
-    if isinstance(prefills, dict) and prefills.get("meta_info", {}).get("routed_experts"):
-        meta = reply["meta_info"]
+        def post(side: str) -> Any:
+            if self.gap and side != way.first:
+                self.gap.wait()
+            if self._dropped or (way.alone and side != way.first):
+                return None
+            own = body | way.prefill if side == "prefill" else body
+            return sides[side].post(self.send.path, own, timeout=ROUND_SECONDS)
+
+        with contextlib.ExitStack() as stack:
+            if way.unreachable:  # while we hold the port, nobody else can listen on it
+                deaf = stack.enter_context(socket.socket())
+                deaf.bind(("127.0.0.1", 0))
+                body["bootstrap_host"], body["bootstrap_port"] = deaf.getsockname()
+            prefills = in_background(lambda: post("prefill"))
+            stack.callback(prefills.give_up)
+            try:
+                reply = post("decode")
+            finally:
+                failed = not self._dropped and prefills.exception()
+            first = None if failed or self._dropped else prefills.result()
+        if isinstance(first, dict) and isinstance(reply, dict) and "meta_info" in first:
+            _add_the_prompts(first["meta_info"], reply["meta_info"], body)
+        if reply is not None:
+            self._add(reply)
+        if failed:
+            raise failed
+
+
+def _add_the_prompts(prefill: dict[str, Any], decode: dict[str, Any], body: Any) -> None:
+    """Add to decode's ``meta_info`` what only prefill knows: the prompt's logprobs and experts."""
+    if logprobs := prefill.get("input_token_logprobs"):
+        decode["input_token_logprobs"] = logprobs
+    if prefill.get("routed_experts"):
         start = body.get("routed_experts_start_len", 0)
-        meta["routed_experts"] = joined_experts(prefills["meta_info"], meta, start)
-    return reply
+        decode["routed_experts"] = joined_experts(prefill, decode, start)
 
 
 def joined_experts(prefill: dict[str, Any], decode: dict[str, Any], start: int) -> str:

@@ -12,6 +12,8 @@ from splitrig.flows import Run
 from splitrig.pdserver import FleetSpec
 from splitrig.pdserver.seams import FleetPlan
 
+_FIRST_TOKEN_SECONDS = 12.0  # of a tiny model on a CPU, which compiles nothing and needs about 1
+
 
 def applying(
     run: Run, chosen: Sequence[Configuration], named: Iterable[str]
@@ -67,6 +69,9 @@ def plan_spec(run: Run, configuration: Configuration, tree: Path | None = None) 
     for role in configuration.dp_attention:
         flags = run.placement.host.install.release.attention_dp_args(2)
         changes[f"{role}_args"] = [*flags, *getattr(spec, f"{role}_args")]
+    if configuration.storage:  # or they would write to /tmp, and leave it there
+        folder = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(run.work / "storage")}
+        changes |= {key: folder | {**getattr(spec, key)} for key in ("prefill_env", "decode_env")}
     if configuration.other_backend:
         if spec.transfer != "auto":
             raise UnfitError(f"{spec.transfer} was asked for")
@@ -79,4 +84,6 @@ def plan_fleet(run: Run, spec: FleetSpec, encoder: str | None = None) -> FleetPl
     if encoder:
         args = ["--language-only", "--encoder-urls", encoder, *spec.prefill_args]
         spec = dataclasses.replace(spec, prefill_args=args)
-    return run.plan_for(spec)
+    quick = spec.device == "cpu" and "model" not in run.job.named
+    seconds = _FIRST_TOKEN_SECONDS if quick else None
+    return dataclasses.replace(run.plan_for(spec), first_token_seconds=seconds)

@@ -7,12 +7,18 @@ from pathlib import Path
 from typing import Self
 
 from splitrig.conformance._fleets.architectures import architecture_of, traits_of
-from splitrig.conformance._fleets.configurations import Configuration
+from splitrig.conformance._fleets.configurations import STAGING, Configuration
 from splitrig.conformance._fleets.engines import Engines
+from splitrig.conformance._fleets.lookout import Played
 from splitrig.conformance._fleets.planning import adapter_folders, plan_fleet, plan_spec
-from splitrig.conformance._fleets.player import Played, Player
+from splitrig.conformance._fleets.player import Player
 from splitrig.conformance._requests.limits import Limits
-from splitrig.conformance._requests.steps import Step, changes_weights, sends_in
+from splitrig.conformance._requests.steps import (
+    TWINNED,
+    Step,
+    changes_weights,
+    sends_in,
+)
 from splitrig.flows import Run
 from splitrig.flows.checks import Reference, describe_engines, dtype_of
 from splitrig.oracle import CannotJudge, Oracle, ReplyFault
@@ -79,6 +85,8 @@ class Stage:
         if self._fleet is None:
             self._prepare()
             self._fleet = self._exits.enter_context(self._run.fleet(self._plan))
+            if self.expendable:  # as every later round finds them
+                self._kind(self._fleet, self._run.watch).try_flush()
             if not self.engines:
                 self._describe(self._fleet)
         return self._fleet
@@ -105,9 +113,11 @@ class Stage:
         infos = self._run.watch.gather(calls, _ASK_SECONDS, "the engines' limits")
         (prefill, decode), spec = (infos[0], infos[-1]), fleet.spec
         self._limits = Limits(prefill, decode)
-        self.configuration = self._limits.applied_to(self.planned)
+        self.configuration = self._limits.applied_to(self.planned, self.architecture.state)
         self.tags = {f"{spec.router} router"} if self._plan.router else set()
         self.features = self._limits.features()
+        self.features += ["staging"] if STAGING in spec.prefill_env else []
+        self.tags.add(self._limits.backend)
         self.tags |= {self.architecture.name, *self.features, f"{self._limits.attention} attention"}
         self.engines = (
             f"{spec.prefill} prefill of TP {prefill.get('tp_size', 1)} to {spec.decode} decode of "
@@ -118,7 +128,7 @@ class Stage:
         """Say why this fleet cannot be given a round, or return an empty text."""
         sends = sends_in(list(steps))
         try:
-            for send in sends:
+            for send in (send for send in sends if send.path not in TWINNED):
                 Oracle(self.reference).check_request(send.path, send.body)
         except CannotJudge as error:
             return str(error)
@@ -131,8 +141,7 @@ class Stage:
         fleet, watch = self.fleet(), self._run.watch
         if changes_weights(steps):
             self._write_variants()
-        engines = self._kind(fleet.engines, watch)
-        player = Player(fleet, engines, self._checkpoint, self._label)
+        player = Player(self._kind(fleet, watch), self._checkpoint, self._label)
         played = player.played
         try:
             player.play(steps)

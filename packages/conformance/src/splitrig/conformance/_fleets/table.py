@@ -3,12 +3,14 @@
 import dataclasses
 from typing import Any
 
-from splitrig.conformance._fleets.configurations import ASKED, DENSE, Configuration
+from splitrig.conformance._fleets.configurations import ASKED, DENSE, STAGING, Configuration
 
 _MLA, _WINDOW, _HYBRID = "tiny:deepseek-v3", "tiny:gpt-oss", "tiny:qwen3-next"
 _KV = ("lengths", "prefixes")
 _TRANSFER = (*_KV, "batches", "fragments", "aborts")
 _STATE = (*_KV, "fragments", "retraction", "aborts", "updates", "pauses")  # they move or keep it
+_RANKS = ("lengths", "writes", "storms")  # in which ranks must agree on what has failed
+_FAILURES = ("gateways", "lone_aborts", "storms", "writes", "messages")
 _DRAFTED = (*_KV, "batches", "stops", "sampling", "grammars", "streaming")
 _EAGLE = (
     *("--speculative-algorithm", "EAGLE", "--speculative-eagle-topk", "1"),
@@ -22,6 +24,10 @@ _SHAPES: dict[str, dict[str, Any]] = {
 }
 _TWO_RANKS = {"prefill_tp": 2, "decode_tp": 2}
 _STAGES = {"prefill_args": ["--pp-size", "2"]}
+_HICACHE = ("--enable-hierarchical-cache", "--hicache-ratio", "4")
+_ON_THE_HOST = ("--disaggregation-decode-retraction-backup", "host_pool")
+_IN_FILES = ("--hicache-storage-backend", "file", "--hicache-ratio", "4")
+_EVENTS = '{"publisher": "zmq", "endpoint": "inproc://events"}'
 _WITH_MTP: dict[str, Any] = {"model": f"{_MLA}-mtp", "fits": "an MTP layer", "draft": True}
 _WITH_VISION: dict[str, Any] = {"model": "tiny:qwen3-vl", "fits": "vision"}
 
@@ -31,10 +37,20 @@ def _both(*args: str) -> dict[str, Any]:
     return {"prefill_args": args, "decode_args": args}
 
 
+def _staged(**fields: Any) -> dict[str, Any]:
+    """Return these fields, and those that turn staging buffers on. Decode's is soon full."""
+    env = {STAGING: "1", "SGLANG_DISAGG_STAGING_POOL_SIZE_MB": "1"}
+    return {"prefill_env": env, "decode_env": env, **fields}
+
+
 _USUAL = (
     Configuration("both_caches", decode_cache=True),
-    Configuration("overlap", but=("hang_ups", "too_long"), fields={"overlap": True}),
-    Configuration("other_backend", _TRANSFER, other_backend=True),
+    Configuration(
+        "overlap", but=("hang_ups", "too_long", "messages", "kills"), fields={"overlap": True}
+    ),
+    Configuration(
+        "other_backend", (*_TRANSFER, *_FAILURES, "kills", "known_faults"), other_backend=True
+    ),
     Configuration(
         "decode_cache",
         (*_KV, "too_long", "known_faults"),
@@ -43,8 +59,42 @@ _USUAL = (
         page=4,
         prefill_pool=448,
     ),
-    Configuration("tp_1_to_2", ["lengths"], fields={"decode_tp": 2}),
-    Configuration("tp_2_to_1", ["lengths"], fields={"prefill_tp": 2}),
+    Configuration("tp_1_to_2", _RANKS, fields={"decode_tp": 2}),
+    Configuration("tp_2_to_1", _RANKS, fields={"prefill_tp": 2}),
+    Configuration(
+        "other_backend_1_to_2", (*_KV, "writes"), **_SHAPES["1_to_2"], other_backend=True
+    ),
+    Configuration("pipeline", (*_RANKS, "prefixes"), fields=_STAGES),
+    Configuration("staging", (*_RANKS, "prefixes", "known_faults"), fields=_staged(prefill_tp=2)),
+    Configuration(
+        "staging_other_backend", (*_KV, "writes"), fields=_staged(decode_tp=2), other_backend=True
+    ),
+    Configuration(
+        "optimistic",
+        ("lengths", "gateways", "optimism", "storms"),
+        fields={"prefill_args": ["--optimistic-prefill-attempts", "1"]},
+    ),
+    Configuration("role_switch", ["switches"], fields=_both("--enable-pd-role-switch")),
+    Configuration(
+        "checksums",
+        (*_KV, "checksums"),
+        decode_cache=True,
+        fields=_both("--disaggregation-enable-kv-checksum"),
+    ),
+    Configuration(
+        "hicache",
+        (*_KV, "evictions", "kv_events"),
+        prefill_pool=448,
+        fields={"prefill_args": [*_HICACHE, "--kv-events-config", _EVENTS]},
+    ),
+    Configuration(
+        "parsers",
+        ("parsers", "openai", "hidden_states", "known_faults"),
+        fields=_both(
+            *("--reasoning-parser", "qwen3", "--tool-call-parser", "qwen"),
+            "--enable-return-hidden-states",
+        ),
+    ),
     Configuration(
         "speculative",
         _DRAFTED,
@@ -55,8 +105,8 @@ _USUAL = (
         usual_on=["cuda"],
     ),
     Configuration("mla", _STATE, decode_cache=True, model=_MLA),
-    Configuration("window", _STATE, but=["pauses"], model=_WINDOW),
-    Configuration("hybrid", _STATE, model=_HYBRID),
+    Configuration("window", (*_STATE, "writes"), but=["pauses"], model=_WINDOW),
+    Configuration("hybrid", (*_STATE, "writes"), model=_HYBRID),
     Configuration(
         "hybrid_overlap",
         ("lengths", "known_faults"),
@@ -65,7 +115,7 @@ _USUAL = (
     ),
     Configuration(
         "mtp_dp_attention",
-        ("lengths", "batches", "known_faults"),
+        ("lengths", "batches", "gateways", "known_faults"),
         # FlashAttention, as on a Hopper GPU. With Triton's backend it meets a known fault.
         fields=_both(*_EAGLE)
         | _TWO_RANKS
@@ -134,13 +184,41 @@ _OF_FEATURES = (
             "--speculative-algorithm", "NGRAM", "--speculative-ngram-max-bfs-breadth", "1"
         ),
     ),
-    Configuration("pipeline", _KV, fields=_STAGES),
     Configuration("data_parallel", _KV, fields={"decode_args": ["--dp-size", "2"]}),
     Configuration(
-        "hicache",
+        "decode_hicache",
         (*_KV, "evictions"),
+        decode_cache=True,
         prefill_pool=448,
-        fields={"prefill_args": ["--enable-hierarchical-cache", "--hicache-ratio", "4"]},
+        fields=_both(*_HICACHE) | {"decode_args": [*_HICACHE, *_ON_THE_HOST]},
+    ),
+    Configuration(
+        "late_allocation",
+        ("lengths", "gateways", "optimism", "storms", "messages"),
+        fields=_both("--disaggregation-decode-allocation-policy", "prefill_complete"),
+    ),
+    Configuration(
+        "offload",
+        (*_KV, "retraction"),
+        fields={"decode_args": ["--disaggregation-decode-enable-offload-kvcache", *_IN_FILES]},
+        storage=True,
+    ),
+    Configuration(
+        "dp_round_robin",
+        ("lengths", "gateways", "known_faults"),
+        fields={"prefill_tp": 2, "prefill_args": ["--load-balance-method", "round_robin"]},
+        model=_MLA,
+        dp_attention=["prefill"],
+    ),
+    Configuration(
+        "mooncake_options",
+        ("lengths", "fragments"),
+        fields={
+            "prefill_env": {
+                "SGLANG_MOONCAKE_SEND_AUX_TCP": "1",
+                "SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES": "2",
+            }
+        },
     ),
     Configuration(
         "host_retraction",
@@ -161,20 +239,11 @@ _OF_FEATURES = (
         (*_KV, "retraction"),
         fields=_both("--kv-cache-dtype", "fp8_e4m3") | {"spare_gpus": 1},
     ),
-    Configuration(
-        "parsers",
-        ("parsers", "openai", "hidden_states", "known_faults"),
-        fields=_both(
-            *("--reasoning-parser", "qwen3", "--tool-call-parser", "qwen"),
-            "--enable-return-hidden-states",
-        ),
-    ),
 )
 
 _OF_SHAPES = (
     Configuration("other_backend_caches", decode_cache=True, other_backend=True),
-    Configuration("other_backend_1_to_2", _KV, fields={"decode_tp": 2}, other_backend=True),
-    Configuration("other_backend_2_to_1", _KV, fields={"prefill_tp": 2}, other_backend=True),
+    Configuration("other_backend_2_to_1", _KV, **_SHAPES["2_to_1"], other_backend=True),
     Configuration("tp_1_to_2_caches", _KV, decode_cache=True, fields={"decode_tp": 2}),
     Configuration("tp_2_to_2", _TRANSFER, fields=_TWO_RANKS),
     Configuration("no_cache", _TRANSFER, prefill_cache=False),

@@ -22,7 +22,7 @@ _BODY = {
     "experts": "return_routed_experts",
     "hidden_states": "return_hidden_states",
 }
-_OF_SEND = ("abort_in", "hang_up_in", "too_long_for", "direct")
+_OF_SEND = set(Send.__struct_fields__) - {"body", "path", "slow_in"}
 
 
 class Draw:

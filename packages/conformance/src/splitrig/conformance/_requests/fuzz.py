@@ -1,20 +1,35 @@
-"""Rounds of any requests, aborts, pauses and updates."""
+"""Rounds of any requests, aborts, faults, pauses and updates."""
 
 import json
 from typing import Any, get_args
 
 from splitrig.conformance._fleets.configurations import Configuration
-from splitrig.conformance._plugin.census import QUEUES
+from splitrig.conformance._plugin.faults import FAULTS, LATE_BATCH, LOST_KV, OVERTAKEN
+from splitrig.conformance._plugin.queues import QUEUES
 from splitrig.conformance._requests.draw import DECODING, TOGETHER, Draw
-from splitrig.conformance._requests.steps import Mode, Pause, Send, Step, Update, Wait
-from splitrig.conformance._scenarios import grammars, openai
+from splitrig.conformance._requests.steps import (
+    Gateway,
+    Kill,
+    Mode,
+    Pause,
+    Send,
+    Side,
+    Step,
+    Update,
+    Wait,
+)
+from splitrig.conformance._scenarios import grammars, lone_aborts, messages, openai
 
+_ABORTABLE = ("kv_write.late", "metadata_write.late", LATE_BATCH)
 _LONGEST = 250
 _PAUSED_TOKENS = (60, 30)  # of prompt and output: so few that a pause finds nothing retracted
 
 
-def draw_round(draw: Draw, fleet: Configuration) -> list[Step]:
-    """Return random steps: groups of requests, each followed by a wait, an update or a pause."""
+def draw_round(draw: Draw, fleet: Configuration, harm: bool = True) -> list[Step]:
+    """Return random steps: groups of requests, each followed by a wait, an update or a pause.
+
+    With ``harm``, some groups have faults, and a few kill an engine.
+    """
     random, prompts = draw.random, list[list[int]]()
 
     def prompt(longest: int = _LONGEST) -> list[int]:
@@ -33,7 +48,15 @@ def draw_round(draw: Draw, fleet: Configuration) -> list[Step]:
 
     steps: list[Step] = []
     for _ in range(random.randint(1, 4)):
-        if random.random() < 0.7:
+        kind = random.random()
+        if harm and kind < 0.35:
+            steps += [_troubled(draw, fleet, prompt()) for _ in range(random.randint(1, 3))]
+            steps += [_request(draw, prompt(80), 12, ()) for _ in range(random.randint(0, 3))]
+            steps.append(Wait(idle=True))
+        elif harm and kind < 0.37:
+            caught = draw.send(draw.prompt(fleet.chunk + 9), 3, fault="kv_write.late", direct=True)
+            steps += [Wait(idle=True), caught, Kill(random.choice(get_args(Side)))]
+        elif kind < 0.8:
             slow_in, new = random.choice(((), TOGETHER)), random.choice((4, 12, 12, 110))
             for _ in range(random.randint(1, 10)):
                 given = (
@@ -60,6 +83,22 @@ def draw_round(draw: Draw, fleet: Configuration) -> list[Step]:
             update = random.random() < 0.7 and not (early and mode == "retract")
             steps += [Pause(mode, update, early, meanwhile), Wait()]
     return steps
+
+
+def _troubled(draw: Draw, fleet: Configuration, prompt: list[int]) -> Send:
+    """Return a request with a random fault, a lone or late abort, or a gap between its halves."""
+    random, prompt = draw.random, prompt[: fleet.decode_pool // 6]  # so that none blocks another
+    unfit = {LOST_KV, *([] if fleet.one_writer else [OVERTAKEN])}  # no engine could notice these
+    fault = random.choice([fault for fault in FAULTS if fault not in unfit])
+    side, queue = random.choice(get_args(Side)), random.choice(QUEUES)
+    kinds = [
+        *[messages.struck(draw, fault, prompt)] * 4,
+        draw.send(prompt, 3, fault=random.choice(_ABORTABLE), abort_at=side, direct=True),
+        lone_aborts.alone(draw, queue, prompt),
+        draw.send(prompt, 20, abort_after=random.randrange(8), stream=random.random() < 0.5),
+        draw.send(prompt, 3, direct=Gateway(side, alone=random.random() < 0.3)),
+    ]
+    return random.choice(kinds)
 
 
 def _request(draw: Draw, prompt: list[Any], new: int, slow_in: tuple[str, ...]) -> Send:

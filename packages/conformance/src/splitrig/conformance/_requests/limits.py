@@ -13,7 +13,8 @@ from splitrig.conformance._requests.steps import Send, options_of
 
 # Past this, the reference would take long, and so would the fleet's other users.
 _LARGEST_POOL = 4096
-_SCALED_TO_THE_POOL = ("fragments", "retraction", "too_long")
+_SCALED_TO_THE_POOL = ("fragments", "retraction", "too_long", "lone_aborts")
+_LATE = "prefill_complete"
 
 
 class Limits:
@@ -49,10 +50,17 @@ class Limits:
             "parsers": decode.get("reasoning_parser") or decode.get("tool_call_parser"),
             "routed experts": decode.get("enable_return_routed_experts"),
             "hidden states": decode.get("enable_return_hidden_states"),
+            "optimistic prefill": prefill.get("optimistic_prefill_attempts"),
+            "late allocation": decode.get("disaggregation_decode_allocation_policy") == _LATE,
+            "role switch": all(side.get("enable_pd_role_switch") for side in (prefill, decode)),
+            "checksums": all(s.get("disaggregation_enable_kv_checksum") for s in (prefill, decode))
+            and prefill.get("tp_size") == decode.get("tp_size"),
+            "offload": decode.get("disaggregation_decode_enable_offload_kvcache"),
+            "KV events": prefill.get("kv_events_config"),
         }
         return [feature for feature, holds in facts.items() if holds]
 
-    def applied_to(self, planned: Configuration) -> Configuration:
+    def applied_to(self, planned: Configuration, state: bool = False) -> Configuration:
         """Return the configuration with the engines' limits, where requests can reach those."""
         page = int(self._decode.get("page_size") or 1)
         return dataclasses.replace(
@@ -64,13 +72,22 @@ class Limits:
             prefill_pool=self._pools[0] if self._small else planned.prefill_pool,
             decode_pool=self._pools[1] if self._small else planned.decode_pool,
             draft=self._decode.get("speculative_algorithm") not in (None, "NGRAM"),
+            overlap=not self._prefill.get("disable_overlap_schedule"),
+            state=state,
+            rank_by_room=self._prefill.get("load_balance_method") == "follow_bootstrap_room",
+            one_writer="pipeline" not in self.features()
+            and (self._prefill.get("tp_size") or 1) <= (self._decode.get("tp_size") or 1),
+            late_allocation="late allocation" in self.features(),
+            prefill_replicas=max(
+                self._prefill.get(key) or 1 for key in ("dp_size", "attn_dp_size")
+            ),
         )
 
     def obstacle(self, scenario: str, sends: Sequence[Send]) -> str:
         """Say why these engines cannot be given these requests, or return an empty text."""
         if scenario in _SCALED_TO_THE_POOL and not self._small:
             return f"it fills decode's KV pool, which here has over {_LARGEST_POOL} tokens"
-        if scenario == "evictions" and not 0 < self._pools[0] <= _LARGEST_POOL:
+        if scenario in ("evictions", "kv_events") and not 0 < self._pools[0] <= _LARGEST_POOL:
             return f"it fills prefill's KV pool, which here has over {_LARGEST_POOL} tokens"
         if any(send.too_long_for for send in sends) and (
             self._prefill.get("allow_auto_truncate") or self._decode.get("allow_auto_truncate")

@@ -8,11 +8,12 @@ from typing import Any
 
 import msgspec
 
-from splitrig.conformance._plugin.census import QUEUES
-from splitrig.conformance._requests.steps import Step, sends_in, tags_of
+from splitrig.conformance._plugin.faults import FAULTS
+from splitrig.conformance._plugin.queues import QUEUES
+from splitrig.conformance._requests.steps import Send, Step, sends_in, tags_of
 from splitrig.envhelpers import InputError, Secrets
 
-FORMAT = 2  # 1 has no triggers
+FORMAT = 2  # 1 has no triggers, faults, gateways, kills or switches
 MOST_BYTES = 16 * 2**20
 MOST_REQUESTS = 4096
 
@@ -83,14 +84,24 @@ def read_replay(path: Path, configurations: Collection[str]) -> Replay:
         if len(sends) > MOST_REQUESTS:
             raise ValueError(f"it sends {len(sends)} requests, over the limit of {MOST_REQUESTS}")
         for send in sends:
-            if {"stream", "list"} & tags_of(send) and send.direct:
-                raise ValueError("a direct request must be for one prompt, and no stream")
-            if unknown := {send.abort_in, send.hang_up_in, *send.slow_in} - {None, *QUEUES}:
-                queue = min(map(str, unknown))
-                raise ValueError(f"it names the queue {queue!r}; there are {', '.join(QUEUES)}")
+            _check(send)
     except (OSError, ValueError, TypeError, LookupError, RecursionError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InputError(
             f"cannot replay {path}: {cause}. Give a file from the folder replays of a run"
         ) from None
     return replay
+
+
+def _check(send: Send) -> None:
+    """Raise ``ValueError`` if a saved request cannot be sent as it says."""
+    if {"stream", "list"} & tags_of(send) and send.direct:
+        raise ValueError("a direct request must be for one prompt, and no stream")
+    if unknown := {send.abort_in, send.hang_up_in, *send.slow_in} - {None, *QUEUES}:
+        raise ValueError(
+            f"it names the queue {min(map(str, unknown))!r}; there are {', '.join(QUEUES)}"
+        )
+    if send.fault not in (None, *FAULTS):
+        raise ValueError(f"it names the fault {send.fault!r}; there are {', '.join(FAULTS)}")
+    if send.gateway.alone and not send.gateway.first:
+        raise ValueError("a request for one side alone must name that side as `first`")

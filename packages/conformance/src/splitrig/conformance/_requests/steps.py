@@ -9,6 +9,8 @@ import msgspec
 GENERATE: Final = "/generate"
 COMPLETIONS: Final = "/v1/completions"
 CHAT: Final = "/v1/chat/completions"
+RESPONSES: Final = "/v1/responses"
+MESSAGES: Final = "/v1/messages"
 
 # Each with the value that turns it off. SGLang has a least number of tokens among its penalties.
 _PENALTIES = {
@@ -17,6 +19,23 @@ _PENALTIES = {
 }
 
 Mode = Literal["abort", "retract", "in_place"]
+Side = Literal["prefill", "decode"]
+TWINNED = (RESPONSES, MESSAGES)  # their replies name no tokens, so the oracle cannot judge them
+Route = Literal[
+    "/generate", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
+]
+
+
+class Gateway(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How a request is sent straight to both engines, as gateways other than the router do."""
+
+    first: Side | None = None  # the other side gets it only once the fleet stands still
+    alone: bool = False  # the other side never gets it
+    unreachable: bool = False  # it names a port at which no prefill listens
+    room: str | None = None  # the requests of a round that name the same get one bootstrap room
+    fields: dict[str, Any] = {}  # for routing. They are added, and must not change the answer
+    prefill: dict[str, Any] = {}  # these fields differ in prefill's copy
+    clashes: bool = False  # with its other copy or with another request, so that it may fail
 
 
 class _Step(
@@ -33,22 +52,52 @@ class _Step(
 class Send(_Step, frozen=True):
     """Post a request to the router, and go on without waiting for its reply.
 
-    It can be aborted, hung up on or slowed down in any queue that ``census.QUEUES`` names.
+    It can be aborted, hung up on or slowed down in any queue that ``queues.QUEUES`` names, and be
+    struck by one of ``faults.FAULTS``.
     """
 
     body: dict[str, Any]
-    path: Literal["/generate", "/v1/completions", "/v1/chat/completions"] = "/generate"
+    path: Route = "/generate"
     abort_in: str | None = None  # if it is ever found there
     hang_up_in: str | None = None
     slow_in: list[str] = []
-    too_long_for: Literal["prefill", "decode"] | None = None  # so it is due to be refused
-    direct: bool = False  # it goes straight to both engines, as the router would drop a field
+    too_long_for: Side | None = None  # so it is due to be refused
+    direct: bool | Gateway = False  # it goes straight to both engines
+    fault: str | None = None
+    abort_at: Side | None = (
+        None  # the one side to be told: in `abort_in`, or once its fault strikes
+    )
+    abort_after: int | None = None  # both sides are told, so many steps after it has arrived
+
+    @property
+    def gateway(self) -> Gateway:
+        return self.direct if isinstance(self.direct, Gateway) else Gateway()
+
+    @property
+    def aborts(self) -> bool:
+        return bool(self.abort_in or self.abort_at) or self.abort_after is not None
+
+    @property
+    def harms(self) -> bool:
+        """Whether it breaks something on purpose, which other users of the fleet would feel."""
+        way = self.gateway
+        return bool(self.fault or self.abort_at or way.alone or way.unreachable or way.clashes)
+
+    @property
+    def steered(self) -> bool:
+        """Whether it needs the engines to be watched closely, through our plugin."""
+        late = self.gateway.first or self.hang_up_in or self.too_long_for
+        return bool(self.harms or self.aborts or late)
 
 
 class Wait(_Step, frozen=True):
-    """Wait for every reply so far, or with ``running`` until decode runs every open request."""
+    """Wait for every reply so far, or with ``running`` until decode runs every open request.
+
+    With ``idle``, or after a request that does harm, also wait until the engines are idle.
+    """
 
     running: bool = False
+    idle: bool = False
 
 
 class Update(_Step, frozen=True):
@@ -68,7 +117,21 @@ class Pause(_Step, frozen=True):
     meanwhile: list[Send] = []
 
 
-Step = Send | Wait | Update | Pause
+class Kill(_Step, frozen=True):
+    """Once every late write is withheld: kill an engine, wait for every reply, and start it again.
+
+    If ``unnoticed``, it is back before the other side has missed a heartbeat.
+    """
+
+    side: Side
+    unnoticed: bool = False
+
+
+class Switch(_Step, frozen=True):
+    """Wait for every reply, and have the two engines trade roles. Requests then go direct."""
+
+
+Step = Send | Wait | Update | Pause | Kill | Switch
 
 
 @dataclass(frozen=True)
@@ -95,6 +158,12 @@ def changes_weights(steps: Sequence[Step]) -> bool:
     return any(isinstance(s, Update) or (isinstance(s, Pause) and s.update) for s in steps)
 
 
+def does_harm(steps: Sequence[Step]) -> bool:
+    """Tell whether any of these steps breaks something on purpose."""
+    sends = sends_in(list(steps))
+    return any(isinstance(s, Kill | Switch) for s in steps) or any(s.harms for s in sends)
+
+
 def options_of(send: Send) -> dict[str, Any]:
     """Return a request's fields and its sampling parameters, in one dict."""
     return {**send.body, **(send.body.get("sampling_params") or {})}
@@ -104,6 +173,7 @@ def tags_of(send: Send) -> set[str]:
     """Return the words that say what is particular about a request, to match known faults by."""
     options = options_of(send)
     prompt = options.get("input_ids") or options.get("text") or options.get("prompt") or ""
+    way = send.gateway
     facts = {
         send.path: True,
         "text": "text" in options,
@@ -124,5 +194,10 @@ def tags_of(send: Send) -> set[str]:
         "tools": options.get("tools"),
         "hang-up": send.hang_up_in,
         f"too long for {send.too_long_for}": send.too_long_for,
+        f"abort at {send.abort_at} alone": send.abort_at,
+        f"{way.first} first": way.first,
+        f"fault {send.fault}": send.fault,
+        "shared room": way.room and way.clashes,
+        "unequal prompts": "input_ids" in way.prefill,
     }
     return {tag for tag, holds in facts.items() if holds}

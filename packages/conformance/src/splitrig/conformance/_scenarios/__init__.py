@@ -4,15 +4,22 @@ from splitrig.conformance._scenarios import (
     aborts,
     adapters,
     batches,
+    checksums,
     choices,
     evictions,
     fragments,
+    gateways,
     grammars,
     hang_ups,
     hidden_states,
     images,
+    kills,
+    kv_events,
     lengths,
+    lone_aborts,
+    messages,
     openai,
+    optimism,
     options,
     parsers,
     pauses,
@@ -21,13 +28,19 @@ from splitrig.conformance._scenarios import (
     routed_experts,
     sampling,
     stops,
+    storms,
     streaming,
+    switches,
     too_long,
     updates,
+    writes,
 )
 
 KNOWN_FAULTS, FUZZ = "known_faults", "fuzz"  # checks whose rounds come from elsewhere
-_OF_FEATURES = (evictions, adapters, images, routed_experts, hidden_states, parsers)
+_OF_FEATURES = (
+    *(evictions, adapters, images, routed_experts, hidden_states, parsers),
+    *(optimism, switches, checksums, kv_events),
+)
 SCENARIOS = {
     module.__name__.rpartition(".")[2]: module.rounds
     for module in (
@@ -48,7 +61,13 @@ SCENARIOS = {
         too_long,
         updates,
         pauses,
+        gateways,
+        lone_aborts,
+        storms,
+        writes,
+        messages,
         *_OF_FEATURES,
+        kills,
     )
 }
 # By scenario, the feature that a fleet must have for it, or the trait that its model must.

@@ -27,6 +27,8 @@ def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:
     """Yield rounds that overfill decode: plain, with a grammar, and with a penalty."""
     pattern = f"A(0[X-Z]){{{_sizes(fleet)[1] // 2 - 2}}}B"
     yield Round(pressure(draw, fleet, temperature=1.0, top=2), ["resumption"])
+    if fleet.model and not fleet.fits:  # it is there for its pools, which the rest does not test
+        return
     yield Round(
         pressure(draw, fleet, temperature=1.0, regex=pattern, top=3), ["resumption with a grammar"]
     )

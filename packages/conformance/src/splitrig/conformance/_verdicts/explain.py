@@ -7,7 +7,7 @@ from pathlib import Path
 
 from splitrig.conformance._fleets.stage import Stage
 from splitrig.conformance._requests.replay import Replay, write_replay
-from splitrig.conformance._requests.steps import Step, sends_in
+from splitrig.conformance._requests.steps import Step, does_harm, sends_in
 from splitrig.conformance._scenarios import FUZZ
 from splitrig.conformance._verdicts.baseline import shared_with
 from splitrig.conformance._verdicts.shrink import shrink
@@ -94,7 +94,7 @@ def _shrink(suite: Suite, stage: Stage, one: FaultyRound, deadline: float) -> No
 
 def _control(suite: Suite, stage: Stage, one: FaultyRound) -> str:
     """Play a round on one unsplit engine, and say whether the fault shows there too."""
-    if any(send.too_long_for or send.abort_in for send in sends_in(one.steps)):
+    if does_harm(one.steps) or any(s.too_long_for or s.aborts for s in sends_in(one.steps)):
         return "not asked, as these requests are aimed at one side of the split"
     try:
         found = suite.new_in(suite.attempt(stage, one.steps))

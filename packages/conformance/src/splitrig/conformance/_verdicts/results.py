@@ -136,6 +136,13 @@ def _judge(name: str, own: list[Outcome], seen: Results) -> Finding:
     return Finding(True, summary, details | {"left_out": left_out} if left_out else details)
 
 
+def failure_in(seen: Results) -> str:
+    """Say how the first round has failed that did, or return an empty text."""
+    played = (outcome for outcome in seen.outcomes if outcome.played)
+    causes = (one.reports[0].text if one.reports else _proves_nothing(one) for one in played)
+    return next(filter(None, causes), "")
+
+
 def _all(groups: Iterable[Iterable[str]]) -> list[str]:
     """Merge groups of names into one sorted list, without empty names or repeats."""
     return sorted({item for group in groups for item in group if item})

@@ -11,6 +11,8 @@ _NEEDED = {
     "text",
     "prompt",
     "messages",
+    "input",
+    "max_output_tokens",
     "model",
     "max_tokens",
     "return_logprob",
@@ -51,8 +53,10 @@ def _plainer(step: Step) -> Iterator[Step]:
     if not isinstance(step, Send):
         return
     body, sampling = step.body, step.body.get("sampling_params") or {}
-    if step.abort_in or step.hang_up_in:
-        yield replace(step, abort_in=None, hang_up_in=None)
+    if step.aborts or step.hang_up_in:
+        yield replace(step, abort_in=None, abort_at=None, abort_after=None, hang_up_in=None)
+    if step.fault:
+        yield replace(step, fault=None)
     for name in sorted(body.keys() - _NEEDED):
         yield replace(step, body={k: v for k, v in body.items() if k != name})
     for name in sorted(sampling.keys() - _NEEDED):

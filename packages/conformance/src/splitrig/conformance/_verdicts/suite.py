@@ -10,12 +10,12 @@ from functools import partial
 from splitrig.conformance._fleets.attached import stage_for
 from splitrig.conformance._fleets.configurations import ATTACHED, Configuration
 from splitrig.conformance._fleets.stage import Stage
+from splitrig.conformance._known import account_for, deadly_for, known_in
 from splitrig.conformance._requests.draw import Draw
 from splitrig.conformance._requests.fuzz import draw_round
 from splitrig.conformance._requests.replay import Replay, write_replay
 from splitrig.conformance._requests.steps import Round, Send, Step, sends_in
 from splitrig.conformance._scenarios import FUZZ, KNOWN_FAULTS, NEEDS, SCENARIOS
-from splitrig.conformance._verdicts.known import account_for, deadly_for, known_in
 from splitrig.conformance._verdicts.results import FaultReport, Outcome, Results
 from splitrig.conformance._verdicts.salvage import salvage
 from splitrig.conformance._verdicts.trial import RoundFault, Trial, try_round
@@ -25,7 +25,9 @@ from splitrig.oracle import tiny_models
 from splitrig.pdserver import FleetError, MemberDied
 
 # The triggers that a round of no scenario is held to in a replay, if it met them as it went wrong.
-_SITUATIONS = re.compile(r"abort in|hang-up in|resumption|prefix hit|chunked|pause of|too long")
+_SITUATIONS = re.compile(
+    r"abort (in|at)|hang-up in|resumption|prefix hit|chunked|pause of|too long|_write|_message"
+)
 
 
 @dataclass
@@ -114,7 +116,14 @@ class Suite:
                 return True
         return False
 
-    def play_scenario(self, stage: Stage, name: str) -> None:
+    def play_check(self, stage: Stage, name: str) -> None:
+        """Play the rounds of a scenario, or the requests of the known faults."""
+        if name == KNOWN_FAULTS:
+            self._play_known(stage)
+        else:
+            self._play_scenario(stage, name)
+
+    def _play_scenario(self, stage: Stage, name: str) -> None:
         """Play every round of a scenario, unless it has already broken another fleet."""
         if not self.run.job.flags["against"] and any(
             w.outcome.scenario == name and w.faults[0].kind in ("hang", "died") for w in self.faulty
@@ -126,9 +135,10 @@ class Suite:
         for one in SCENARIOS[name](self._draw(stage, name), stage.configuration):
             self.play(stage, name, one)
 
-    def play_known(self, stage: Stage) -> None:
+    def _play_known(self, stage: Stage) -> None:
         """Send the smallest request of each known fault, to see whether it is still there."""
         name = stage.configuration.name
+        self.run.step(f"{KNOWN_FAULTS} in {name}")
         for known in (
             k
             for k in self._known
@@ -162,7 +172,8 @@ class Suite:
         self.run.step(f"fuzzing {stage.configuration.name}")
         deadline = time.monotonic() + seconds
         for number in itertools.count():
-            drawn = draw_round(self._draw(stage, f"{FUZZ} {number}"), stage.configuration)
+            draw = self._draw(stage, f"{FUZZ} {number}")
+            drawn = draw_round(draw, stage.configuration, harm=stage.expendable)
             steps = [s for s in drawn if not (isinstance(s, Send) and self._deadly_for(stage, s))]
             self.play(stage, FUZZ, Round(steps))
             if time.monotonic() > deadline:

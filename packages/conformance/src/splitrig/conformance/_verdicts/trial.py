@@ -7,17 +7,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from splitrig.conformance._fleets.flight import Flight
-from splitrig.conformance._fleets.player import Played
+from splitrig.conformance._fleets.lookout import Played
 from splitrig.conformance._fleets.stage import Stage
 from splitrig.conformance._requests.steps import (
     GENERATE,
+    TWINNED,
+    Gateway,
     Send,
     Step,
     options_of,
     sends_in,
     tags_of,
 )
+from splitrig.conformance._verdicts.twins import twin_faults
 from splitrig.conformance._verdicts.window_pages import READS_UNSENT_PAGE, reads_unsent_page
 from splitrig.flows.checks import Exchange
 from splitrig.oracle import Oracle, ReplyFault
@@ -72,7 +77,9 @@ def try_round(stage: Stage, steps: list[Step]) -> Trial:
     """Play a round on a fleet, and have the oracle judge every reply that came."""
     played, sends, page = stage.play(steps), sends_in(steps), stage.configuration.page
     flights = _not_lost(played)
-    answered = [n for n, flight in flights.items() if flight.events]
+    answered = [
+        n for n, flight in flights.items() if flight.events and flight.send.path not in TWINNED
+    ]
     exchanges = [_exchange(flights[n]) for n in answered]
     review = Oracle(stage.reference, stage.dtype).review(*exchanges, partial=True)
     trial = Trial(
@@ -86,6 +93,7 @@ def try_round(stage: Stage, steps: list[Step]) -> Trial:
     }
     found = [(None if f.answer is None else answered[f.answer], f) for f in review.faults]
     found += [(n, fault) for n, flight in flights.items() for fault in _faults_of(flight)]
+    found += twin_faults(flights, exact=stage.dtype == "float32")
     found += [(fault.answer, fault) for fault in (*played.faults, *played.breaking)]
     for number, fault in found:
         number = 0 if len(sends) == 1 else number
@@ -102,7 +110,7 @@ def try_round(stage: Stage, steps: list[Step]) -> Trial:
         trial.faults.append(
             RoundFault(fault, number, tags, request, gaps, fault in played.breaking)
         )
-    met = played.met + played.counted
+    met = played.met.copy()
     met.update(trigger for flight in flights.values() for trigger in _triggers_of(flight, page))
     met["sampled first token"], met["sampled later token"] = review.sampled
     trial.met = +met
@@ -126,7 +134,7 @@ def _cut_short(flight: Flight) -> bool:
 
 def _exchange(flight: Flight) -> Exchange:
     """Return a request and its reply in the form that the oracle takes."""
-    cut = flight.aborted or bool(flight.error or flight.send.too_long_for)
+    cut = flight.aborted or bool(flight.error or flight.doom)
     return Exchange(flight.send.path, flight.send.body, flight.events, flight.versions, cut)
 
 
@@ -145,8 +153,9 @@ def _ending(meta: dict[str, Any]) -> str:
 
 def _faults_of(flight: Flight) -> Iterator[ReplyFault]:
     """Yield the faults of a request that need no oracle: errors, and aborts that were ignored."""
-    if flight.send.too_long_for and flight.status:
-        return  # any refusal is right, and the oracle judges any answer
+    yield from _cache_faults(flight)
+    if flight.doom and not flight.aborted:
+        return  # any error is right, and the oracle judges any answer
     if flight.error and flight.aborted:
         # That is how one engine, too, answers for a request whose grammar was being compiled.
         refused = flight.status == 400 and "Aborted" in flight.error
@@ -169,6 +178,18 @@ def _faults_of(flight: Flight) -> Iterator[ReplyFault]:
             yield ReplyFault("abort_ignored", text, size=count - due)
 
 
+def _cache_faults(flight: Flight) -> Iterator[ReplyFault]:
+    """Yield a fault unless a reply counts as cached what either side's cache really had."""
+    if flight.reused is None or min(flight.reused) < 0 or "retract pause" in flight.tags:
+        return  # prefill has computed it twice
+    for meta in (meta for meta in _last_metas(flight) if _ending(meta) != "abort"):
+        said, tiers = meta.get("cached_tokens"), meta.get("cached_tokens_details") or {}
+        counts = [count for count in tiers.values() if isinstance(count, int)]
+        if said != (right := max(flight.reused)) or (counts and sum(counts) != right):
+            text = f"expected {right} cached tokens, got {said}{f', as {tiers}' if tiers else ''}"
+            yield ReplyFault("cached_tokens", text)
+
+
 def _triggers_of(flight: Flight, page: int) -> Iterator[str]:
     """Yield the triggers that this request's reply shows to have been met."""
     tags, metas = tags_of(flight.send), _last_metas(flight)
@@ -176,6 +197,8 @@ def _triggers_of(flight: Flight, page: int) -> Iterator[str]:
         yield "reply to n"
     if flight.events and not flight.error:
         yield from (f"reply to {tag}" for tag in tags & {flight.send.path, "list", "grammar"})
+        if first := flight.send.gateway.first:
+            yield f"reply when {first} got it first"
     if len(flight.events) > 2:
         yield f"stream in parts from {flight.send.path}"
     for meta in metas:
@@ -202,6 +225,12 @@ def _describe(send: Send) -> str:
     text = f"{send.path} {body:.500}"
     if send.abort_in:
         text += f", aborted in {send.abort_in}"
+    if send.abort_at:
+        text += f", with an abort at {send.abort_at} alone"
+    if send.fault:
+        text += f", with the fault {send.fault}"
+    if isinstance(send.direct, Gateway):
+        text += f", sent direct as {json.dumps(msgspec.to_builtins(send.direct)):.200}"
     if send.hang_up_in:
         text += f", hung up in {send.hang_up_in}"
     return text

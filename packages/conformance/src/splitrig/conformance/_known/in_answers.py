@@ -1,60 +1,19 @@
-"""The faults that releases of SGLang and its router are known to have."""
+"""The known faults that show while both engines live and hear each other."""
 
-import re
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
-
-from splitrig.conformance._plugin.census import SENDING
-from splitrig.conformance._requests.draw import DECODING, Draw
-from splitrig.conformance._requests.steps import (
-    COMPLETIONS,
-    GENERATE,
-    Pause,
-    Send,
-    Step,
-    Wait,
-    tags_of,
+from splitrig.conformance._known.entry import (
+    NEWER,
+    OLDER,
+    SINCE_0_5_23,
+    TRANSFER_FAILED,
+    WRONG_TOKENS,
+    Known,
 )
-from splitrig.conformance._verdicts.trial import RoundFault
+from splitrig.conformance._plugin.queues import SENDING
+from splitrig.conformance._requests.draw import DECODING, Draw
+from splitrig.conformance._requests.steps import COMPLETIONS, GENERATE, Pause, Send, Step, Wait
 from splitrig.conformance._verdicts.window_pages import READS_UNSENT_PAGE
 
-_OLDER, _NEWER = ("0.5.22", "0.5.23"), ("1.0.1",)
-_SINCE_0_5_23 = ("0.5.23", *_NEWER)  # no earlier release has run these models
 _RETRACTED_EARLY = "retracted while prefill has it"
-_TRANSFER_FAILED = r"(Prefill|Decode) (bootstrap|handshake|transfer) failed for request"
-
-
-@dataclass(frozen=True)
-class Known:
-    """A fault of SGLang's own. It excuses a fault in one request that fits all of its fields."""
-
-    name: str
-    kind: str
-    tags: Collection[str]  # what the request, its fate and its fleet must have
-    smallest: Callable[[Draw], list[Step]]
-    says: str = ""  # a regular expression that the fault's text must hold
-    releases: Collection[str] = (*_OLDER, *_NEWER)
-    configuration: str = "both_caches"  # one in which the smallest request shows it
-    other_kinds: Collection[str] = ()  # that it may show as, in other requests
-    unless: Collection[str] = ()  # tags with which a fault is not this one
-    triggers: Collection[str] = ()  # unless these are met, its absence does not show it fixed
-    needs: str = ""  # the feature or trait without which its smallest request cannot be sent
-    on_a_gpu: bool = True  # whether its smallest request shows it there too
-    at_start: bool = False  # it shows with any request, so its configuration does not even start
-
-    @property
-    def deadly(self) -> bool:
-        """Whether this fault hangs or kills an engine, so that the fleet must be replaced."""
-        return self.kind in ("hang", "died", "never_idle")
-
-    def fits(self, fault: RoundFault) -> bool:
-        """Tell whether a fault that was found is this known one."""
-        return (
-            fault.kind in (self.kind, *self.other_kinds)
-            and fault.tags.isdisjoint(self.unless)
-            and fault.tags.issuperset(self.tags)
-            and re.search(self.says, fault.text) is not None
-        )
 
 
 def _echo(draw: Draw) -> list[Step]:
@@ -100,17 +59,16 @@ def _behind_an_unsent_page(draw: Draw) -> list[Step]:
     return [draw.send(prompt, 2), Wait(), draw.send(prompt[:25], 2)]
 
 
-_WRONG_TOKENS = ("greedy", "cut_off", "top_logprobs", "named_logprobs")
-KNOWN = (
+IN_ANSWERS = (
     Known(
         "retraction_corrupts_recurrent_state",
         "logprob",
         ["hybrid", "overlap", "retracted"],
         _outgrowing_the_pool,
         r"^at token [1-9]",
-        releases=_SINCE_0_5_23,
+        releases=SINCE_0_5_23,
         configuration="hybrid_overlap",
-        other_kinds=_WRONG_TOKENS,
+        other_kinds=WRONG_TOKENS,
         unless=["retract pause"],
         triggers=["resumption"],
     ),
@@ -120,16 +78,16 @@ KNOWN = (
         ["window", "decode cache", READS_UNSENT_PAGE],
         _behind_an_unsent_page,
         r"^at token [1-9]",
-        releases=_SINCE_0_5_23,
+        releases=SINCE_0_5_23,
         configuration="window_caches",
-        other_kinds=_WRONG_TOKENS,
+        other_kinds=WRONG_TOKENS,
     ),
     Known(
         "triton_window_too_short",
         "window_too_short",
         ["window", "triton attention"],
         lambda d: [d.send(23, 2)],
-        releases=_SINCE_0_5_23,
+        releases=SINCE_0_5_23,
         configuration="window_triton",
     ),
     Known(
@@ -140,9 +98,9 @@ KNOWN = (
             d.send(9, 30, slow_in=DECODING, adapter=min(d.model.serving.adapters or [""]))
         ),
         r"^at token [1-9]",
-        releases=_SINCE_0_5_23,
+        releases=SINCE_0_5_23,
         configuration="lora",
-        other_kinds=_WRONG_TOKENS,
+        other_kinds=WRONG_TOKENS,
         triggers=["resumption"],
         needs="LoRA",
     ),
@@ -163,7 +121,7 @@ KNOWN = (
         ["image", "retract pause", "status 503"],
         _image_in_a_pause,
         "cannot rebuild multimodal inputs",
-        releases=_NEWER,
+        releases=NEWER,
         configuration="vision",
         triggers=["resumption"],
         needs="vision",
@@ -173,7 +131,7 @@ KNOWN = (
         "earlier_routed_experts",
         ["retracted"],
         lambda d: _paused(d.send(9, 30, slow_in=DECODING, experts=True, direct=True)),
-        releases=_SINCE_0_5_23,
+        releases=SINCE_0_5_23,
         configuration="experts",
         triggers=["resumption"],
         needs="routed experts",
@@ -193,7 +151,7 @@ KNOWN = (
         "prompt_hidden_states_missing",
         [GENERATE],
         lambda d: [d.send(2, 2, hidden_states=True, direct=True)],
-        releases=_SINCE_0_5_23,
+        releases=SINCE_0_5_23,
         configuration="parsers",
         needs="hidden states",
     ),
@@ -205,7 +163,7 @@ KNOWN = (
         r"^at token [1-9]",
         releases=["0.5.23"],
         configuration="mtp",
-        other_kinds=[*_WRONG_TOKENS, "penalty_late", "penalty_forgotten"],
+        other_kinds=[*WRONG_TOKENS, "penalty_late", "penalty_forgotten"],
         triggers=["accepted draft"],
     ),
     Known(
@@ -214,7 +172,7 @@ KNOWN = (
         ["DP attention", "speculation", "prompt logprobs"],
         lambda d: [d.send(3, 1, prompt_from=0)],
         r"^prefill.* past the end of a tensor",
-        releases=_SINCE_0_5_23,
+        releases=SINCE_0_5_23,
         configuration="mtp_dp_attention",
         on_a_gpu=False,
     ),
@@ -224,19 +182,19 @@ KNOWN = (
         ["DP attention", "speculation", "triton attention"],
         lambda d: [d.send(2, 2)],
         r"^decode.*'EagleVerifyInput' object has no attribute 'kv_indptr'",
-        releases=_SINCE_0_5_23,
+        releases=SINCE_0_5_23,
         configuration="mtp_dp_triton",
         on_a_gpu=False,
         at_start=True,
     ),
-    Known("several_choices_hang", "hang", ["n"], _several, r"\d in decode\.transfer$", _OLDER),
+    Known("several_choices_hang", "hang", ["n"], _several, r"\d in decode\.transfer$", OLDER),
     Known(
         "several_choices_refused",
         "error",
         ["n", "status 400"],
         _several,
         "not supported under PD",
-        _NEWER,
+        NEWER,
     ),
     Known(
         "many_alternatives_kill_prefill",
@@ -244,7 +202,7 @@ KNOWN = (
         ["over 128 alternatives"],
         _many,
         r"^prefill.* exceeds disaggregation metadata capacity",
-        _OLDER,
+        OLDER,
     ),
     Known(
         "many_alternatives_refused",
@@ -252,7 +210,7 @@ KNOWN = (
         ["over 128 alternatives", "status 400"],
         _many,
         "exceeds disaggregation metadata capacity",
-        _NEWER,
+        NEWER,
     ),
     Known(
         "too_long_for_decode_waits",
@@ -276,7 +234,7 @@ KNOWN = (
         "penalty_late",
         ["overlap", "penalty"],
         lambda d: [d.send(2, 30, frequency_penalty=1.5)],
-        releases=_OLDER,
+        releases=OLDER,
         configuration="overlap",
     ),
     Known(
@@ -342,7 +300,7 @@ KNOWN = (
         "abort_as_error",
         ["aborted before decode had its KV", "status 500"],
         lambda d: [d.send(2, abort_in="decode.prealloc")],
-        _TRANSFER_FAILED,
+        TRANSFER_FAILED,
         triggers=["abort in decode.prealloc"],
     ),
     Known(
@@ -353,7 +311,7 @@ KNOWN = (
             d.send(2, 30, frequency_penalty=1.5, slow_in=DECODING),
             Pause("retract", update=False),
         ],
-        releases=_OLDER,
+        releases=OLDER,
         triggers=["resumption with a penalty"],
     ),
     Known(
@@ -361,7 +319,7 @@ KNOWN = (
         "error",
         [_RETRACTED_EARLY, "status 500"],
         _retracted_early,
-        _TRANSFER_FAILED,
+        TRANSFER_FAILED,
         triggers=[_RETRACTED_EARLY],
     ),
     Known(
@@ -387,22 +345,3 @@ KNOWN = (
         lambda d: [d.send([*d.prompt(1), d.last_token], 1, prompt_from=0)],
     ),
 )
-
-
-def known_in(release: str) -> list[Known]:
-    """Return the known faults of one release of SGLang."""
-    return [known for known in KNOWN if release in known.releases]
-
-
-def account_for(fault: RoundFault, listed: Iterable[Known]) -> str | None:
-    """Name the known fault that excuses this one. None excuses a fault of a whole round."""
-    if fault.number is None:
-        return None
-    return next((known.name for known in listed if known.fits(fault)), None)
-
-
-def deadly_for(send: Send, listed: Iterable[Known], fleet: Collection[str] = ()) -> str | None:
-    """Name the known fault by which this request would hang or kill a fleet with these tags."""
-    tags = tags_of(send).union(fleet)
-    deadly = (known for known in listed if known.deadly and not known.at_start)
-    return next((known.name for known in deadly if tags.issuperset(known.tags)), None)
