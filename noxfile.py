@@ -144,9 +144,13 @@ def e2e(session: nox.Session) -> None:
 
 @nox.session(python=PYTHON)
 def planted(session: nox.Session) -> None:
-    """Plant bugs in real SGLang, and test that pd_conformance or elastic_ep catches each."""
+    """Plant our own bugs in real SGLang, then random ones. `-- score [FLAGS]` does the latter."""
     venvs.checkout(session, ["engine"], ["test"])
-    run(session, "pytest", "-v", "-m", "planted", "--timeout=900", *session.posargs)
+    scoring = session.posargs[:1] == ["score"]
+    if not scoring:
+        run(session, "pytest", "-v", "-m", "planted", "--timeout=900", *session.posargs)
+    if scoring or not session.posargs:
+        run(session, "splitrig", "run", "tests/score/flow.py:score", *session.posargs[1:])
 
 
 @nox.session(python=PYTHON)

@@ -1,0 +1,175 @@
+"""Keeps the score of ``pd_conformance`` on bugs that nobody chose. Run it by ``nox -s planted``.
+
+A first run, the *survey*, finds which statements of SGLang's disaggregation code each scenario
+executes. Then one-line changes to those are drawn, and each is given the scenarios that reach it,
+until one fails.
+"""
+
+import contextlib
+import itertools
+import json
+import marshal
+import math
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+import swap
+from changes import Source
+
+from splitrig.conformance._options import Conformance
+from splitrig.conformance._verdicts.results import Results, failure_in
+from splitrig.conformance._verdicts.suite import Suite
+from splitrig.flows import Finding, Run, flow
+from splitrig.flows.checks import Reference
+from splitrig.pdserver import FleetError
+from splitrig.pdserver.seams import Plugin
+
+START = "start"  # stands for a scenario in the survey: all that runs before the first
+CAUGHT, MISSED, HARMLESS, DEAD = "caught", "missed", "harmless", "stops the fleet"
+
+
+@dataclass
+class Swapped(Conformance):
+    """The flags of ``pd_conformance``, with engines whose code can be swapped."""
+
+    def plugins(self):
+        ours = Plugin("splitrig_score", Path(swap.__file__), {"sglang.srt.plugins": "register"})
+        return [*super().plugins(), ours]
+
+    def unchosen_checks(self):
+        return []
+
+    def named_checks(self):
+        return []
+
+
+@dataclass
+class Score:
+    statements: int
+    executed: int
+    verdicts: dict[str, str] = field(default_factory=dict)  # by change
+    causes: dict[str, str] = field(default_factory=dict)
+
+
+class Scorer:
+    def __init__(self, run):
+        self.run, self.asked = run, run.use(Swapped)
+        self.source = Source(run.placement.host.install.path)
+        self.folder = run.work
+        self.told = {key: {swap.VARIABLE: str(run.work)} for key in ("prefill_env", "decode_env")}
+        self.hits = self.folder / "hits"
+        self.hits.write_bytes(bytes(len(self.source.statements)))
+
+    def play(self, modules, plan):
+        """Play scenarios by configuration, with other code. Yield each with its failure."""
+        (self.folder / "code").write_bytes(marshal.dumps(modules))
+        results = Results(strict=False)
+        suite = Suite(self.run, results, 0, self.asked.thorough)
+        for configuration in (one for one in self.asked.stages() if one.name in plan):
+            own = configuration.fields
+            env = {key: {**own.get(key, {}), **told} for key, told in self.told.items()}
+            with contextlib.closing(
+                suite.in_each([replace(configuration, fields=own | env)])
+            ) as staged:
+                for stage in staged:
+                    yield configuration.name, START, ""
+                    for name in plan[configuration.name]:
+                        suite.play_check(stage, name)
+                        yield configuration.name, name, failure_in(results)
+            if results.not_started:
+                raise FleetError(results.not_started[configuration.name])
+
+    def survey(self):
+        """Return the statements that each scenario executes, by configuration."""
+        plan = {one.name: self.asked.checks_in(one) for one in self.asked.stages()}
+        reach = {name: {} for name in plan}
+        for configuration, scenario, failure in self.play(self.source.probed(), plan):
+            if failure:
+                raise FleetError(f"{scenario} fails in {configuration} with no change: {failure}")
+            with self.hits.open("r+b") as file:
+                hits = file.read()
+                file.seek(0)
+                file.write(bytes(len(hits)))
+            reach[configuration][scenario] = [number for number, hit in enumerate(hits) if hit]
+        return reach
+
+    def judge(self, change, reach):
+        """Return what becomes of a change, and why. What a start executes may matter to all."""
+        plan = {}
+        for configuration, own in reach.items():
+            early = change.number in own.get(START, ())
+            if names := [
+                n for n, hit in own.items() if n != START and (early or change.number in hit)
+            ]:
+                plan[configuration] = names
+        served = False
+        try:
+            with contextlib.closing(self.play(self.source.changed(change), plan)) as played:
+                for configuration, scenario, failure in played:
+                    served = True
+                    if failure:
+                        return CAUGHT, f"{scenario} in {configuration}: {failure}"
+        except FleetError as error:
+            return DEAD, f"{'a later' if served else 'the first'} fleet: {error}"
+        return MISSED, f"in {', '.join(plan)}"
+
+
+@flow(fleet={}, uses=[Swapped, Reference])
+def score(
+    run: Run,
+    *,
+    draw: Annotated[int, "The seed of the changes."] = 0,
+    changes: Annotated[int, "How many to draw."] = 20,
+    skip: Annotated[int, "Leave out the first so many, to go on with an earlier run."] = 0,
+    survey: Annotated[Path | None, "The survey.json of an earlier run of this commit."] = None,
+    harmless: Annotated[Path | None, "Lines of FILE:LINE and a reason. These are not run."] = None,
+    show: Annotated[bool, "Print the changes, and run none."] = False,
+) -> None:
+    """How much of SGLang's PD code pd_conformance runs, and which changes to it it catches."""
+    scorer = Scorer(run)
+    reach = json.loads(survey.read_bytes()) if survey else scorer.survey()
+    (run.dir / "survey.json").write_text(json.dumps(reach))
+    executed = {number for own in reach.values() for hit in own.values() for number in hit}
+    seen = Score(len(scorer.source.statements), len(executed))
+    lines = harmless.read_text().splitlines() if harmless else []
+    excused = dict(line.split(maxsplit=1) for line in lines if line and not line.startswith("#"))
+    try:
+        for change in itertools.islice(scorer.source.draw(draw, executed), skip, changes):
+            if show:
+                run.note("change", str(change))
+                continue
+            began, reason = time.monotonic(), excused.get(change.name)
+            verdict, cause = (HARMLESS, reason) if reason else scorer.judge(change, reach)
+            cause = cause.partition("\n")[0][:200]
+            seen.verdicts[str(change)], seen.causes[str(change)] = verdict, cause
+            run.note(verdict, f"{change} ({time.monotonic() - began:.0f} s; {cause})")
+    finally:
+        run.see(seen)
+
+
+def interval(caught, total, z=1.96):
+    """Return Wilson's 95% interval for a share."""
+    middle, spread = (
+        caught + z * z / 2,
+        z * math.sqrt(caught * (total - caught) / total + z * z / 4),
+    )
+    return (middle - spread) / (total + z * z), (middle + spread) / (total + z * z)
+
+
+@score.check
+def scored(seen: Score) -> Finding:
+    """Report the reach and the score. It fails nothing, as a miss may yet be read as harmless."""
+    counts = Counter(seen.verdicts.values())
+    lines = [f"reach: {seen.executed} of {seen.statements}, {seen.executed / seen.statements:.1%}"]
+    if total := counts[CAUGHT] + counts[MISSED]:
+        low, high = interval(counts[CAUGHT], total)
+        lines.append(f"caught: {counts[CAUGHT]} of {total} ({low:.0%} to {high:.0%})")
+    lines += [f"{verdict}: {counts[verdict]}" for verdict in (DEAD, HARMLESS) if counts[verdict]]
+    lines += [f"to read: {change}" for change, own in seen.verdicts.items() if own == MISSED]
+    return Finding(bool(seen.executed), f"\n{'':8}".join(lines))
