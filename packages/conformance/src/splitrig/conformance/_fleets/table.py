@@ -59,7 +59,7 @@ _USUAL = (
         page=4,
         prefill_pool=448,
     ),
-    Configuration("tp_1_to_2", _RANKS, fields={"decode_tp": 2}),
+    Configuration("tp_1_to_2", (*_RANKS, "messages"), fields={"decode_tp": 2}),
     Configuration("tp_2_to_1", _RANKS, fields={"prefill_tp": 2}),
     Configuration(
         "other_backend_1_to_2", (*_KV, "writes"), **_SHAPES["1_to_2"], other_backend=True
@@ -107,6 +107,15 @@ _USUAL = (
     Configuration("mla", _STATE, decode_cache=True, model=_MLA),
     Configuration("window", (*_STATE, "writes"), but=["pauses"], model=_WINDOW),
     Configuration("hybrid", (*_STATE, "writes"), model=_HYBRID),
+    Configuration("mla_2_to_1", _KV, model=_MLA, **_SHAPES["2_to_1"]),
+    Configuration("hybrid_1_to_2", _KV, model=_HYBRID, **_SHAPES["1_to_2"]),
+    Configuration(
+        "hybrid_other_backend_2_to_1",
+        ["lengths"],
+        model=_HYBRID,
+        other_backend=True,
+        **_SHAPES["2_to_1"],
+    ),
     Configuration(
         "hybrid_overlap",
         ("lengths", "known_faults"),
@@ -256,4 +265,5 @@ _OF_SHAPES = (
 CONFIGURATIONS = {one.name: one for one in _USUAL} | {
     one.name: dataclasses.replace(one, usual_on=())
     for one in (*_OF_ARCHITECTURES, *_OF_FEATURES, *_OF_SHAPES)
+    if all(one.name != usual.name for usual in _USUAL)
 }

@@ -6,10 +6,11 @@ Each finding is a kind, a text, and the id of the request that it is about, if t
 import logging
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from splitrig.conformance._plugin.queues import TRANSFERS, role_of, rooms
+from splitrig.pdserver import hooks
 
 Finding = tuple[str, str, str]
 DEAD_THREAD, LOGGED_ERROR, LEFTOVER = "dead_thread", "logged_error", "leftover"
@@ -19,10 +20,11 @@ _PARTS = ("kv_manager", "_staging_ctx", "staging_handler", "staging_allocator")
 _LONGEST, _MOST = 300, 20
 
 _happened: list[Finding] = []
+_managers: list[tuple[Any, set[threading.Thread]]] = []  # each with the threads that it started
 
 
 class _Errors(logging.Handler):
-    """Keeps the errors that SGLang's transfer code logs."""
+    """Keeps the errors that SGLang's transfer code logs, and those of tasks that have died."""
 
     def emit(self, record: logging.LogRecord) -> None:
         _note(LOGGED_ERROR, f"it logged the error: {record.getMessage()}")
@@ -55,6 +57,7 @@ def leftovers(scheduler: Any) -> Iterator[Finding]:
     for name, table in _tables_of(scheduler):
         for rid in {ids[key] for key in _keys(table, depth=2) if key in ids}:
             yield LEFTOVER, f"it is idle, and {name} still has this request", rid
+    yield from _of_earlier_roles()
     slots = scheduler.req_to_metadata_buffer_idx_allocator
     if lost := slots.size - slots.available_size():
         yield "leak", f"it is idle, and has lost {lost} of its metadata slots", ""
@@ -62,6 +65,24 @@ def leftovers(scheduler: Any) -> Iterator[Finding]:
         for room in scheduler.disagg_metadata_buffers.bootstrap_room[:, 0].tolist():
             if room in rooms:
                 yield LEFTOVER, "a free metadata slot still names its room", rooms[room]
+
+
+def _note_manager(
+    initialise: Callable[..., None], manager: Any, *args: Any, **options: Any
+) -> None:
+    """Set up a transfer manager, and note which threads are its own."""
+    before = set(threading.enumerate())
+    initialise(manager, *args, **options)
+    _managers.append((manager, set(threading.enumerate()) - before))
+
+
+def _of_earlier_roles() -> Iterator[Finding]:
+    """Yield the threads and sockets that are left of the managers before a switch of roles."""
+    for manager, threads in _managers[:-1]:
+        left = [thread.name for thread in threads if thread.is_alive()]
+        left += [name for name, own in vars(manager).items() if not getattr(own, "closed", True)]
+        if left:
+            yield LEFTOVER, f"it has switched roles, and still has {', '.join(sorted(left))}", ""
 
 
 def _tables_of(scheduler: Any) -> Iterator[tuple[str, Any]]:
@@ -86,7 +107,7 @@ def _keys(table: Iterable[Any], depth: int) -> Iterator[int | str]:
 
 
 def register() -> None:
-    """Listen for threads that die, and for errors in the log."""
+    """Listen for threads that die, for errors in the log, and for new managers."""
     usual = threading.excepthook
 
     def note_death(death: Any) -> None:
@@ -94,4 +115,6 @@ def register() -> None:
         usual(death)
 
     threading.excepthook = note_death
-    logging.getLogger(TRANSFERS).addHandler(_Errors(logging.ERROR))
+    for name in (TRANSFERS, "asyncio"):
+        logging.getLogger(name).addHandler(_Errors(logging.ERROR))
+    hooks.around(_note_manager, f"{TRANSFERS}.mooncake.conn.MooncakeKVManager.__init__")

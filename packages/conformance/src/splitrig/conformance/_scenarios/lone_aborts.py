@@ -13,7 +13,9 @@ from splitrig.conformance._scenarios.writes import beside_others
 def alone(draw: Draw, queue: str, prompt: int | list[int], first: Side | None = None) -> Send:
     """Return a request that is aborted in a queue, while the other side is not told."""
     side = queue.partition(".")[0]
-    return draw.send(prompt, 20, abort_in=queue, abort_at=side, direct=Gateway(first))
+    return draw.send(
+        prompt, 20, prompt_from=0, abort_in=queue, abort_at=side, direct=Gateway(first)
+    )
 
 
 def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:
@@ -31,6 +33,7 @@ def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:
     queues = ["prefill.bootstrap", "prefill.chunked", "prefill.sending"]
     queues += [LAST_CHUNK] if fleet.overlap else []
     sends = [alone(draw, queue, fleet.chunk + 20) for queue in queues]
+    sends += [draw.send(9, 3, prompt_from=0) for _ in queues]  # theirs lie behind, in one tensor
     waiting = draw.send(9, 3, fault=LATE_BATCH, abort_at="prefill", direct=True)
     triggers = [f"abort in {queue}" for queue in queues]
     yield Round(beside_others(draw, [*sends, waiting]), [*triggers, LATE_BATCH])
