@@ -5,6 +5,7 @@ import copy
 import functools
 import random
 import re
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +24,7 @@ _OFF_BY_ONE = {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.G
 class Change:
     """One statement's replacement."""
 
-    name: str  # its file and line, as in common/conn.py:120
+    name: str  # its file and line, and a checksum of what is there now, as in utils.py:120:9f3c
     kind: str
     number: int  # of the statement
     old: str
@@ -87,7 +88,10 @@ class Source:
             if edits:
                 kind = chances[number].choice(sorted(edits))
                 new = ast.copy_location(chances[number].choice(edits[kind])(), statement)
-                yield Change(f"{name}:{statement.lineno}", kind, number, _head(statement), new)
+                mark = zlib.crc32(ast.unparse(new).encode()) % 2**16
+                yield Change(
+                    f"{name}:{statement.lineno}:{mark:04x}", kind, number, _head(statement), new
+                )
 
 
 def _places(node, in_function=False):

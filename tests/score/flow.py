@@ -25,6 +25,7 @@ from changes import Source
 from splitrig.conformance._options import Conformance
 from splitrig.conformance._verdicts.results import Results, failure_in
 from splitrig.conformance._verdicts.suite import Suite
+from splitrig.envhelpers import InputError
 from splitrig.flows import Finding, Run, flow
 from splitrig.flows.checks import Reference
 from splitrig.pdserver import FleetError
@@ -128,15 +129,19 @@ def score(
     changes: Annotated[int, "How many to draw."] = 20,
     skip: Annotated[int, "Leave out the first so many, to go on with an earlier run."] = 0,
     survey: Annotated[Path | None, "The survey.json of an earlier run of this commit."] = None,
-    harmless: Annotated[Path | None, "Lines of FILE:LINE and a reason. These are not run."] = None,
+    harmless: Annotated[Path | None, "Lines of a change's name and why. These are not run."] = None,
     show: Annotated[bool, "Print the changes, and run none."] = False,
 ) -> None:
     """How much of SGLang's PD code pd_conformance runs, and which changes to it it catches."""
     scorer = Scorer(run)
-    reach = json.loads(survey.read_bytes()) if survey else scorer.survey()
-    (run.dir / "survey.json").write_text(json.dumps(reach))
+    count = len(scorer.source.statements)
+    saved = json.loads(survey.read_bytes()) if survey else {"of": count, "reach": scorer.survey()}
+    if saved["of"] != count:
+        raise InputError(f"{survey} is of another SGLang; leave out --survey")
+    (run.dir / "survey.json").write_text(json.dumps(saved))
+    reach = saved["reach"]
     executed = {number for own in reach.values() for hit in own.values() for number in hit}
-    seen = Score(len(scorer.source.statements), len(executed))
+    seen = Score(count, len(executed))
     lines = harmless.read_text().splitlines() if harmless else []
     excused = dict(line.split(maxsplit=1) for line in lines if line and not line.startswith("#"))
     try:

@@ -73,6 +73,12 @@ SEEN = {
     "early_retraction_fails": (TRANSFER_FAILED, ["status 500", RETRACTED]),
     "early_retraction_ends_stream": ("it ended with abort after 2 tokens", [RETRACTED]),
     "early_retraction_hangs": ("with 1 in prefill.bootstrap, 1 in decode.transfer", [RETRACTED]),
+    "early_retraction_keeps_room": ("decode-0: it is idle, and failure_records still", [RETRACTED]),
+    "nixl_failure_strands_decode": (
+        "it met the fault kv_write.fails, and 25 steps later it waits in decode.transfer",
+        ["nixl", BESIDE_FAILED_WRITE],
+    ),
+    "nixl_keeps_statuses": ("decode-0: it is idle, and transfer_statuses still", ["nixl", EARLY]),
     "abort_at_prefill_strands_decode": ("25 steps later it waits in decode.transfer", []),
     "early_abort_strands_prefill": ("25 steps later it waits in prefill.bootstrap", []),
     "reused_room_finds_old_rank": (

@@ -1,6 +1,7 @@
 """How a round is watched and audited, on scripted engines. The session planted uses real ones."""
 
 import itertools
+import threading
 import types
 from collections import Counter
 
@@ -11,7 +12,7 @@ from splitrig.conformance._fleets import lookout
 from splitrig.conformance._fleets.engines import Census, FleetFault
 from splitrig.conformance._fleets.flight import Flight
 from splitrig.conformance._plugin import audit, kv_events
-from splitrig.conformance._requests.steps import CHAT, RESPONSES, Send
+from splitrig.conformance._requests.steps import CHAT, RESPONSES, Gateway, Send
 from splitrig.conformance._verdicts.trial import _faults_of
 from splitrig.conformance._verdicts.twins import twin_faults
 
@@ -99,6 +100,27 @@ def test_pages_must_be_kept_while_a_write_may_land(watch):
 def test_an_aborted_request_must_leave_prefills_queue_before_its_turn(watch):
     kinds, _ = watch("batch.late", ["prefill.waiting"], ["release"], abort_at="decode")
     assert kinds == ["stranded"]
+
+
+def test_a_second_half_waits_until_the_first_side_has_its_own(monkeypatch):
+    monkeypatch.setattr(lookout, "_CLOSELY", 0)
+    for held, tags in ([], set()), ([("prefill.bootstrap", "a")], {"prefill first"}):
+        flight = Flight(Send({}, direct=Gateway("prefill")), "a", [], gap=threading.Event())
+        engines = Scripted([flight], held, [])
+        watching = lookout.Lookout(engines, lookout.Played([flight]))
+        watching.until(lambda _, gap=flight.gap: gap.is_set(), "hang", "")
+        assert (flight.tags, len(engines.calls) > lookout.PROMPT) == (tags, not held)
+
+
+def test_an_abort_in_a_storm_is_sent_once_and_must_be_obeyed(monkeypatch):
+    monkeypatch.setattr(lookout, "_CLOSELY", 0)
+    flight = Flight(Send({}, abort_after=1), "a", [])
+    engines = Scripted([flight], [("decode.running", "a")], [])
+    watching = lookout.Lookout(engines, lookout.Played([flight]))
+    watching.until(lambda _: len(engines.calls) > 9, "hang", "")
+    flight.events = [{"meta_info": {"finish_reason": {"type": "length"}, "completion_tokens": 9}}]
+    assert engines.calls.count("abort at decode") == 1
+    assert [fault.kind for fault in _faults_of(flight)] == ["abort_ignored"]
 
 
 def test_the_audit_finds_a_room_in_any_table(monkeypatch):

@@ -31,7 +31,7 @@ def _describe(engine: Member) -> dict[str, Any]:
     """Return an engine's settings, with whether it has our plugin and which keys it wants."""
     info = {**engine.client.server_info(), **engine.client.model_info()}
     with contextlib.suppress(RequestError):
-        info["has_census"] = bool(engine.client.get(census.ROUTE))
+        info["has_census"] = "ranks" in engine.client.get(census.ROUTE)[0]  # an older one has not
     try:
         Client(engine.url).model_info()
     except RequestError as error:
@@ -58,7 +58,7 @@ class AttachedStage(Stage):
         infos = run.watch.gather(calls, 3 * _SECONDS, "the engines to describe themselves")
         prefill, decode = infos[0], infos[-1]
         self._allowed = run.placement.offers(run.spec)
-        self._watched = "admin" in self._allowed and all("has_census" in info for info in infos)
+        self._watched = "admin" in self._allowed and all(info.get("has_census") for info in infos)
         self._kind: type[Engines] = (
             Shared if self._watched else Unwatched if "admin" in self._allowed else Unflushed
         )
@@ -79,10 +79,12 @@ class AttachedStage(Stage):
         steered |= any(isinstance(s, Pause) or (isinstance(s, Wait) and s.running) for s in steps)
         if why := super().cannot_play(scenario, steps):
             return why
+        if scenario == "kv_events":
+            return "only engines of splitrig's own have their events listened to"
         if does_harm(steps):
             return "it breaks things on purpose, which is for fleets of splitrig's own"
         if steered and not self._watched:
-            return f"it needs --allow admin, and engines that run with {census.VARIABLE}=1"
+            return f"it needs --allow admin, and engines with this splitrig and {census.VARIABLE}=1"
         if changes_weights(steps) and not {"admin", "weights"} <= self._allowed:
             return "it needs --allow admin,weights"
         if changes_weights(steps) and not self._restorable:

@@ -52,7 +52,8 @@ class Configuration:
     overlap: bool = False
     state: bool = False  # prefill sends a recurrent state or a window, beside the KV
     late_allocation: bool = False  # decode takes pages only once prefill is done
-    prefill_replicas: int = 1
+    prefill_replicas: int = 1  # the schedulers of an engine that each have their own requests
+    decode_replicas: int = 1
     rank_by_room: bool = True  # or decode asks prefill which of its ranks has a room
     one_writer: bool = True  # each rank of decode is written to by one rank of prefill
 

@@ -14,7 +14,7 @@ from splitrig.envhelpers import UnfitError, in_background
 from splitrig.pdserver import Client, Fleet, Member, RequestError
 from splitrig.pdserver.seams import Watch
 
-_ANSWER_SECONDS, _COMPILE_SECONDS = 120, 3600
+_QUICK_ANSWER_SECONDS, _ANSWER_SECONDS, _COMPILE_SECONDS = 30, 120, 3600
 
 
 class FleetFault(Exception):
@@ -60,7 +60,9 @@ class Engines:
     still_seconds = 6.0
     ours = True  # nobody else sends them requests
 
-    def __init__(self, fleet: Fleet, watch: Watch) -> None:
+    def __init__(self, fleet: Fleet, watch: Watch, quick: bool) -> None:
+        """``quick`` engines serve a tiny model on a CPU, so no step of theirs is long."""
+        self._seconds = _QUICK_ANSWER_SECONDS if quick else _ANSWER_SECONDS
         self.fleet, self._watch, self._members = fleet, watch, fleet.engines
         self.switched = False  # whether the two engines have traded roles
 
@@ -167,9 +169,9 @@ class Engines:
         try:
             for member, call in zip(members, calls, strict=True):
                 # A scheduler answers nothing while it compiles a kernel that a request needs.
-                while not self._watch.done(call, _ANSWER_SECONDS):
+                while not self._watch.done(call, self._seconds):
                     if not member.compiling():
-                        text = f"{member.name} did not answer {what} in {_ANSWER_SECONDS} s"
+                        text = f"{member.name} did not answer {what} in {self._seconds} s"
                         raise FleetFault("stuck", text)
             return [call.result() for call in calls]
         finally:

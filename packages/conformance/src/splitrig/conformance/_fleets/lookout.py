@@ -19,7 +19,7 @@ from splitrig.oracle import ReplyFault
 
 WITH_KV = ("decode.waiting", "decode.running", "decode.retracted")
 ABORTED_EARLY = "aborted before decode had its KV"
-BESIDE_FAILED_WRITE = "beside a failed write"
+BESIDE_FAILED_WRITE, DECODING_BY_THEN = "beside a failed write", "decoding when a write failed"
 
 # The steps of standing still: after which what is late comes, and in which a request must end.
 _LATE, PROMPT = 4, 25
@@ -53,6 +53,7 @@ class Lookout:
         self._ages: Counter[str | None] = Counter()  # by request, the steps since it arrived
         self._struck: set[str | None] = set()
         self._withheld: list[Flight] = []
+        self._told: defaultdict[str | None, set[str]] = defaultdict(set)  # the sides, of an abort
         self._rescued: set[str | None] = set()
         self.last = Census()
 
@@ -138,9 +139,7 @@ class Lookout:
             if flight.rid in census.aborted:
                 self._after_abort_in_a_queue(flight, own, census.aborted[flight.rid])
             if send.abort_after is not None and own - {RELEASING}:
-                self._ages[flight.rid] += 1
-                if self._ages[flight.rid] > send.abort_after:  # again, if it was late at one side
-                    self._abort(flight, own)
+                self._abort_in_time(flight, own, send.abort_after)
             if flight in self._withheld and send.fault in _BEFORE_THE_WRITE:
                 if not any(queue.startswith("decode") for queue in own):
                     text = f"decode freed its pages, though its {send.fault} was still to come"
@@ -162,14 +161,24 @@ class Lookout:
         if not flight.send.abort_at and any(own.startswith(other) for own in queues):
             self._engines.abort(flight.rid, other)
 
-    def _abort(self, flight: Flight, queues: set[str], at: str | None = None) -> None:
-        """Abort a request that is in these queues, as a client does: at one side, or at both."""
-        if not flight.aborted:
-            self._played.met[f"abort at {at or 'both sides'}"] += 1
-        flight.aborted, flight.doom = True, f"it was aborted at {at or 'both sides'}"
+    def _abort_in_time(self, flight: Flight, queues: set[str], age: int) -> None:
+        """Abort a request of this age, once at each side, as soon as that side has it."""
+        self._ages[flight.rid] += 1
+        told = self._told[flight.rid]
+        if "decode" in told and flight.due_to_end_at is None:  # this census came after the abort
+            flight.due_to_end_at = flight.tokens
+        if self._ages[flight.rid] > age:
+            for side in sorted({queue.partition(".")[0] for queue in queues} - told):
+                told.add(side)
+                self._abort(flight, queues, side)
+
+    def _abort(self, flight: Flight, queues: set[str], side: str) -> None:
+        """Abort a request that is in these queues at one side, as a client does."""
+        self._played.met[f"abort at {side}"] += 1
+        flight.aborted, flight.doom = True, f"it was aborted at {side}"
         if not queues.issubset(WITH_KV):
             flight.tags.add(ABORTED_EARLY)
-        self._engines.abort(flight.rid, at)
+        self._engines.abort(flight.rid, side)
 
     def _after_strike(self, flight: Flight, queues: set[str]) -> None:
         """Note what a request's fault means for it, and abort it if that is asked."""
@@ -179,6 +188,10 @@ class Lookout:
         flight.tags.add(fault)
         if how in ("fails", "lost"):
             flight.doom, flight.unsettled = f"it met the fault {fault}", True
+            held = _queues_by_request(self.last)
+            for other in self._played.flights:
+                if held[other.rid] and held[other.rid].issubset(WITH_KV):
+                    other.tags.add(DECODING_BY_THEN)
             flight.silent = fault in ("pages_message.lost", "status_message.lost")
         else:
             self._withheld.append(flight)
@@ -189,11 +202,9 @@ class Lookout:
         """Bring on what a fleet waits for that has stood still so long. Tell whether it got any."""
         if still < _LATE:
             return False
-        gaps = [flight.gap for flight in self.open() if flight.gap and not flight.gap.is_set()]
-        for gap in gaps:
-            gap.set()
-        # An abort must get a request out of prefill's queue before its turn comes.
         queues = _queues_by_request(self.last)
+        gaps = [f for f in self.open() if self._close_gap(f, queues[f.rid], still >= PROMPT)]
+        # An abort must get a request out of prefill's queue before its turn comes.
         queued = [f for f in self._withheld if f.aborted and "prefill.waiting" in queues[f.rid]]
         if gaps or self.release(but=[f for f in queued if f.send.fault == LATE_BATCH]):
             return True
@@ -209,6 +220,16 @@ class Lookout:
                 self._rescue(flight, queues[flight.rid])
             return self.release() or bool(new)
         return False
+
+    def _close_gap(self, flight: Flight, queues: set[str], anyway: bool) -> bool:
+        """Send a request's second half if the first side has its own. Tell whether it went now."""
+        if not flight.gap or flight.gap.is_set():
+            return False
+        if queues:
+            flight.tags.add(f"{flight.send.gateway.first} first")
+        if queues or flight.aborted or anyway:  # the first side may have refused it
+            flight.gap.set()
+        return flight.gap.is_set()
 
     def _rescue(self, flight: Flight, queues: set[str]) -> None:
         """Report a request that should have ended, and end it."""

@@ -12,8 +12,6 @@ from splitrig.flows import Run
 from splitrig.pdserver import FleetSpec
 from splitrig.pdserver.seams import FleetPlan
 
-_FIRST_TOKEN_SECONDS = 12.0  # of a tiny model on a CPU, which compiles nothing and needs about 1
-
 
 def applying(
     run: Run, chosen: Sequence[Configuration], named: Iterable[str]
@@ -84,6 +82,4 @@ def plan_fleet(run: Run, spec: FleetSpec, encoder: str | None = None) -> FleetPl
     if encoder:
         args = ["--language-only", "--encoder-urls", encoder, *spec.prefill_args]
         spec = dataclasses.replace(spec, prefill_args=args)
-    quick = spec.device == "cpu" and "model" not in run.job.named
-    seconds = _FIRST_TOKEN_SECONDS if quick else None
-    return dataclasses.replace(run.plan_for(spec), first_token_seconds=seconds)
+    return run.plan_for(spec)

@@ -57,7 +57,8 @@ class Player:
         """Play the steps in order, then wait for the fleet to go idle, audit it and reset it."""
         played = self.played
         try:
-            self._lookout.last = self._engines.census()
+            # What befell others' engines before the round is none of its business.
+            self._lookout.last = self._engines.census("" if self._engines.ours else "forget")
             for step in steps:
                 self._take_step(step)
             self._settle(calm=not any(isinstance(step, Pause | Kill) for step in steps))
@@ -104,6 +105,8 @@ class Player:
 
     def _send(self, send: Send) -> None:
         """Post a request in the background, with an id that carries its orders for our plugin."""
+        if send.gateway.room in self._rooms and not send.gateway.clashes:
+            self._wait(idle=True)  # until the room is free
         single = send.path == GENERATE and not tags_of(send) & {"list", "n"}
         rid = request_id(secrets.token_hex(6), send.abort_in, send.slow_in, send.fault)
         flight, way = Flight(send, rid if single else None, [self._version()]), send.gateway

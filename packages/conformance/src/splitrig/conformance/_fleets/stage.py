@@ -17,6 +17,7 @@ from splitrig.conformance._requests.steps import (
     TWINNED,
     Step,
     changes_weights,
+    does_harm,
     sends_in,
 )
 from splitrig.flows import Run
@@ -26,6 +27,7 @@ from splitrig.pdserver import Fleet, FleetSpec, MemberDied
 from splitrig.pdserver.seams import FleetPlan, engine_of
 
 _ASK_SECONDS = 300
+_FIRST_TOKEN_SECONDS = 12.0  # for a quick fleet, which needs about 1
 
 
 class Stage:
@@ -37,6 +39,7 @@ class Stage:
 
     expendable = True  # whether a round may hang or kill the fleet, as another can be started
     _kind, _label = Engines, "default"
+    _quick = False  # whether it serves a tiny model on a CPU, which compiles nothing
 
     def __init__(
         self,
@@ -47,13 +50,16 @@ class Stage:
         unsplit: bool = False,
     ) -> None:
         self._unsplit = unsplit
-        self._begin(run, self._planned(run, plan_spec(run, configuration, tree)), configuration)
         # Any flag may keep a scheduler from meeting a trigger, which is then no fault of SGLang's.
         self.ours = not (run.spec.prefill_args or run.spec.decode_args or configuration.users)
+        self._quick = self.ours and run.spec.device == "cpu" and "model" not in run.job.named
+        self._begin(run, self._planned(run, plan_spec(run, configuration, tree)), configuration)
 
     def _planned(self, run: Run, spec: FleetSpec, encoder: str | None = None) -> FleetPlan:
         """Plan the fleet, or its decode engine alone without the split."""
         plan = plan_fleet(run, spec, encoder)
+        if self._quick:
+            plan = dataclasses.replace(plan, first_token_seconds=_FIRST_TOKEN_SECONDS)
         if not self._unsplit:
             return plan
         alone = engine_of(plan.spec).unsplit(plan.engines[-1])
@@ -86,10 +92,14 @@ class Stage:
             self._prepare()
             self._fleet = self._exits.enter_context(self._run.fleet(self._plan))
             if self.expendable:  # as every later round finds them
-                self._kind(self._fleet, self._run.watch).try_flush()
+                self._engines(self._fleet).try_flush()
             if not self.engines:
                 self._describe(self._fleet)
         return self._fleet
+
+    def _engines(self, fleet: Fleet) -> Engines:
+        """Return the means to call all of a fleet's engines."""
+        return self._kind(fleet, self._run.watch, self._quick)
 
     def _prepare(self) -> None:
         """Write the adapters that the fleet is to load, and start its encoder if it has one."""
@@ -132,6 +142,8 @@ class Stage:
                 Oracle(self.reference).check_request(send.path, send.body)
         except CannotJudge as error:
             return str(error)
+        if does_harm(steps) and not self._run.placement.host.install.release.takes_faults:
+            return "it breaks things on purpose, which needs a later SGLang"
         if changes_weights(steps) and self.reference.unsplit:
             return f"the reference cannot follow new weights, as {self.reference.unsplit}"
         return self._limits.obstacle(scenario, sends)
@@ -141,7 +153,7 @@ class Stage:
         fleet, watch = self.fleet(), self._run.watch
         if changes_weights(steps):
             self._write_variants()
-        player = Player(self._kind(fleet, watch), self._checkpoint, self._label)
+        player = Player(self._engines(fleet), self._checkpoint, self._label)
         played = player.played
         try:
             player.play(steps)

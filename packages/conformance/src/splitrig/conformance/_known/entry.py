@@ -11,6 +11,10 @@ from splitrig.conformance._verdicts.trial import RoundFault
 OLDER, NEWER = ("0.5.22", "0.5.23"), ("1.0.1",)
 SINCE_0_5_23 = ("0.5.23", *NEWER)  # no earlier release has run these models
 TRANSFER_FAILED = r"(Prefill|Decode) (bootstrap|handshake|transfer) failed for request"
+ROOM_STAYS = (
+    r" failure_records |^prefill.* (request_status|transfer_infos|req_to_decode_prefix_len"
+    r"|_staging_outstanding|prefetch_requested) "
+)
 WRONG_TOKENS = ("greedy", "cut_off", "top_logprobs", "named_logprobs")
 
 
@@ -24,7 +28,7 @@ class Known:
     smallest: Callable[[Draw], list[Step]]
     says: str = ""  # a regular expression that the fault's text must hold
     releases: Collection[str] = (*OLDER, *NEWER)
-    configuration: str = "both_caches"  # one in which the smallest request shows it
+    configuration: str = "both_caches"  # one in which the smallest request surely shows it, if any
     other_kinds: Collection[str] = ()  # that it may show as, in other requests
     unless: Collection[str] = ()  # tags with which a fault is not this one
     triggers: Collection[str] = ()  # unless these are met, its absence does not show it fixed

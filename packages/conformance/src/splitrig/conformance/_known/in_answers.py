@@ -3,6 +3,7 @@
 from splitrig.conformance._known.entry import (
     NEWER,
     OLDER,
+    ROOM_STAYS,
     SINCE_0_5_23,
     TRANSFER_FAILED,
     WRONG_TOKENS,
@@ -329,6 +330,14 @@ IN_ANSWERS = (
         lambda d: _retracted_early(d, stream=True),
         "it ended with abort",
         triggers=[_RETRACTED_EARLY],
+    ),
+    Known(
+        "early_retraction_keeps_room",
+        "leftover",
+        [_RETRACTED_EARLY],
+        _retracted_early,
+        ROOM_STAYS,
+        configuration="",
     ),
     Known(
         "early_retraction_hangs",

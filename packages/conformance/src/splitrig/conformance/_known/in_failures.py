@@ -1,16 +1,22 @@
 """The known faults that show when a write fails, an abort comes, or the two sides disagree."""
 
-from splitrig.conformance._fleets.lookout import ABORTED_EARLY, BESIDE_FAILED_WRITE
-from splitrig.conformance._known.entry import TRANSFER_FAILED, WRONG_TOKENS, Known
+from splitrig.conformance._fleets.lookout import (
+    ABORTED_EARLY,
+    BESIDE_FAILED_WRITE,
+    DECODING_BY_THEN,
+)
+from splitrig.conformance._known.entry import (
+    NEWER,
+    ROOM_STAYS,
+    SINCE_0_5_23,
+    TRANSFER_FAILED,
+    WRONG_TOKENS,
+    Known,
+)
 from splitrig.conformance._requests.draw import Draw
 from splitrig.conformance._requests.steps import MESSAGES, Gateway, Step, Wait
 from splitrig.conformance._scenarios.gateways import on_routes
 from splitrig.conformance._scenarios.lone_aborts import alone
-
-_OF_ROOMS = (
-    *("request_status", "transfer_infos", "req_to_decode_prefix_len", "failure_records"),
-    *("_staging_outstanding", "prefetch_requested"),
-)
 
 
 def _in_one_room(draw: Draw) -> list[Step]:
@@ -37,6 +43,7 @@ IN_FAILURES = (
         ["unequal prompts"],
         _of_unequal_prompts,
         other_kinds=[*WRONG_TOKENS, "cached_tokens"],
+        releases=SINCE_0_5_23,
     ),
     Known(
         "abort_at_prefill_strands_decode",
@@ -45,6 +52,7 @@ IN_FAILURES = (
         lambda d: [alone(d, "prefill.bootstrap", 2)],
         r"waits in decode\.(prealloc|transfer)$",
         triggers=["abort in prefill.bootstrap"],
+        releases=SINCE_0_5_23,
     ),
     Known(
         "early_abort_strands_prefill",
@@ -54,6 +62,7 @@ IN_FAILURES = (
         r"waits in prefill\.(bootstrap|sending)$",
         unless=["prefill first"],
         triggers=["abort in decode.prealloc"],
+        releases=SINCE_0_5_23,
     ),
     Known(
         "reused_room_finds_old_rank",
@@ -62,6 +71,7 @@ IN_FAILURES = (
         lambda d: [_in_one_room(d)[0], Wait(idle=True), _in_one_room(d)[1]],
         r"waits in decode\.transfer and prefill\.bootstrap$",
         configuration="dp_round_robin",
+        releases=SINCE_0_5_23,
     ),
     Known(
         "shared_room_mixes_requests",
@@ -70,6 +80,7 @@ IN_FAILURES = (
         _in_one_room,
         other_kinds=["logprob", *WRONG_TOKENS, "leftover", "released_by_timeout", "died"],
         of_a_round=True,
+        releases=SINCE_0_5_23,
     ),
     Known(
         "failed_write_fails_others",
@@ -77,14 +88,16 @@ IN_FAILURES = (
         [BESIDE_FAILED_WRITE, "mooncake", "status 500"],
         _behind_a_failed_write,
         TRANSFER_FAILED,
+        unless=[DECODING_BY_THEN],
         triggers=["kv_write.fails"],
+        releases=SINCE_0_5_23,
     ),
     Known(
         "aborted_rooms_stay",
         "leftover",
         [ABORTED_EARLY],
         lambda d: [d.send(70, abort_in="prefill.chunked")],
-        rf"^prefill.* ({'|'.join(_OF_ROOMS)}) ",
+        ROOM_STAYS,
         triggers=["abort in prefill.chunked"],
     ),
     Known(
@@ -94,6 +107,7 @@ IN_FAILURES = (
         lambda d: [d.send(2, fault="kv_write.fails", direct=True)],
         r"^prefill.* (_deferred_ack_poisoned_rooms|_staging_outstanding) ",
         triggers=["kv_write.fails"],
+        releases=SINCE_0_5_23,
     ),
     Known(
         "nixl_keeps_write_counts",
@@ -105,6 +119,25 @@ IN_FAILURES = (
         triggers=["abort at decode"],
     ),
     Known(
+        "nixl_failure_strands_decode",
+        "stranded",
+        ["nixl", BESIDE_FAILED_WRITE],
+        lambda d: [d.send(2, fault="kv_write.fails", direct=True)],
+        r"_write\.fails, .* waits in decode\.transfer$",
+        releases=NEWER,
+        configuration="other_backend",
+        triggers=["kv_write.fails"],
+    ),
+    Known(
+        "nixl_keeps_statuses",
+        "leftover",
+        ["nixl", ABORTED_EARLY],
+        lambda d: [d.send(70, abort_in="decode.transfer")],
+        r"^decode.* transfer_statuses ",
+        releases=["0.5.22"],
+        configuration="",
+    ),
+    Known(
         "failed_staged_write_hangs",
         "hang",
         ["staging", "mooncake", "fault kv_write.fails"],
@@ -112,6 +145,7 @@ IN_FAILURES = (
         r"transfer_worker\) died",
         configuration="staging",
         triggers=["kv_write.fails"],
+        releases=SINCE_0_5_23,
     ),
     Known(
         "messages_route_drops_room",

@@ -27,7 +27,8 @@ class _Errors(logging.Handler):
     """Keeps the errors that SGLang's transfer code logs, and those of tasks that have died."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        _note(LOGGED_ERROR, f"it logged the error: {record.getMessage()}")
+        if "disaggregation" in record.name + record.getMessage():
+            _note(LOGGED_ERROR, f"it logged the error: {record.getMessage()}")
 
 
 def _note(kind: str, text: str) -> None:
@@ -89,6 +90,7 @@ def _tables_of(scheduler: Any) -> Iterator[tuple[str, Any]]:
     """Yield the tables in which a scheduler's transfer code keeps things, each with its name."""
     own = {name: value for name, value in vars(scheduler).items() if name.startswith("disagg")}
     owners = [value for name, value in own.items() if name.endswith("_queue")]
+    owners = [owner for owner in owners if not hasattr(owner, "__iter__")]  # no mere list
     for owner in owners:  # which grows
         own |= getattr(owner, "__dict__", {})
         owners += filter(None, (getattr(owner, part, None) for part in _PARTS))

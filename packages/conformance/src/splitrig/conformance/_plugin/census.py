@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from splitrig.conformance._plugin import audit, faults, kv_events, timing, triggers
-from splitrig.conformance._plugin.queues import SCHEDULER, held, rooms
+from splitrig.conformance._plugin.queues import RELEASING, SCHEDULER, held, rooms
 from splitrig.pdserver import hooks
 
 VARIABLE = "SPLITRIG_CENSUS"
@@ -46,7 +46,7 @@ def _obey(order: str, rid: str) -> None:
 
 def _of_this_rank(scheduler: Any) -> dict[str, Any]:
     """Return the part of a census in which the ranks of an engine may differ."""
-    idle = scheduler.is_fully_idle()
+    idle = scheduler.is_fully_idle() and all(queue != RELEASING for queue, _ in held(scheduler))
     awaited = ["it holds a request"]
     if idle:
         awaited = faults.awaited(scheduler) + kv_events.differences(scheduler, triggers.met)
@@ -117,10 +117,11 @@ def register() -> None:
     """Register the hooks. This is the ``sglang.srt.plugins`` entry point."""
     if not os.environ.get(VARIABLE):
         return
-    for part in (audit, kv_events, timing, triggers):
+    for part in (audit, timing, triggers):
         part.register()
-    if os.environ.get(faults.VARIABLE):
+    if os.environ.get(faults.VARIABLE):  # these two are for engines that serve nobody else
         faults.register()
+        kv_events.register()
     hooks.after(_erase_kv, f"{SCHEDULER}.flush_cache")
     hooks.around(_answer, f"{SCHEDULER}.get_internal_state")
     hooks.before(_add_route, "sglang.srt.entrypoints.http_server.launch_server")

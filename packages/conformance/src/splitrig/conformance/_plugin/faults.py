@@ -11,13 +11,13 @@ import sys
 import threading
 import time
 import types
-from collections import defaultdict
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from splitrig.conformance._plugin.queues import SCHEDULER, TRANSFERS, rooms
+from splitrig.conformance._plugin.queues import TRANSFERS, rooms
 from splitrig.pdserver import hooks
 
 VARIABLE = "SPLITRIG_FAULTS"
@@ -33,6 +33,7 @@ FAULTS = (
     *(LATE_BATCH, LOST_KV, OVERTAKEN),
 )
 
+_ADMISSION = ("schedule_policy", "scheduler_components.prefill_admission")  # by release
 _HEARTBEAT_SECONDS = 0.5  # SGLang's own variable cannot go below 2
 _SKIPPED_SECONDS = 3600  # more than any timeout
 _POLL_SECONDS = 0.002
@@ -45,7 +46,7 @@ class _Strike:
     how: str
     peer: str = ""  # the session of Mooncake's that was to be written to
     released: threading.Event = field(default_factory=threading.Event)
-    deeds: list[Callable[[], object]] = field(default_factory=list)  # to do at the release
+    deeds: list[Callable[[], object]] = field(default_factory=list)  # writes to make at the release
 
     @property
     def withholds(self) -> bool:
@@ -72,7 +73,9 @@ _clock = _Clock()
 _engine = types.SimpleNamespace(strikes=True, deaf=False, writing=(None, ""))
 _thread = threading.local()  # the room, and the write or the message, that a thread is at
 _busy: set[int] = set()  # the transfer threads that have a chunk
-_blocked: dict[Any, _Strike] = {}  # the sockets that stand behind a late message
+# By socket, the messages that wait: the late ones, each with its strike, and those behind them.
+_unsent: dict[Any, deque[tuple[_Strike | None, Callable[[], object]]]] = {}
+_sending = threading.Lock()
 _unposted: dict[Any, _Strike] = {}  # NIXL's handles whose write is late or is to fail
 
 
@@ -96,12 +99,13 @@ def obey(order: str, rid: str) -> None:
             deed()
         struck[rid].deeds.clear()
         struck[rid].released.set()
+        _send_what_is_due()
     elif order == "skip_time":
         _clock.ahead += _SKIPPED_SECONDS
     elif order in ("deafen", "forget"):
         _engine.deaf = order == "deafen"
     if order == "forget":
-        for table in (struck, _blocked, _unposted):
+        for table in (struck, _unsent, _unposted):
             table.clear()
 
 
@@ -179,6 +183,15 @@ def _saying(what: str, say: Callable[..., Any], owner: Any, *args: Any, **option
         _thread.saying = (None, "")
 
 
+def _send_what_is_due() -> None:
+    """Send each socket's waiting messages in order, up to the first that is still late."""
+    with _sending:
+        for waiting in _unsent.values():
+            while waiting and not (waiting[0][0] and waiting[0][0].withholds):
+                waiting[0][1]()
+                waiting.popleft()  # only now may other threads use the socket
+
+
 def _wrap_sockets() -> None:
     """Let faults strike ZMQ's messages. As in TCP, none overtakes a late one on its socket."""
     kind = importlib.import_module("zmq").Socket
@@ -188,30 +201,24 @@ def _wrap_sockets() -> None:
         strike = _strike(*getattr(_thread, "saying", (None, "")))
         if strike and strike.how == "lost":
             return None
-        strike = strike or _blocked.get(socket)
-        if not (strike and strike.withholds):
+        if not (strike or _unsent.get(socket)):
             return send(socket, *args, **options)
-        _blocked[socket] = strike
-        return strike.deeds.append(partial(send, socket, *args, **options))
+        with _sending:
+            waiting = _unsent.setdefault(socket, deque())
+            waiting.append((strike, partial(send, socket, *args, **options)))
+        return _send_what_is_due()
 
     kind.send_multipart = send_or_keep
 
 
-def _batch_without_the_late(
-    choose: Callable[..., Any], scheduler: Any, *args: Any, **options: Any
+def _add_unless_late(
+    add: Callable[..., Any], batch: Any, request: Any, *args: Any, **options: Any
 ) -> Any:
-    """Have prefill choose its batch as if it had no room for a request whose batch is late."""
-    late = defaultdict(list)
-    for request in scheduler.waiting_queue:
-        if f";fault={LATE_BATCH};" in request.rid:  # on every rank, or their batches would differ
-            late[struck.setdefault(request.rid, _Strike("late")).withholds].append(request)
-    for request in late[True]:
-        scheduler.waiting_queue.remove(request)
-    try:
-        return choose(scheduler, *args, **options)
-    finally:
-        for request in late[True]:
-            scheduler.waiting_queue.append(request)
+    """Have prefill pass over a request whose batch is late. Every rank must do so."""
+    late = f";fault={LATE_BATCH};" in request.rid
+    if late and struck.setdefault(request.rid, _Strike("late")).withholds:
+        return sys.modules[type(batch).__module__].AddReqResult.CONTINUE
+    return add(batch, request, *args, **options)
 
 
 def _prepare(_result: None, manager: Any, *_args: Any, **_options: Any) -> None:
@@ -238,7 +245,8 @@ def register() -> None:
     common = f"{TRANSFERS}.common.conn"
     hooks.after(_prepare, f"{common}.CommonKVManager.__init__")
     hooks.around(_notice_loss, f"{common}.CommonKVManager._handle_node_failure")
-    hooks.around(_batch_without_the_late, f"{SCHEDULER}.get_new_batch_prefill")
+    adders = (f"sglang.srt.managers.{name}.PrefillAdder.add_one_req" for name in _ADMISSION)
+    hooks.around(_add_unless_late, *adders)
     hooks.around(_take_chunk, f"{TRANSFERS}.common.utils.FastQueue.get")
     engine = "sglang.srt.distributed.device_communicators.mooncake_transfer_engine"
     hooks.around(_write_by_mooncake, f"{engine}.MooncakeTransferEngine.batch_transfer_sync")

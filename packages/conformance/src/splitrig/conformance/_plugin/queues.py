@@ -80,4 +80,5 @@ def _in_last_chunk(scheduler: Any, request: Any) -> bool:
     Only the overlap scheduler takes in messages at such a moment.
     """
     done = request.output_ids or request.finished() or request is scheduler.chunked_req
-    return scheduler.enable_overlap and not done
+    unread = (getattr(scheduler, name, None) for name in ("result_queue", "inflight_steps"))
+    return any(unread) and not done

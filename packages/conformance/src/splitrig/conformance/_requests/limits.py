@@ -78,9 +78,8 @@ class Limits:
             one_writer="pipeline" not in self.features()
             and (self._prefill.get("tp_size") or 1) <= (self._decode.get("tp_size") or 1),
             late_allocation="late allocation" in self.features(),
-            prefill_replicas=max(
-                self._prefill.get(key) or 1 for key in ("dp_size", "attn_dp_size")
-            ),
+            prefill_replicas=_replicas(self._prefill),
+            decode_replicas=_replicas(self._decode),
         )
 
     def obstacle(self, scenario: str, sends: Sequence[Send]) -> str:
@@ -99,6 +98,11 @@ class Limits:
         if room is not None and needed >= room:
             return f"it has a request of {needed} tokens, and the engines take under {room}"
         return ""
+
+
+def _replicas(info: Mapping[str, Any]) -> int:
+    """Return an engine's ranks of data parallelism, of either kind."""
+    return max(int(info.get(key) or 1) for key in ("dp_size", "attn_dp_size"))
 
 
 def _length(send: Send) -> int:

@@ -32,7 +32,7 @@ class Gateway(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     first: Side | None = None  # the other side gets it only once the fleet stands still
     alone: bool = False  # the other side never gets it
     unreachable: bool = False  # it names a port at which no prefill listens
-    room: str | None = None  # the requests of a round that name the same get one bootstrap room
+    room: str | None = None  # those that name the same share a room: in turn, unless they clash
     fields: dict[str, Any] = {}  # for routing. They are added, and must not change the answer
     prefill: dict[str, Any] = {}  # these fields differ in prefill's copy
     clashes: bool = False  # with its other copy or with another request, so that it may fail
@@ -195,7 +195,6 @@ def tags_of(send: Send) -> set[str]:
         "hang-up": send.hang_up_in,
         f"too long for {send.too_long_for}": send.too_long_for,
         f"abort at {send.abort_at} alone": send.abort_at,
-        f"{way.first} first": way.first,
         f"fault {send.fault}": send.fault,
         "shared room": way.room and way.clashes,
         "unequal prompts": "input_ids" in way.prefill,

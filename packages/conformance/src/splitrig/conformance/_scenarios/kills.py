@@ -17,5 +17,7 @@ def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:
         yield Round(steps, [f"{side} killed in mid-transfer"])
     if fleet.other_backend:  # decode looks a prefill up in the same way over both
         return
+    if max(fleet.prefill_replicas, fleet.decode_replicas, fleet.fields.get("decode", 1)) > 1:
+        return  # each pair would lose a request of its own
     first, second = draw.send(9, 3, direct=True), draw.send(40, 3)
     yield Round([Kill("prefill", unnoticed=True), first, Wait(), second], ["prefill killed"])

@@ -41,4 +41,6 @@ def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:
     most = fleet.decode_pool * 3 // 5
     hog = draw.send(most, 16, slow_in=DECODING)
     behind = [draw.send(most, 3, abort_after=after) for after in (1, 4)]
-    yield Round([hog, Wait(running=True), *behind, draw.send(9, 3)], ["abort at both sides"])
+    yield Round(
+        [hog, Wait(running=True), *behind, draw.send(9, 3)], ["abort at prefill", "abort at decode"]
+    )

@@ -14,7 +14,8 @@ _OF_ABORTS = ("abort_message", "ack_message")
 def struck(draw: Draw, fault: str, prompt: int | list[int]) -> Send:
     """Return a request with a fault. If only an abort brings that message about, it has one."""
     queue, side = ("decode.transfer", "decode") if fault.startswith(_OF_ABORTS) else (None, None)
-    return draw.send(prompt, 3, fault=fault, direct=True, abort_in=queue, abort_at=side)
+    way = Gateway("prefill" if queue else None)  # or prefill might answer before it knows the id
+    return draw.send(prompt, 3, fault=fault, direct=way, abort_in=queue, abort_at=side)
 
 
 def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:

@@ -16,6 +16,8 @@ def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:
     for number in range(3 * RUNNING):
         length, after = draw.random.randint(1, 2 * fleet.chunk), number % _LATEST
         how: Any = {"stream": True} if number % 2 else {"prompt_from": 0}
-        doomed = draw.send(length, 20, abort_after=after, **how)
+        doomed = draw.send(length, 40, abort_after=after, **how)
         steps.append(doomed if number % 3 else draw.send(length, 4, prompt_from=0))
-    yield Round([*steps, Wait(), draw.send(fleet.chunk + 3, 3)], ["abort at both sides"])
+    yield Round(
+        [*steps, Wait(), draw.send(fleet.chunk + 3, 3)], ["abort at prefill", "abort at decode"]
+    )

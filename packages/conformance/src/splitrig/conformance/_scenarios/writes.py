@@ -32,7 +32,8 @@ def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:
         return draw.send(length, 3, fault=fault, direct=True, **options)
 
     failing = [f"{write}.fails" for write in writes]
-    groups = [[struck(fault)] for fault in failing] + [[struck("kv_write.fails", long)]]
+    groups = [[struck(fault), draw.send(9, 3, direct=True)] for fault in failing]
+    groups += [[struck("kv_write.fails", long)]]
     yield Round(beside_others(draw, *groups), failing)
     late = [f"{write}.late" for write in writes]
     late += [OVERTAKEN] if fleet.one_writer else []  # or another rank's copy would do

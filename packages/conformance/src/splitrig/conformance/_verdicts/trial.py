@@ -29,6 +29,7 @@ from splitrig.oracle import Oracle, ReplyFault
 
 _TOKENS_AFTER_ABORT = 2  # under the overlap scheduler, one more is being made already
 _TOKENS_AFTER_HANG_UP, _NEAR_THE_END = 100, 10  # slow ones: SGLang takes two seconds to notice
+_DRAFTED = 8  # the most tokens that a step of speculation is taken to bring
 _SHOWN_TOKENS = 8
 
 
@@ -135,7 +136,10 @@ def _cut_short(flight: Flight) -> bool:
 def _exchange(flight: Flight) -> Exchange:
     """Return a request and its reply in the form that the oracle takes."""
     cut = flight.aborted or bool(flight.error or flight.doom)
-    return Exchange(flight.send.path, flight.send.body, flight.events, flight.versions, cut)
+    body = flight.send.body
+    if flight.error and flight.send.direct:  # decode has answered alone, and knows none of those
+        body = {name: value for name, value in body.items() if name != "logprob_start_len"}
+    return Exchange(flight.send.path, body, flight.events, flight.versions, cut)
 
 
 def _last_metas(flight: Flight) -> Sequence[dict[str, Any]]:
@@ -173,7 +177,8 @@ def _faults_of(flight: Flight) -> Iterator[ReplyFault]:
             )
     for meta in _last_metas(flight):
         count, due = meta.get("completion_tokens") or 0, flight.due_to_end_at
-        if due is not None and count > due + _TOKENS_AFTER_ABORT:
+        most = _TOKENS_AFTER_ABORT * (_DRAFTED if meta.get("spec_verify_ct") else 1)
+        if due is not None and count > due + most:
             text = f"it was aborted after {due} tokens, and went on to {count}"
             yield ReplyFault("abort_ignored", text, size=count - due)
 
@@ -197,7 +202,7 @@ def _triggers_of(flight: Flight, page: int) -> Iterator[str]:
         yield "reply to n"
     if flight.events and not flight.error:
         yield from (f"reply to {tag}" for tag in tags & {flight.send.path, "list", "grammar"})
-        if first := flight.send.gateway.first:
+        if f"{(first := flight.send.gateway.first)} first" in flight.tags:
             yield f"reply when {first} got it first"
     if len(flight.events) > 2:
         yield f"stream in parts from {flight.send.path}"

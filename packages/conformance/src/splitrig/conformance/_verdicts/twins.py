@@ -19,11 +19,13 @@ def twin_faults(flights: Mapping[int, Flight], exact: bool) -> Iterator[tuple[in
         messages = flight.send.body.get("input") or flight.send.body.get("messages")
         twins = [chat.events[0] for chat in chats if chat.send.body["messages"] == messages]
         clear = min(map(_least_lead, twins), default=0) > (_CLOSE_IN_FLOAT32 if exact else _CLOSE)
-        if flight.send.path in TWINNED and clear:
-            right, got = [*map(_said_in_a_chat, twins)], _said(flight.events[0])
-            if got not in right:
-                text = f"expected the text and usage of a chat, {right!r:.200}, got {got!r:.200}"
-                yield number, ReplyFault("text", text)
+        if flight.send.path not in TWINNED or not twins:
+            continue
+        right, got = [*map(_said_in_a_chat, twins)], _said(flight.events[0])
+        # After a close call the answers may differ, and only the prompt's length is sure.
+        if not got or (got not in right if clear else got[1] != right[0][1]):
+            text = f"expected the text and usage of a chat, {right!r:.200}, got {got!r:.200}"
+            yield number, ReplyFault("text", text)
 
 
 def _said_in_a_chat(chat: Any) -> tuple[str, int, int]:

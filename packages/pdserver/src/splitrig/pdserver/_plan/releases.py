@@ -14,6 +14,7 @@ class Release:
     attn_dp_flag: bool  # it spells attention DP as --attn-dp-size
     forks: tuple[str, ...] = ()  # where fast launch has given the same tokens as stock launch
     cpu_kernels: bool = True  # the stand-ins for its GPU kernels fit it
+    takes_faults: bool = True  # it is meant to serve on after a failed write or a lost message
     highest_port: int = 65535
     nccl_on_cpu: bool = False  # its ranks start NCCL on a CPU too if the library loads, and die
 
@@ -34,6 +35,7 @@ RELEASES = (
         attn_dp_flag=False,
         forks=("cpu",),
         cpu_kernels=False,
+        takes_faults=False,
         nccl_on_cpu=True,
     ),
     Release("0.5.23", cpu=True, elastic_ep=True, attn_dp_flag=False, forks=("cpu", "cuda")),

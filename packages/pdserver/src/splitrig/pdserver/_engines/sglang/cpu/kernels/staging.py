@@ -51,7 +51,7 @@ def _pool(address: Any, pages: Any, page_size: int, stride: int, like: Any) -> A
 
 def gather(count: int, layers: Any, pages: Any, staging: Any, *sizes: int) -> None:
     """Copy some heads of these pages into the staging buffer, one layer after another."""
-    _, stride, first, per_layer, width, page_size, _ = sizes
+    _, stride, first, per_layer, width, page_size, *_ = sizes  # the rest is for speed alone
     for layer in range(count):
         pool = _pool(layers[layer], pages, page_size, stride, staging)
         heads = pool[pages, :, first : first + width]
@@ -60,7 +60,7 @@ def gather(count: int, layers: Any, pages: Any, staging: Any, *sizes: int) -> No
 
 def scatter(count: int, layers: Any, pages: Any, staging: Any, firsts: Any, *sizes: int) -> None:
     """Copy what each rank of prefill has staged to its heads of these pages."""
-    _, stride, per_layer, width, page_size, per_writer, _ = sizes
+    _, stride, per_layer, width, page_size, per_writer, *_ = sizes
     for part in range(count):
         writer, layer = divmod(part, per_writer)
         pool, first = _pool(layers[layer], pages, page_size, stride, staging), int(firsts[writer])
