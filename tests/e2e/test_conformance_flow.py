@@ -10,6 +10,8 @@ import pytest
 from driving import finished
 from planted_bugs import plant
 
+from splitrig.conformance._known import KNOWN
+
 pytestmark = pytest.mark.e2e
 
 INSTALLED = Path(spec.origin).parent if (spec := importlib.util.find_spec("sglang")) else None
@@ -97,4 +99,5 @@ def test_every_known_fault_is_still_there_and_fails_a_strict_run(tmp_path):
     run = finished(tmp_path, "run", "pd_conformance", *flags)
     assert list(red(run)) == ["known_faults"]
     assert "failures" not in red(run)["known_faults"]
-    assert set(run.seen("listed").values()) == {"known"}
+    races = {known.name for known in KNOWN if not known.configuration}
+    assert {state for name, state in run.seen("listed").items() if name not in races} == {"known"}

@@ -32,7 +32,8 @@ from splitrig.pdserver import FleetError
 from splitrig.pdserver.seams import Plugin
 
 START = "start"  # stands for a scenario in the survey: all that runs before the first
-CAUGHT, MISSED, HARMLESS, DEAD = "caught", "missed", "harmless", "stops the fleet"
+CAUGHT, MISSED, HARMLESS = "caught", "missed", "harmless"
+DEAD, PARTLY_DEAD = "stops the plain fleet", "stops another fleet"
 
 
 @dataclass
@@ -55,6 +56,7 @@ class Score:
     statements: int
     executed: int
     verdicts: dict[str, str] = field(default_factory=dict)  # by change
+    kinds: dict[str, str] = field(default_factory=dict)
     causes: dict[str, str] = field(default_factory=dict)
 
 
@@ -72,19 +74,16 @@ class Scorer:
         (self.folder / "code").write_bytes(marshal.dumps(modules))
         results = Results(strict=False)
         suite = Suite(self.run, results, 0, self.asked.thorough)
-        for configuration in (one for one in self.asked.stages() if one.name in plan):
-            own = configuration.fields
-            env = {key: {**own.get(key, {}), **told} for key, told in self.told.items()}
-            with contextlib.closing(
-                suite.in_each([replace(configuration, fields=own | env)])
-            ) as staged:
-                for stage in staged:
-                    yield configuration.name, START, ""
-                    for name in plan[configuration.name]:
-                        suite.play_check(stage, name)
-                        yield configuration.name, name, failure_in(results)
-            if results.not_started:
-                raise FleetError(results.not_started[configuration.name])
+        results.started["none"] = ""  # or the first fleet that does not start would end this run
+        for one in (one for one in self.asked.stages() if one.name in plan):
+            env = {key: {**one.fields.get(key, {}), **told} for key, told in self.told.items()}
+            fleets = suite.in_each([replace(one, fields=one.fields | env)])
+            with contextlib.closing(fleets):
+                stage = next(fleets, None)
+                yield one.name, START, results.not_started.get(one.name, "")
+                for name in plan[one.name] if stage else ():
+                    suite.play_check(stage, name)
+                    yield one.name, name, failure_in(results)
 
     def survey(self):
         """Return the statements that each scenario executes, by configuration."""
@@ -102,23 +101,19 @@ class Scorer:
 
     def judge(self, change, reach):
         """Return what becomes of a change, and why. What a start executes may matter to all."""
-        plan = {}
-        for configuration, own in reach.items():
-            early = change.number in own.get(START, ())
-            if names := [
-                n for n, hit in own.items() if n != START and (early or change.number in hit)
-            ]:
-                plan[configuration] = names
-        served = False
-        try:
-            with contextlib.closing(self.play(self.source.changed(change), plan)) as played:
-                for configuration, scenario, failure in played:
-                    served = True
-                    if failure:
-                        return CAUGHT, f"{scenario} in {configuration}: {failure}"
-        except FleetError as error:
-            return DEAD, f"{'a later' if served else 'the first'} fleet: {error}"
-        return MISSED, f"in {', '.join(plan)}"
+        plan, stages = {}, self.asked.stages()
+        for one in stages:
+            hit = [name for name, numbers in reach[one.name].items() if change.number in numbers]
+            if hit:
+                plan[one.name] = self.asked.checks_in(one) if START in hit else hit
+        with contextlib.closing(self.play(self.source.changed(change), plan)) as played:
+            for configuration, scenario, failure in played:
+                if failure and scenario == START:
+                    plain = configuration == stages[0].name
+                    return DEAD if plain else PARTLY_DEAD, f"{configuration}: {failure}"
+                if failure:
+                    return CAUGHT, f"{scenario} in {configuration}: {failure}"
+        return MISSED, f"in {len(plan)} configurations"
 
 
 @flow(fleet={}, uses=[Swapped, Reference])
@@ -153,6 +148,7 @@ def score(
             verdict, cause = (HARMLESS, reason) if reason else scorer.judge(change, reach)
             cause = cause.partition("\n")[0][:200]
             seen.verdicts[str(change)], seen.causes[str(change)] = verdict, cause
+            seen.kinds[str(change)] = change.kind
             run.note(verdict, f"{change} ({time.monotonic() - began:.0f} s; {cause})")
     finally:
         run.see(seen)
@@ -175,6 +171,13 @@ def scored(seen: Score) -> Finding:
     if total := counts[CAUGHT] + counts[MISSED]:
         low, high = interval(counts[CAUGHT], total)
         lines.append(f"caught: {counts[CAUGHT]} of {total} ({low:.0%} to {high:.0%})")
-    lines += [f"{verdict}: {counts[verdict]}" for verdict in (DEAD, HARMLESS) if counts[verdict]]
+    for kind in sorted(set(seen.kinds.values())):
+        own = Counter(v for change, v in seen.verdicts.items() if seen.kinds[change] == kind)
+        lines.append(f"  {kind}: {own[CAUGHT]} of {own[CAUGHT] + own[MISSED]}")
+    lines += [
+        f"{verdict}: {counts[verdict]}"
+        for verdict in (DEAD, PARTLY_DEAD, HARMLESS)
+        if counts[verdict]
+    ]
     lines += [f"to read: {change}" for change, own in seen.verdicts.items() if own == MISSED]
     return Finding(bool(seen.executed), f"\n{'':8}".join(lines))

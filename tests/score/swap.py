@@ -11,6 +11,9 @@ from splitrig.pdserver import hooks
 
 VARIABLE = "SPLITRIG_SCORE"  # a folder with the modules' new code, and the bytes that probes set
 
+_WRAPPERS = (types.FunctionType, classmethod, staticmethod, property)
+_WRAPPED = ("__wrapped__", "fget", "fset")
+
 
 def _functions(thing, module, seen):
     """Yield the functions of a module that can be reached from a thing, also inside wrappers."""
@@ -28,10 +31,6 @@ def _functions(thing, module, seen):
         yield from _functions(inner, module, seen)
 
 
-_WRAPPERS = (types.FunctionType, classmethod, staticmethod, property)
-_WRAPPED = ("__wrapped__", "fget", "fset")
-
-
 def _is_filled(cell):
     return cell != types.CellType()
 
@@ -44,6 +43,14 @@ def _codes(code):
             yield from _codes(constant)
 
 
+def swap(module, code):
+    """Give each function of a module the one of the same name and line in other code."""
+    new = {(own.co_qualname, own.co_firstlineno): own for own in _codes(code)}
+    for function in list(_functions(module, module, {})):
+        old = function.__code__
+        function.__code__ = new.get((old.co_qualname, old.co_firstlineno), old)
+
+
 @hooks.plugin("splitrig_score")
 def register():
     folder = Path(os.environ[VARIABLE])
@@ -52,7 +59,4 @@ def register():
     for name, code in marshal.loads((folder / "code").read_bytes()).items():
         module = importlib.import_module(name)
         module._score_hits_ = hits
-        new = {(own.co_qualname, own.co_firstlineno): own for own in _codes(code)}
-        for function in list(_functions(module, module, {})):
-            old = function.__code__
-            function.__code__ = new.get((old.co_qualname, old.co_firstlineno), old)
+        swap(module, code)

@@ -17,6 +17,9 @@ from splitrig.pdserver import Client, RequestError
 
 ROUND_SECONDS = 900.0
 
+# SGLang's word for a request without a peer. No engine can take it for an address, given that port.
+_NO_PEER = {"bootstrap_host": "2.2.2.2", "bootstrap_port": 99999}
+
 
 @dataclass(eq=False)
 class Flight:
@@ -51,6 +54,8 @@ class Flight:
             body = {**body, **engines.transfer_fields(), **way.fields}
             if self.send.path == RESPONSES:  # the one route that checks it
                 body["model"] = engines.served_name()
+            if way.probe:
+                body |= _NO_PEER
             if way.room:
                 body["bootstrap_room"] = rooms.setdefault(way.room, body["bootstrap_room"])
             if way.first and not way.alone:
@@ -119,7 +124,7 @@ class Flight:
             first = None if failed or self._dropped else prefills.result()
         if isinstance(first, dict) and isinstance(reply, dict) and "meta_info" in first:
             _add_the_prompts(first["meta_info"], reply["meta_info"], body)
-        if reply is not None:
+        if reply is not None and not way.probe:
             self._add(reply)
         if failed:
             raise failed

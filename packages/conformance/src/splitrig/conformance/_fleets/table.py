@@ -74,6 +74,15 @@ _USUAL = (
         ("lengths", "gateways", "optimism", "storms"),
         fields={"prefill_args": ["--optimistic-prefill-attempts", "1"]},
     ),
+    *(
+        Configuration(
+            name, ["lengths"], fields={"prefill_args": args}, refusal=why, usual_on=["cpu"]
+        )
+        for name, args, why in (
+            ("unequal_pages", ["--page-size", "32"], "Page size mismatch"),
+            ("unequal_kv_types", ["--kv-cache-dtype", "bfloat16"], "KV cache dtype mismatch"),
+        )
+    ),
     Configuration("role_switch", ["switches"], fields=_both("--enable-pd-role-switch")),
     Configuration(
         "checksums",
@@ -121,6 +130,13 @@ _USUAL = (
         ("lengths", "known_faults"),
         model="tiny:qwen3.5",
         fields={"overlap": True},
+    ),
+    Configuration(
+        "dp_round_robin",
+        ("gateways", "known_faults"),
+        fields={"prefill_tp": 2, "prefill_args": ["--load-balance-method", "round_robin"]},
+        model=_MLA,
+        dp_attention=["prefill"],
     ),
     Configuration(
         "mtp_dp_attention",
@@ -211,13 +227,6 @@ _OF_FEATURES = (
         (*_KV, "retraction"),
         fields={"decode_args": ["--disaggregation-decode-enable-offload-kvcache", *_IN_FILES]},
         storage=True,
-    ),
-    Configuration(
-        "dp_round_robin",
-        ("lengths", "gateways", "known_faults"),
-        fields={"prefill_tp": 2, "prefill_args": ["--load-balance-method", "round_robin"]},
-        model=_MLA,
-        dp_attention=["prefill"],
     ),
     Configuration(
         "mooncake_options",

@@ -7,6 +7,7 @@ from splitrig.conformance._fleets.lookout import (
 )
 from splitrig.conformance._known.entry import (
     NEWER,
+    OLDER,
     ROOM_STAYS,
     SINCE_0_5_23,
     TRANSFER_FAILED,
@@ -153,5 +154,6 @@ IN_FAILURES = (
         [MESSAGES, "status 400"],
         lambda d: on_routes(d, MESSAGES),
         "bootstrap room",
+        releases=OLDER,
     ),
 )

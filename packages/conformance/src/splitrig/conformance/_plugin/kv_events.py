@@ -43,12 +43,13 @@ _indexes: list[_Index] = []
 
 
 def _subscribe(_result: None, publisher: Any) -> None:
-    """Listen to a new publisher on its own socket, wherever else that is bound."""
-    zmq = importlib.import_module("zmq")
-    publisher._pub.bind(_ENDPOINT)
-    socket = publisher._ctx.socket(zmq.SUB)
+    """Listen to a new publisher. If its endpoint is outside this process, it gets one more."""
+    endpoint = publisher._endpoint
+    if not endpoint.startswith("inproc://"):
+        publisher._pub.bind(endpoint := _ENDPOINT)
+    socket = publisher._ctx.socket(importlib.import_module("zmq").SUB)
     socket.subscribe(b"")
-    socket.connect(_ENDPOINT)
+    socket.connect(endpoint)
     _indexes.append(_Index(socket))
 
 

@@ -32,6 +32,7 @@ class Gateway(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     first: Side | None = None  # the other side gets it only once the fleet stands still
     alone: bool = False  # the other side never gets it
     unreachable: bool = False  # it names a port at which no prefill listens
+    probe: bool = False  # as in SGLang's health checks, no KV moves, and the answer means nothing
     room: str | None = None  # those that name the same share a room: in turn, unless they clash
     fields: dict[str, Any] = {}  # for routing. They are added, and must not change the answer
     prefill: dict[str, Any] = {}  # these fields differ in prefill's copy

@@ -48,8 +48,9 @@ def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:
     ]
     used = Gateway(room="used" if fleet.rank_by_room else None)  # or it meets a known fault
     again = [draw.send(n, 3, direct=used) for n in lengths]
+    probe = draw.send(3, 2, logprobs=False, direct=Gateway(probe=True))
     triggers = [f"reply when {side} got it first" for side in ("prefill", "decode")]
-    yield Round([*apart, *routed, *again], triggers)
+    yield Round([*apart, *routed, probe, *again], triggers)
     if fleet.dp_attention:  # it is there for its ranks, which the rest does not test
         return
     yield Round(on_routes(draw, RESPONSES, MESSAGES), [f"reply to {RESPONSES}"])

@@ -64,6 +64,7 @@ class Results:
     outcomes: list[Outcome] = field(default_factory=list)
     started: dict[str, str] = field(default_factory=dict)  # by configuration, its engines
     not_started: dict[str, str] = field(default_factory=dict)  # and why
+    refused: list[str] = field(default_factory=list)  # those whose sides differ, and that said so
     not_run: dict[str, str] = field(default_factory=dict)
     listed: dict[str, str] = field(default_factory=dict)  # by known fault: known, fixed or not run
     gaps: dict[str, list[float]] = field(default_factory=dict)  # the report plots these
@@ -209,11 +210,12 @@ def configurations(seen: Results) -> Finding:
             details,
         )
     summary = ", ".join(seen.started) or "none ran"
+    summary += f"; rightly refused to serve: {', '.join(seen.refused)}" if seen.refused else ""
     summary += "".join(f"; {name} was not run: {why}" for name, why in seen.not_run.items())
     if not seen.complete:
         return Finding(False, "not run: the run ended early", {"reached": False})
     used = {outcome.configuration for outcome in seen.outcomes if outcome.sound or outcome.known}
-    used -= seen.not_run.keys()
+    used = used - seen.not_run.keys() | set(seen.refused)
     for name in seen.named:
         if name not in used:
             why = seen.not_run.get(name, "none of the chosen scenarios was judged in it")

@@ -90,6 +90,9 @@ class Suite:
                     why = error.in_one_line() if isinstance(error, MemberDied) else str(error)
                     if self._never_serves(stage, why):
                         continue
+                    if configuration.refusal and configuration.refusal in why:
+                        self.results.refused.append(name)
+                        continue
                     if not self.results.started:
                         raise
                     if configuration.model and not (

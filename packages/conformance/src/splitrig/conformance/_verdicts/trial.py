@@ -167,7 +167,7 @@ def _faults_of(flight: Flight) -> Iterator[ReplyFault]:
             yield ReplyFault("abort_as_error", f"an abort came back as {flight.error}")
     elif flight.error:
         yield ReplyFault("error", f"it got {flight.error}")
-    elif flight.ended and not (flight.events or flight.error or flight.aborted):
+    elif flight.ended and not (flight.events or flight.aborted or flight.send.gateway.probe):
         yield ReplyFault("error", "it got an empty stream")
     if flight.send.hang_up_in and flight.aborted:
         most = options_of(flight.send).get("max_new_tokens", 0)
