@@ -365,6 +365,11 @@ def right_peer_is_logged_as_wrong(check, manager, peer, count):
     return check(manager, peer, count + 1)
 
 
+@bug("lengths", f"{PD}.mooncake.conn.MooncakeKVManager._registerable_regions")
+def prefill_does_not_register_its_first_keys(regions, manager):
+    return regions(manager)["prefill" in sys.argv :]
+
+
 @bug("known_faults", f"{SCHEDULER}.update_running_batch", "hybrid_overlap", table=CURES)
 def finish_the_step_before_retracting(update, scheduler, batch):
     if scheduler.result_queue and not batch.check_decode_mem():

@@ -154,13 +154,13 @@ def score(
         run.see(seen)
 
 
-def interval(caught, total, z=1.96):
-    """Return Wilson's 95% interval for a share."""
-    middle, spread = (
-        caught + z * z / 2,
-        z * math.sqrt(caught * (total - caught) / total + z * z / 4),
-    )
-    return (middle - spread) / (total + z * z), (middle + spread) / (total + z * z)
+def share(caught, missed, z=1.96):
+    """Say how many were caught, with Wilson's 95% interval."""
+    if not (total := caught + missed):
+        return "none"
+    middle, spread = caught + z * z / 2, z * math.sqrt(caught * missed / total + z * z / 4)
+    low, high = ((middle + sign * spread) / (total + z * z) for sign in (-1, 1))
+    return f"{caught} of {total} caught, {caught / total:.0%} ({low:.0%} to {high:.0%})"
 
 
 @score.check
@@ -168,16 +168,12 @@ def scored(seen: Score) -> Finding:
     """Report the reach and the score. It fails nothing, as a miss may yet be read as harmless."""
     counts = Counter(seen.verdicts.values())
     lines = [f"reach: {seen.executed} of {seen.statements}, {seen.executed / seen.statements:.1%}"]
-    if total := counts[CAUGHT] + counts[MISSED]:
-        low, high = interval(counts[CAUGHT], total)
-        lines.append(f"caught: {counts[CAUGHT]} of {total} ({low:.0%} to {high:.0%})")
+    found = counts[CAUGHT] + counts[PARTLY_DEAD]
+    lines.append(f"of the changes that a smoke test would pass: {share(found, counts[MISSED])}")
+    lines.append(f"of those that let every fleet start: {share(counts[CAUGHT], counts[MISSED])}")
     for kind in sorted(set(seen.kinds.values())):
         own = Counter(v for change, v in seen.verdicts.items() if seen.kinds[change] == kind)
-        lines.append(f"  {kind}: {own[CAUGHT]} of {own[CAUGHT] + own[MISSED]}")
-    lines += [
-        f"{verdict}: {counts[verdict]}"
-        for verdict in (DEAD, PARTLY_DEAD, HARMLESS)
-        if counts[verdict]
-    ]
+        lines.append(f"  {kind}: {share(own[CAUGHT], own[MISSED])}")
+    lines += [f"{verdict}: {counts[verdict]}" for verdict in (DEAD, PARTLY_DEAD, HARMLESS)]
     lines += [f"to read: {change}" for change, own in seen.verdicts.items() if own == MISSED]
     return Finding(bool(seen.executed), f"\n{'':8}".join(lines))

@@ -208,10 +208,9 @@ class Conformance(Part):
         if one.model and "model" in self.job.named and one.fits:
             return True
         asked_for = not one.users and NEEDS.keys() & set(one.scenarios or ()) & set(self.checks())
-        return (
-            bool(self.thorough or (self.only and asked_for))
-            or self.job.asked.device in one.usual_on
-        )
+        unsuited = one.choosy and not one.users and "model" in self.job.named
+        usual = self.job.asked.device in one.usual_on and not unsuited
+        return bool(self.thorough or (self.only and asked_for)) or usual
 
 
 def _among(given: Sequence[str] | None, choices: Collection[str], what: str) -> list[str]:

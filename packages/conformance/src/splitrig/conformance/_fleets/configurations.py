@@ -44,7 +44,8 @@ class Configuration:
     draft: bool = False  # it decodes speculatively
     draft_model: str = ""  # a tiny one, if the model has no MTP layer to draft with
     adapters: Mapping[str, int] = field(default_factory=dict)  # the rank of each, by its name
-    refusal: str = ""  # its two sides do not fit, so it may refuse to serve with these words
+    choosy: bool = False  # it has a feature that a user's model or flags may not suit
+    refusal: str = ""  # its sides, or its model, may not fit; it then refuses with these words
     storage: bool = False  # its engines keep KV in files
     encoder: bool = False  # a server of its own turns images into embeddings
     users: Mapping[str, Any] = field(default_factory=dict)  # arguments from the user's own table

@@ -27,6 +27,7 @@ _STAGES = {"prefill_args": ["--pp-size", "2"]}
 _HICACHE = ("--enable-hierarchical-cache", "--hicache-ratio", "4")
 _ON_THE_HOST = ("--disaggregation-decode-retraction-backup", "host_pool")
 _IN_FILES = ("--hicache-storage-backend", "file", "--hicache-ratio", "4")
+_NO_MLA = "designed for non-MLA models"
 _EVENTS = '{"publisher": "zmq", "endpoint": "inproc://events"}'
 _WITH_MTP: dict[str, Any] = {"model": f"{_MLA}-mtp", "fits": "an MTP layer", "draft": True}
 _WITH_VISION: dict[str, Any] = {"model": "tiny:qwen3-vl", "fits": "vision"}
@@ -37,11 +38,69 @@ def _both(*args: str) -> dict[str, Any]:
     return {"prefill_args": args, "decode_args": args}
 
 
+_CHECKSUMS = _both("--disaggregation-enable-kv-checksum")
+
+
 def _staged(**fields: Any) -> dict[str, Any]:
     """Return these fields, and those that turn staging buffers on. Decode's is soon full."""
     env = {STAGING: "1", "SGLANG_DISAGG_STAGING_POOL_SIZE_MB": "1"}
     return {"prefill_env": env, "decode_env": env, **fields}
 
+
+_CHOOSY = (
+    Configuration(
+        "other_backend_1_to_2",
+        (*_KV, "writes"),
+        decode_cache=True,
+        fields={"decode_tp": 2, **_CHECKSUMS},  # which unequal ranks must know not to compare
+        other_backend=True,
+    ),
+    Configuration("pipeline", (*_RANKS, "prefixes"), fields=_STAGES),
+    Configuration(
+        "staging",
+        (*_RANKS, "prefixes", "known_faults"),
+        fields=_staged(prefill_tp=2),
+        refusal=_NO_MLA,
+    ),
+    Configuration(
+        "staging_other_backend",
+        (*_KV, "writes"),
+        decode_cache=True,
+        fields=_staged(decode_tp=2),
+        refusal=_NO_MLA,
+        other_backend=True,
+    ),
+    Configuration(
+        "optimistic",
+        ("lengths", "gateways", "optimism", "storms"),
+        fields={"prefill_args": ["--optimistic-prefill-attempts", "1"]},
+    ),
+    *(
+        Configuration(
+            name, ["lengths"], fields={"prefill_args": args}, refusal=why, usual_on=["cpu"]
+        )
+        for name, args, why in (
+            ("unequal_pages", ["--page-size", "32"], "Page size mismatch"),
+            ("unequal_kv_types", ["--kv-cache-dtype", "bfloat16"], "KV cache dtype mismatch"),
+        )
+    ),
+    Configuration("role_switch", ["switches"], fields=_both("--enable-pd-role-switch")),
+    Configuration("checksums", (*_KV, "checksums"), decode_cache=True, fields=_CHECKSUMS),
+    Configuration(
+        "hicache",
+        (*_KV, "evictions", "kv_events"),
+        prefill_pool=448,
+        fields={"prefill_args": [*_HICACHE, "--kv-events-config", _EVENTS]},
+    ),
+    Configuration(
+        "parsers",
+        ("parsers", "openai", "hidden_states", "known_faults"),
+        fields=_both(
+            *("--reasoning-parser", "qwen3", "--tool-call-parser", "qwen"),
+            "--enable-return-hidden-states",
+        ),
+    ),
+)
 
 _USUAL = (
     Configuration("both_caches", decode_cache=True),
@@ -61,49 +120,7 @@ _USUAL = (
     ),
     Configuration("tp_1_to_2", (*_RANKS, "messages"), fields={"decode_tp": 2}),
     Configuration("tp_2_to_1", _RANKS, fields={"prefill_tp": 2}),
-    Configuration(
-        "other_backend_1_to_2", (*_KV, "writes"), **_SHAPES["1_to_2"], other_backend=True
-    ),
-    Configuration("pipeline", (*_RANKS, "prefixes"), fields=_STAGES),
-    Configuration("staging", (*_RANKS, "prefixes", "known_faults"), fields=_staged(prefill_tp=2)),
-    Configuration(
-        "staging_other_backend", (*_KV, "writes"), fields=_staged(decode_tp=2), other_backend=True
-    ),
-    Configuration(
-        "optimistic",
-        ("lengths", "gateways", "optimism", "storms"),
-        fields={"prefill_args": ["--optimistic-prefill-attempts", "1"]},
-    ),
-    *(
-        Configuration(
-            name, ["lengths"], fields={"prefill_args": args}, refusal=why, usual_on=["cpu"]
-        )
-        for name, args, why in (
-            ("unequal_pages", ["--page-size", "32"], "Page size mismatch"),
-            ("unequal_kv_types", ["--kv-cache-dtype", "bfloat16"], "KV cache dtype mismatch"),
-        )
-    ),
-    Configuration("role_switch", ["switches"], fields=_both("--enable-pd-role-switch")),
-    Configuration(
-        "checksums",
-        (*_KV, "checksums"),
-        decode_cache=True,
-        fields=_both("--disaggregation-enable-kv-checksum"),
-    ),
-    Configuration(
-        "hicache",
-        (*_KV, "evictions", "kv_events"),
-        prefill_pool=448,
-        fields={"prefill_args": [*_HICACHE, "--kv-events-config", _EVENTS]},
-    ),
-    Configuration(
-        "parsers",
-        ("parsers", "openai", "hidden_states", "known_faults"),
-        fields=_both(
-            *("--reasoning-parser", "qwen3", "--tool-call-parser", "qwen"),
-            "--enable-return-hidden-states",
-        ),
-    ),
+    *(dataclasses.replace(one, choosy=True) for one in _CHOOSY),
     Configuration(
         "speculative",
         _DRAFTED,

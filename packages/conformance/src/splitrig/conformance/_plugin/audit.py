@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from splitrig.conformance._plugin import registrations
 from splitrig.conformance._plugin.queues import TRANSFERS, role_of, rooms
 from splitrig.pdserver import hooks
 
@@ -20,7 +21,7 @@ _PARTS = ("kv_manager", "_staging_ctx", "staging_handler", "staging_allocator")
 _LONGEST, _MOST = 300, 20
 
 _happened: list[Finding] = []
-_managers: list[tuple[Any, set[threading.Thread]]] = []  # each with the threads that it started
+_managers: list[tuple[Any, set[threading.Thread]]] = []  # Mooncake's, each with its threads
 
 
 class _Errors(logging.Handler):
@@ -59,6 +60,8 @@ def leftovers(scheduler: Any) -> Iterator[Finding]:
         for rid in {ids[key] for key in _keys(table, depth=2) if key in ids}:
             yield LEFTOVER, f"it is idle, and {name} still has this request", rid
     yield from _of_earlier_roles()
+    for manager, _ in _managers[-1:]:
+        yield from (("registration", text, "") for text in registrations.mistakes(manager.kv_args))
     slots = scheduler.req_to_metadata_buffer_idx_allocator
     if lost := slots.size - slots.available_size():
         yield "leak", f"it is idle, and has lost {lost} of its metadata slots", ""
@@ -119,4 +122,5 @@ def register() -> None:
     threading.excepthook = note_death
     for name in (TRANSFERS, "asyncio"):
         logging.getLogger(name).addHandler(_Errors(logging.ERROR))
+    registrations.register()
     hooks.around(_note_manager, f"{TRANSFERS}.mooncake.conn.MooncakeKVManager.__init__")

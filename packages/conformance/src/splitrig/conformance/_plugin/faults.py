@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any
 
 from splitrig.conformance._plugin.queues import TRANSFERS, rooms
+from splitrig.conformance._plugin.registrations import ENGINE
 from splitrig.pdserver import hooks
 
 VARIABLE = "SPLITRIG_FAULTS"
@@ -226,7 +227,8 @@ def _prepare(_result: None, manager: Any, *_args: Any, **_options: Any) -> None:
 
     That is the last, which the others must learn from. Under MLA only the first may write.
     """
-    manager.heartbeat_interval = _HEARTBEAT_SECONDS
+    if hasattr(manager, "heartbeat_interval"):
+        manager.heartbeat_interval = _HEARTBEAT_SECONDS
     rank = 0 if manager.is_mla_backend else manager.attn_tp_size - 1
     _engine.strikes = manager.attn_tp_rank == rank and manager.pp_rank == manager.pp_size - 1
     for name, module in list(sys.modules.items()):
@@ -248,8 +250,7 @@ def register() -> None:
     adders = (f"sglang.srt.managers.{name}.PrefillAdder.add_one_req" for name in _ADMISSION)
     hooks.around(_add_unless_late, *adders)
     hooks.around(_take_chunk, f"{TRANSFERS}.common.utils.FastQueue.get")
-    engine = "sglang.srt.distributed.device_communicators.mooncake_transfer_engine"
-    hooks.around(_write_by_mooncake, f"{engine}.MooncakeTransferEngine.batch_transfer_sync")
+    hooks.around(_write_by_mooncake, f"{ENGINE}.batch_transfer_sync")
     hooks.before(_wrap_nixl, f"{TRANSFERS}.nixl.conn.NixlKVManager.__init__")
     for backend in ("mooncake.conn.Mooncake", "nixl.conn.Nixl"):
         manager, receiver = (f"{TRANSFERS}.{backend}KV{part}" for part in ("Manager", "Receiver"))

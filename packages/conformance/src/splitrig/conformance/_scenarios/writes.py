@@ -6,7 +6,7 @@ from typing import Any
 from splitrig.conformance._fleets.configurations import Configuration
 from splitrig.conformance._plugin.faults import OVERTAKEN, WRITES
 from splitrig.conformance._requests.draw import DECODING, Draw
-from splitrig.conformance._requests.steps import Round, Send, Step, Wait
+from splitrig.conformance._requests.steps import Gateway, Round, Send, Step, Wait
 
 
 def beside_others(draw: Draw, *groups: Sequence[Send]) -> list[Step]:
@@ -29,11 +29,13 @@ def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:
     short, long = fleet.page + 3, fleet.chunk + 20
 
     def struck(fault: str, length: int = short, **options: Any) -> Send:
-        return draw.send(length, 3, fault=fault, direct=True, **options)
+        return draw.send(length, 3, fault=fault, **{"direct": True} | options)
 
     failing = [f"{write}.fails" for write in writes]
     groups = [[struck(fault), draw.send(9, 3, direct=True)] for fault in failing]
-    groups += [[struck("kv_write.fails", long)]]
+    again = Gateway(room="again" if fleet.rank_by_room else None)  # its failure must not linger
+    groups += [[struck("kv_write.fails", long, direct=again)]]
+    groups += [[struck("kv_write.late", abort_at="decode", direct=again)]]
     yield Round(beside_others(draw, *groups), failing)
     late = [f"{write}.late" for write in writes]
     late += [OVERTAKEN] if fleet.one_writer else []  # or another rank's copy would do

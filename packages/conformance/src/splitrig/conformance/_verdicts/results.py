@@ -64,7 +64,7 @@ class Results:
     outcomes: list[Outcome] = field(default_factory=list)
     started: dict[str, str] = field(default_factory=dict)  # by configuration, its engines
     not_started: dict[str, str] = field(default_factory=dict)  # and why
-    refused: list[str] = field(default_factory=list)  # those whose sides differ, and that said so
+    refused: list[str] = field(default_factory=list)  # those that cannot serve, and said why
     not_run: dict[str, str] = field(default_factory=dict)
     listed: dict[str, str] = field(default_factory=dict)  # by known fault: known, fixed or not run
     gaps: dict[str, list[float]] = field(default_factory=dict)  # the report plots these

@@ -95,7 +95,7 @@ class Suite:
                         continue
                     if not self.results.started:
                         raise
-                    if configuration.model and not (
+                    if (configuration.model or configuration.choosy) and not (
                         stage.ours or configuration.users
                     ):  # flags may suit one model alone
                         self.results.not_run[name] = f"it does not start with your flags: {why}"
