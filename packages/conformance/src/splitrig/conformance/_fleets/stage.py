@@ -14,6 +14,7 @@ from splitrig.conformance._fleets.planning import adapter_folders, plan_fleet, p
 from splitrig.conformance._fleets.player import Player
 from splitrig.conformance._requests.limits import Limits
 from splitrig.conformance._requests.steps import (
+    RESPONSES,
     TWINNED,
     Step,
     changes_weights,
@@ -74,6 +75,7 @@ class Stage:
         self.reference = self._beside.enter_context(run.use(Reference).model_for(run, plan.spec))
         config = run.config_of(self._model)
         self.architecture, self._traits = architecture_of(config), traits_of(config)
+        self._harmony = config.get("model_type") == "gpt_oss"
         self.window: int = config.get("sliding_window") or 0
         self.features: list[str] = []
         self.dtype, self.engines, self.tags = "float32", "", set[str]()
@@ -142,6 +144,8 @@ class Stage:
                 Oracle(self.reference).check_request(send.path, send.body)
         except CannotJudge as error:
             return str(error)
+        if self._harmony and any(send.path == RESPONSES for send in sends):
+            return f"GPT-OSS is prompted otherwise on {RESPONSES} than in a chat"
         if does_harm(steps) and not self._run.placement.host.install.release.takes_faults:
             return "it breaks things on purpose, which needs a later SGLang"
         if changes_weights(steps) and self.reference.unsplit:

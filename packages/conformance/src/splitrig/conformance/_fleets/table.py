@@ -52,7 +52,7 @@ _CHOOSY = (
         "other_backend_1_to_2",
         (*_KV, "writes"),
         decode_cache=True,
-        fields={"decode_tp": 2, **_CHECKSUMS},  # which unequal ranks must know not to compare
+        fields={"decode_tp": 2},
         other_backend=True,
     ),
     Configuration("pipeline", (*_RANKS, "prefixes"), fields=_STAGES),
@@ -66,7 +66,7 @@ _CHOOSY = (
         "staging_other_backend",
         (*_KV, "writes"),
         decode_cache=True,
-        fields=_staged(decode_tp=2),
+        fields=_staged(decode_tp=2, **_CHECKSUMS),  # which unequal ranks must not compare
         refusal=_NO_MLA,
         other_backend=True,
     ),

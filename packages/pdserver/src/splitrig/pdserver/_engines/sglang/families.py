@@ -37,7 +37,7 @@ class Feature:
     flags: Sequence[str]  # or variables. Each may be followed by the one value that counts
     kernels: Sequence[str] = ()
     cpu_args: Sequence[str] = ()
-    kernels_vary: bool = False  # its kernels are called otherwise in releases without `cpu_kernels`
+    releases: Sequence[str] = ()  # the only ones that its stand-ins fit, if not all
     triton: bool = False  # plain attention must then be Triton's, as torch's own lacks it
 
     def is_in(self, spec: FleetSpec) -> bool:
@@ -54,8 +54,8 @@ FEATURES = (
     Feature(["--speculative-algorithm"], ["speculation", "device"], triton=True),
     Feature(["--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype fp8_e5m2"], triton=True),
     Feature(["--enable-lora", "--lora-paths"], ["device"], ["--lora-backend", "torch_native"]),
-    Feature(["SGLANG_DISAGG_STAGING_BUFFER"], ["staging", "device"], kernels_vary=True),
-    Feature(["--disaggregation-enable-kv-checksum"], ["checksums"]),
+    Feature(["SGLANG_DISAGG_STAGING_BUFFER"], ["staging", "device"], releases=["0.5.23", "1.0.1"]),
+    Feature(["--disaggregation-enable-kv-checksum"], ["checksums"], releases=["0.5.22", "0.5.23"]),
     Feature(["--attention-backend fa3"], ["flash_attention"]),
     Feature(["--enable-return-routed-experts"], ["host_pool", "device"]),
     Feature(
@@ -121,10 +121,13 @@ def needs_of(
     features = [feature for feature in FEATURES if feature.is_in(spec)]
     if family.attention == "torch_native" and any(feature.triton for feature in features):
         family = Family("speculation or fp8 KV", family.has, "triton", ["triton_attention"])
-    newer = [f"a model with {family.name}"] if family.kernels else []
-    newer += [feature.flags[0] for feature in features if feature.kernels_vary]
-    if newer and not release.cpu_kernels:
-        raise UnfitError(f"on a CPU, {newer[0]} needs SGLang {DEFAULT_RELEASE.version} or later")
+    if family.kernels and not release.cpu_kernels:
+        raise UnfitError(
+            f"on a CPU, a model with {family.name} needs SGLang {DEFAULT_RELEASE.version} or later"
+        )
+    for feature in (f for f in features if f.releases and release.version not in f.releases):
+        needed_release = " or ".join(feature.releases)
+        raise UnfitError(f"on a CPU, {feature.flags[0]} needs SGLang {needed_release}")
     args = ["--attention-backend", family.attention, *family.cpu_args, *family.pool_args]
     args += [arg for feature in features for arg in feature.cpu_args]
     needed = [*family.kernels, *(name for feature in features for name in feature.kernels)]

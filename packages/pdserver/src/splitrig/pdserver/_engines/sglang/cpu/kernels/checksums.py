@@ -26,16 +26,9 @@ def adler32(data_ptrs: Sequence[int], strides: Sequence[int], indices: Sequence[
     return checksum
 
 
-def _disguised(value: Any) -> Any:
-    """Return an argument with its tensors as if they were on a GPU."""
-    if isinstance(value, list):
-        return [*map(_disguised, value)]
-    return value.as_subclass(_AsOnAGpu) if isinstance(value, torch.Tensor) else value
-
-
-def _disguise(*args: Any, **options: Any) -> Any:
+def _disguise(computer: Any, *indices: Any) -> Any:
     """Hand ``compute`` its indices as if they were on a GPU."""
-    return tuple(map(_disguised, args)), options
+    return (computer, *(i if i is None else i.as_subclass(_AsOnAGpu) for i in indices)), {}
 
 
 def register() -> None:
