@@ -29,7 +29,8 @@ def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:
     short, long = fleet.page + 3, fleet.chunk + 20
 
     def struck(fault: str, length: int = short, **options: Any) -> Send:
-        return draw.send(length, 3, fault=fault, **{"direct": True} | options)
+        options.setdefault("direct", True)
+        return draw.send(length, 3, fault=fault, **options)
 
     failing = [f"{write}.fails" for write in writes]
     groups = [[struck(fault), draw.send(9, 3, direct=True)] for fault in failing]
