@@ -1,7 +1,7 @@
 """Watches the engines during a round, and does to each request what it asks for, at its moment.
 
 Time is counted in *steps*. A step is one census, for which every scheduler takes at least one turn
-of its loop, so a busy host makes steps longer and changes no verdict. The fleet *stands still*
+of its loop, so a busy host makes steps longer, but needs no more. The fleet *stands still*
 while no step brings a forward pass, a write, or a request that moves.
 """
 

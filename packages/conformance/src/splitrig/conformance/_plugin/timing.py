@@ -61,6 +61,11 @@ def _poll_sends(usual: Callable[..., Any], scheduler: Any, *args: Any, **options
     return []
 
 
+def _before_transfers_are_polled(queue: Any, *_args: Any, **_options: Any) -> None:
+    """Carry out the aborts in decode's transfer queue. On a busy host, KV may beat the intake."""
+    _abort_those_in(queue.scheduler, "decode.transfer")
+
+
 def _before_kv_is_asked_for_again(_manager: Any, _receiver: Any, _url: str, body: Any) -> None:
     """Delay decode's second request for a slow request's KV."""
     if ";slow=decode.transfer;" in body["rid"]:  # so that prefill is done with a slow send first
@@ -80,6 +85,8 @@ def register() -> None:
         f"{SCHEDULER}.process_disagg_prefill_inflight_queue",
         f"{SCHEDULER}.process_disagg_prefill_transfer_queue",
     )
+    if hooks.exists(poll := f"{TRANSFERS}.decode.DecodeTransferQueue.pop_transferred"):
+        hooks.before(_before_transfers_are_polled, poll)
     hooks.before(_note_resumed, f"{SCHEDULER}.continue_generation")
     hooks.before(
         _before_kv_is_asked_for_again,
