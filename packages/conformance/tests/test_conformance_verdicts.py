@@ -85,7 +85,7 @@ SEEN = {
         "it waits in decode.transfer and prefill.bootstrap",
         ["DP attention"],
     ),
-    "failed_write_fails_others": (TRANSFER_FAILED, [BESIDE_FAILED_WRITE, "mooncake", "status 500"]),
+    "failed_write_fails_others": (TRANSFER_FAILED, [BESIDE_FAILED_WRITE, "mooncake"]),
     "aborted_rooms_stay": ("prefill-0: it is idle, and transfer_infos still has", [EARLY]),
     "failed_rooms_stay": (
         "prefill-0: it is idle, and _deferred_ack_poisoned_rooms still has",

@@ -13,7 +13,7 @@ SINCE_0_5_23 = ("0.5.23", *NEWER)  # no earlier release has run these models
 TRANSFER_FAILED = r"(Prefill|Decode) (bootstrap|handshake|transfer) failed for request"
 ROOM_STAYS = (
     r" failure_records |^prefill.* (request_status|transfer_infos|req_to_decode_prefix_len"
-    r"|_staging_outstanding|prefetch_requested) "
+    r"|_staging_outstanding|prefetch_requested|prefetched_rooms) "
 )
 WRONG_TOKENS = ("greedy", "cut_off", "top_logprobs", "named_logprobs")
 

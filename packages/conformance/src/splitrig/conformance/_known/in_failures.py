@@ -86,9 +86,10 @@ IN_FAILURES = (
     Known(
         "failed_write_fails_others",
         "error",
-        [BESIDE_FAILED_WRITE, "mooncake", "status 500"],
+        [BESIDE_FAILED_WRITE, "mooncake"],
         _behind_a_failed_write,
-        TRANSFER_FAILED,
+        f"{TRANSFER_FAILED}|^it ended with abort",
+        other_kinds=["unfinished"],  # in a stream
         unless=[DECODING_BY_THEN],
         triggers=["kv_write.fails"],
         releases=SINCE_0_5_23,
