@@ -9,7 +9,7 @@ from splitrig.conformance._requests.steps import Step
 from splitrig.conformance._verdicts.trial import RoundFault
 
 OLDER, NEWER = ("0.5.22", "0.5.23"), ("1.0.1",)
-SINCE_0_5_23 = ("0.5.23", *NEWER)  # no earlier release has run these models
+SINCE_0_5_23 = ("0.5.23", *NEWER)  # where these models and injected faults have run
 TRANSFER_FAILED = r"(Prefill|Decode) (bootstrap|handshake|transfer) failed for request"
 ROOM_STAYS = (
     r" failure_records |^prefill.* (request_status|transfer_infos|req_to_decode_prefix_len"

@@ -13,9 +13,7 @@ ARRIVALS = "arrival of a request to abort"  # one at each side, unless the route
 # The triggers that are met when a function is called. A release or a fork may lack some.
 _CALLS = {
     "optimistic prefill given up": f"{SCHEDULER}.optimistic_release_and_requeue",
-    "staged chunk": f"{TRANSFERS}.common.staging_buffer.gather_all_layers_to_staging",
     "checksum": f"{TRANSFERS}.checksum.KvChecksumComputer.compute",
-    "KV received on the host": f"{TRANSFERS}.decode.DecodePreallocQueue.allocate_host_staged",
 }
 
 met: Counter[str] = Counter()

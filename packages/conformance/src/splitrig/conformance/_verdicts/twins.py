@@ -16,11 +16,13 @@ def twin_faults(flights: Mapping[int, Flight], exact: bool) -> Iterator[tuple[in
     answered = {n: flight for n, flight in flights.items() if flight.events and not flight.doom}
     chats = [flight for flight in answered.values() if flight.send.path == CHAT]
     for number, flight in answered.items():
+        if flight.send.path not in TWINNED:
+            continue
         messages = flight.send.body.get("input") or flight.send.body.get("messages")
         twins = [chat.events[0] for chat in chats if chat.send.body["messages"] == messages]
-        clear = min(map(_least_lead, twins), default=0) > (_CLOSE_IN_FLOAT32 if exact else _CLOSE)
-        if flight.send.path not in TWINNED or not twins:
+        if not twins:
             continue
+        clear = min(map(_least_lead, twins)) > (_CLOSE_IN_FLOAT32 if exact else _CLOSE)
         right, got = [*map(_said_in_a_chat, twins)], _said(flight.events[0])
         # After a close call the answers may differ, and only the prompt's length is sure.
         if not got or (got not in right if clear else got[1] != right[0][1]):
