@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from splitrig.envhelpers._leases.process import Process, describe_exit
 from splitrig.envhelpers._secrets import Secrets
@@ -61,6 +61,7 @@ class Watch:
         self._failures: dict[Process | None, RuntimeError] = {}
         self._causes: list[RuntimeError] = []  # the failures that followed from no other
         self._answers: list[Callable[[], None]] = []
+        self._branches: list[Self] = []
         self._read_at, self._waited = time.monotonic(), 0.0
 
     def emit(self, event: str, **fields: Any) -> None:
@@ -137,9 +138,27 @@ class Watch:
                 raise death
 
     def processes(self) -> list[Process]:
-        """Return the watched processes that are still running."""
+        """Return the watched processes that are still running, with those of each branch."""
         with self._changed:
-            return [process for process in self._watched if not process.exited.done()]
+            own = [process for process in self._watched if not process.exited.done()]
+        return own + [process for branch in list(self._branches) for process in branch.processes()]
+
+    @contextlib.contextmanager
+    def branch(self) -> Iterator[Self]:
+        """Yield a watch that fails when this one does, and whose own deaths do not reach this."""
+        branch = type(self)(self._listener)
+        branch.secrets = self.secrets
+
+        def pass_on() -> None:
+            if death := self.death():
+                branch.fail(None, death)
+
+        self._branches.append(branch)
+        try:
+            with self.on_death(pass_on):
+                yield branch
+        finally:
+            self._branches.remove(branch)
 
     def done(self, future: Future[Any], timeout: float) -> bool:
         """Tell whether a future finishes within ``timeout`` seconds. Its work is not given up."""
