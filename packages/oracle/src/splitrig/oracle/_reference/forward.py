@@ -9,8 +9,10 @@ import argparse
 import contextlib
 import functools
 import json
+import os
 import re
 import shutil
+import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -211,11 +213,28 @@ class Server(Text):
             return model(tokens, **options), routing
 
 
+def _fork(copies: int) -> None:
+    """Make this process that many. If a copy ends, the first ends with the same status."""
+    children: list[int] = []
+
+    def follow(*_: object) -> None:
+        for pid, status in (os.waitpid(child, os.WNOHANG) for child in children):
+            if pid:
+                os._exit(abs(os.waitstatus_to_exitcode(status)))
+
+    for _ in range(copies - 1):
+        if not (child := os.fork()):
+            return
+        children.append(child)
+    signal.signal(signal.SIGCHLD, follow)
+
+
 def main() -> None:
     """Load the model, and answer questions on the socket until the caller hangs up."""
     parser = argparse.ArgumentParser(prog="splitrig.oracle._reference.forward", description=__doc__)
     parser.add_argument("--server", required=True, help="the fields of the first one, as JSON")
     parser.add_argument("--socket", required=True)
+    parser.add_argument("--copies", type=int, default=1, help="each takes one connection")
     args = parser.parse_args()
 
     # Most of this process's time is these imports; they overlap with the fleet's start.
@@ -233,7 +252,9 @@ def main() -> None:
         return server
 
     server_for(args.server)
-    with Listener(args.socket, "AF_UNIX") as listener, listener.accept() as connection:
+    listener = Listener(args.socket, "AF_UNIX", backlog=args.copies)
+    _fork(args.copies)
+    with listener.accept() as connection:
         while message := connection.recv_bytes():
             fields, inputs, method, *arguments = json.loads(message)
             server = server_for(fields)

@@ -2,8 +2,8 @@
 
 import copy
 import json
+import queue
 import socket
-import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from multiprocessing.connection import Connection
@@ -27,17 +27,25 @@ _RECALLED = 8  # so many answers are cached, each of at most as many rows
 
 
 def reference_command(
-    python: str, model: Path, address: Path, serving: Serving, *, compared: bool = False
+    python: str,
+    model: Path,
+    address: Path,
+    serving: Serving,
+    *,
+    compared: bool = False,
+    copies: int = 1,
 ) -> list[str]:
     """Return the command that serves the reference for ``model`` on the socket ``address``.
 
-    ``compared`` promises an unsplit engine for what Transformers cannot compute.
+    ``compared`` promises an unsplit engine for what Transformers cannot compute. As many
+    questions are answered at once as the process has ``copies``.
     """
     fields = _server_fields(model, serving, compared)
     return [
         *_launch.command(python, "_reference.forward"),
         f"--server={fields}",
         f"--socket={address}",
+        f"--copies={copies}",
     ]
 
 
@@ -71,26 +79,28 @@ def raise_if_unloadable(model: Path, death: ProcessDied) -> None:
 
 
 class _Channel:
-    """The connection to the process that ``reference_command`` starts."""
+    """The connections to the copies of the process that ``reference_command`` starts."""
 
-    def __init__(self, address: Path, watch: Watch) -> None:
+    def __init__(self, address: Path, watch: Watch, copies: int) -> None:
         self._address, self.watch = address, watch
-        self._connection: Connection | None = None
-        self._turn = threading.Lock()
+        self._idle = queue.LifoQueue[Connection | None]()  # the last one used has the most loaded
+        for _ in range(copies):
+            self._idle.put(None)
 
     def ask(self, *message: object) -> bytes:
         """Send one of the messages that ``forward.py`` describes, and return the answer."""
 
         def ask() -> bytes:
-            with self._turn:  # a call that was given up still takes its own answer
-                if self._connection is None:
-                    self._connection = self.watch.until(self._connect, _SECONDS, what)
-                assert self._connection
-                try:
-                    self._connection.send_bytes(json.dumps(message).encode())
-                    return self._connection.recv_bytes()
-                except (EOFError, OSError) as error:
-                    raise self.watch.death(after_error=True) or error from None
+            connection = self._idle.get()  # a call that was given up still takes its own answer
+            try:
+                connection = connection or self.watch.until(self._connect, _SECONDS, what)
+                assert connection
+                connection.send_bytes(json.dumps(message).encode())
+                return connection.recv_bytes()
+            except (EOFError, OSError) as error:
+                raise self.watch.death(after_error=True) or error from None
+            finally:
+                self._idle.put(connection)
 
         what = "the reference model"
         return self.watch.call(ask, _SECONDS, what)
@@ -101,9 +111,9 @@ class _Channel:
             return None if end.connect_ex(str(self._address)) else Connection(end.detach())
 
 
-def connect(base: Path, address: Path, watch: Watch, serving: Serving) -> "Served":
+def connect(base: Path, address: Path, watch: Watch, serving: Serving, copies: int = 1) -> "Served":
     """Return the model that the reference's process at ``address`` was started for."""
-    return Served(base, _Channel(address, watch), serving)
+    return Served(base, _Channel(address, watch, copies), serving)
 
 
 class Served(Model):
