@@ -1,6 +1,8 @@
 """The shipped workflows, and the jobs that the matrix gives them."""
 
+import json
 import re
+import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +18,7 @@ from splitrig.flows._runner import jobs_for
 ROOT = Path(__file__).parents[1]
 OURS = sorted(ROOT.glob(".github/workflows/*"))
 ALL = [*OURS, *ROOT.glob("examples/.github/workflows/*")]
+GATE = ROOT / "examples/fork/splitrig.yml"
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +33,9 @@ def test_no_pull_request_reaches_a_self_hosted_runner():
 
 
 def test_each_action_is_pinned_to_one_commit_everywhere():
-    uses = {it for path in ALL for it in re.findall(r"uses: (\S+)@(\S+)", path.read_text())}
+    uses = {
+        it for path in (*ALL, GATE) for it in re.findall(r"uses: (\S+)@(\S+)", path.read_text())
+    }
     assert len(uses) == len(dict(uses))
     assert all(re.fullmatch("[0-9a-f]{40}", commit) for _, commit in uses)
 
@@ -47,6 +52,15 @@ def test_preparing_takes_a_jobs_own_flags():
     (job,) = matrix(["elastic_ep"], [], 0, 0)["include"]
     done = splitrig("prepare-models", "--flow", job["session"], *job["args"], "--shape=4-6")
     assert done.status == 0, done.stderr
+
+
+def test_the_matrix_passes_on_the_flags_of_the_gate():
+    flags = shlex.split(re.search(r"pd_conformance --profile cpu (.*)", GATE.read_text())[1])
+    done = splitrig("matrix", "--flow=pd_conformance", "--profile=cpu", "--", *flags)
+    (job,) = json.loads(done.stdout)["include"]
+    assert job["args"] == ["--profile=cpu", *flags]
+    refused = splitrig("matrix", "--flow=pd_smoke", "--", *flags)
+    assert (refused.status, "--against" in refused.stderr) == (2, True)
 
 
 def test_a_job_outlasts_its_wait_for_gpus():

@@ -11,6 +11,7 @@ from driving import finished
 from planted_bugs import plant
 
 from splitrig.conformance._known import KNOWN
+from splitrig.conformance._trees.git import git
 
 pytestmark = pytest.mark.e2e
 
@@ -67,6 +68,29 @@ def test_against_a_baseline_only_what_is_new_fails(tmp_path):
     assert "logprob" in kinds
     assert "usage" not in kinds
     assert any("usage" in outcome["in_baseline"] for outcome in run.seen("outcomes"))
+    assert red(run)["lengths"]["failures"][0]["new"].startswith("yes")
+    assert (run.dir / "logs/baseline/both_caches/decode-0.log").exists()
+
+
+def test_a_fork_is_gated_bisected_and_reported(tmp_path):
+    package = tree(tmp_path / "fork" / "python", {})
+    commit = ["-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "--quiet", "-m"]
+    git(package.parents[1], "init", "--quiet")
+    (package / ".gitignore").write_text("__pycache__\n")
+    for subject, text in (("base", ""), ("bug", planted.WRONG_PAGE), ("later", "LATER = 1")):
+        with (package / "srt/disaggregation/prefill.py").open("a") as file:
+            file.write(text)
+        git(package, "add", ".")
+        git(package, *commit, subject)
+    flags = [*FLOW, "--only=lengths", "--sglang-src", package, "--against"]
+    run = finished(tmp_path / "red", *flags, "HEAD~2", "--fail-fast")
+    assert list(red(run)) == ["lengths", "compared"]
+    found = finished(tmp_path / "red", "bisect", run.dir, "--good=HEAD~2", "--json")
+    assert git(package, "rev-parse", "HEAD~1") in found.stdout
+    finished(tmp_path / "red", "repro", run.dir, "--out", tmp_path / "repro")
+    assert "BUG: request 0: token" in (tmp_path / "repro" / "report.md").read_text()
+    flags = [*FLOW, "--only=lengths", "--against", package]
+    assert "fixed: lengths in both_caches" in finished(tmp_path / "mended", *flags).stdout
 
 
 DIES_ON_ONE_LENGTH = """

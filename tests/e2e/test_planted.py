@@ -29,5 +29,7 @@ def test_it_is_caught(tmp_path, name):
     assert red["name"] == bug.scenario
     print(red["evidence"]["summary"])
     assert red["evidence"]["failures"]  # and not merely a trigger that was missed
-    assert "planted_bug.py" not in "".join(log.read_text() for log in run.dir.glob("logs/*-0.log"))
+    assert "planted_bug.py" not in "".join(
+        log.read_text() for log in run.dir.glob("logs/**/*-0.log")
+    )
     assert json.loads((run.dir / "replays" / f"{bug.scenario}.json").read_text())["steps"]

@@ -9,11 +9,12 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from splitrig.conformance._plugin.probes import statements
+
 PACKAGE = "sglang.srt.disaggregation"
 LEFT_OUT = ("encoder", "mori", "ascend", "fake")  # other hardware, and other servers
 HITS = "_score_hits_"
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _TELEMETRY = re.compile(
     r"logger|logging|warnings|metric|time_stats|trace|nvtx|set_time_batch|set_schedule_time"
 )
@@ -45,7 +46,7 @@ class Source:
         self.statements = [
             (name, place, block[at])
             for name in self.files
-            for place, (block, at) in enumerate(_places(self._parse(name)))
+            for place, (block, at) in enumerate(statements(self._parse(name)))
         ]
 
     def _parse(self, name):
@@ -60,7 +61,7 @@ class Source:
         """Return each module's code, in which a statement first sets its own byte in ``HITS``."""
         modules, first = {}, 0
         for name in self.files:
-            places = list(_places(tree := self._parse(name)))
+            places = list(statements(tree := self._parse(name)))
             for number, (block, at) in reversed(list(enumerate(places, first))):
                 probe = ast.parse(f"{HITS}[{number}] = 1").body[0]
                 block.insert(at, ast.increment_lineno(probe, block[at].lineno - 1))
@@ -71,7 +72,7 @@ class Source:
     def changed(self, change):
         """Return the code of the one module that a change is in."""
         name, place, _ = self.statements[change.number]
-        block, at = list(_places(tree := self._parse(name)))[place]
+        block, at = list(statements(tree := self._parse(name)))[place]
         block[at] = change.new
         return self._compile(name, tree)
 
@@ -92,28 +93,6 @@ class Source:
                 yield Change(
                     f"{name}:{statement.lineno}:{mark:04x}", kind, number, _head(statement), new
                 )
-
-
-def _places(node, in_function=False):
-    """Yield the block and index of each statement in a function's body that does something."""
-    if isinstance(node, _DEFINITIONS):
-        if any(ast.unparse(decorator).endswith("jit") for decorator in node.decorator_list):
-            return
-        in_function = True
-    for _, value in ast.iter_fields(node):
-        for at, child in enumerate(value if isinstance(value, list) else ()):
-            if in_function and isinstance(child, ast.stmt) and not _is_inert(child):
-                yield value, at
-            if isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
-                yield from _places(child, in_function)
-
-
-def _is_inert(statement):
-    if isinstance(statement, ast.Expr | ast.AnnAssign):
-        return statement.value is None or (
-            isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-        )
-    return isinstance(statement, ast.Global | ast.Nonlocal)
 
 
 def _is_telemetry(statement):

@@ -11,9 +11,11 @@ import json
 import marshal
 import math
 import sys
+import threading
 import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -22,16 +24,19 @@ sys.path.insert(0, str(Path(__file__).parent))
 import swap
 from changes import Source
 
+from splitrig.conformance._known import known_in
 from splitrig.conformance._options import Conformance
-from splitrig.conformance._verdicts.results import Results, failure_in
-from splitrig.conformance._verdicts.suite import Suite
+from splitrig.conformance._verdicts.campaign import write_models
+from splitrig.conformance._verdicts.reach import START
+from splitrig.conformance._verdicts.results import failure_of
+from splitrig.conformance._verdicts.side_by_side import Halt, side_by_side
+from splitrig.conformance._verdicts.suite import Rules, Suite
 from splitrig.envhelpers import InputError
 from splitrig.flows import Finding, Run, flow
 from splitrig.flows.checks import Reference
 from splitrig.pdserver import FleetError
 from splitrig.pdserver.seams import Plugin
 
-START = "start"  # stands for a scenario in the survey: all that runs before the first
 CAUGHT, MISSED, HARMLESS = "caught", "missed", "harmless"
 DEAD, PARTLY_DEAD = "stops the plain fleet", "stops another fleet"
 
@@ -66,30 +71,39 @@ class Scorer:
         self.source = Source(run.placement.host.install.path)
         self.folder = run.work
         self.told = {key: {swap.VARIABLE: str(run.work)} for key in ("prefill_env", "decode_env")}
+        write_models(run, self.asked.stages())
         self.hits = self.folder / "hits"
         self.hits.write_bytes(bytes(len(self.source.statements)))
 
-    def play(self, modules, plan):
-        """Play scenarios by configuration, with other code. Yield each with its failure."""
+    def play(self, modules, plan, seen, jobs):
+        """Play scenarios by configuration, with other code, and tell ``seen`` how each went."""
         (self.folder / "code").write_bytes(marshal.dumps(modules))
-        results = Results(strict=False)
-        suite = Suite(self.run, results, 0, self.asked.thorough)
-        results.started["none"] = ""  # or the first fleet that does not start would end this run
-        for one in (one for one in self.asked.stages() if one.name in plan):
+        listed = known_in(self.run.placement.host.install.release.version)
+        rules, plain_up = Rules(0, listed, self.asked.thorough), threading.Event()
+
+        def play(one, lane):
             env = {key: {**one.fields.get(key, {}), **told} for key, told in self.told.items()}
-            fleets = suite.in_each([replace(one, fields=one.fields | env)])
-            with contextlib.closing(fleets):
-                stage = next(fleets, None)
-                yield one.name, START, results.not_started.get(one.name, "")
+            suite = Suite(rules, replace(one, fields=one.fields | env))
+            with suite.staged(lane) as stage:
+                if one.name != next(iter(plan)):  # so that a dead fleet is always the first's
+                    lane.watch.until(plain_up.is_set, 900, "the first fleet")
+                seen(one.name, START, suite.results.not_started.get(one.name, ""))
+                plain_up.set()
                 for name in plan[one.name] if stage else ():
                     suite.play_check(stage, name)
-                    yield one.name, name, failure_in(results)
+                    failures = map(failure_of, suite.results.outcomes)
+                    seen(one.name, name, next(filter(None, failures), ""))
+
+        tasks = {one.name: partial(play, one) for one in self.asked.stages() if one.name in plan}
+        with contextlib.suppress(Halt):
+            side_by_side(self.run, jobs, tasks)
 
     def survey(self):
         """Return the statements that each scenario executes, by configuration."""
         plan = {one.name: self.asked.checks_in(one) for one in self.asked.stages()}
         reach = {name: {} for name in plan}
-        for configuration, scenario, failure in self.play(self.source.probed(), plan):
+
+        def seen(configuration, scenario, failure):
             if failure:
                 raise FleetError(f"{scenario} fails in {configuration} with no change: {failure}")
             with self.hits.open("r+b") as file:
@@ -97,23 +111,29 @@ class Scorer:
                 file.seek(0)
                 file.write(bytes(len(hits)))
             reach[configuration][scenario] = [number for number, hit in enumerate(hits) if hit]
+
+        self.play(self.source.probed(), plan, seen, jobs=1)  # all fleets mark in one file
         return reach
 
     def judge(self, change, reach):
         """Return what becomes of a change, and why. What a start executes may matter to all."""
-        plan, stages = {}, self.asked.stages()
+        plan, stages, verdicts = {}, self.asked.stages(), []
         for one in stages:
             hit = [name for name, numbers in reach[one.name].items() if change.number in numbers]
             if hit:
                 plan[one.name] = self.asked.checks_in(one) if START in hit else hit
-        with contextlib.closing(self.play(self.source.changed(change), plan)) as played:
-            for configuration, scenario, failure in played:
-                if failure and scenario == START:
-                    plain = configuration == stages[0].name
-                    return DEAD if plain else PARTLY_DEAD, f"{configuration}: {failure}"
-                if failure:
-                    return CAUGHT, f"{scenario} in {configuration}: {failure}"
-        return MISSED, f"in {len(plan)} configurations"
+
+        def seen(configuration, scenario, failure):
+            if failure and scenario == START:
+                plain = configuration == stages[0].name
+                verdicts.append((DEAD if plain else PARTLY_DEAD, f"{configuration}: {failure}"))
+            elif failure:
+                verdicts.append((CAUGHT, f"{scenario} in {configuration}: {failure}"))
+            if failure:
+                raise Halt
+
+        self.play(self.source.changed(change), plan, seen, self.asked.at_once)
+        return verdicts[0] if verdicts else (MISSED, f"in {len(plan)} configurations")
 
 
 @flow(fleet={}, uses=[Swapped, Reference])

@@ -15,7 +15,7 @@ from splitrig.conformance._flow import pd_conformance
 from splitrig.conformance._requests.draw import Draw
 from splitrig.conformance._requests.fuzz import draw_round
 from splitrig.conformance._requests.limits import Limits
-from splitrig.conformance._requests.replay import Replay, read_replay, write_replay
+from splitrig.conformance._requests.replay import Replay, read_replay, replay_command, write_replay
 from splitrig.conformance._requests.steps import Pause, Send, Wait, sends_in
 from splitrig.conformance._scenarios import SCENARIOS
 from splitrig.conformance._verdicts.shrink import shrink
@@ -33,7 +33,7 @@ FLEET = CONFIGURATIONS["both_caches"]
 
 def saved(folder, steps):
     replay = Replay(scenario="fuzz", configuration=FLEET.name, steps=steps)
-    write_replay(folder / "replay.json", replay, {})
+    write_replay(folder / "replay.json", replay)
     return folder / "replay.json"
 
 
@@ -117,7 +117,7 @@ def test_the_seed_that_is_drawn_for_an_attached_fleet_is_the_one_recorded(tmp_pa
 
 def test_a_replay_file_has_no_secret(tmp_path):
     replay = Replay(scenario="stops", configuration="overlap", steps=[Send({"text": "a hunter2"})])
-    write_replay(tmp_path / "replay.json", replay, {}, Secrets({"hunter2"}))
+    write_replay(tmp_path / "replay.json", replay, Secrets({"hunter2"}))
     assert read_replay(tmp_path / "replay.json", CONFIGURATIONS).steps == [Send({"text": "a ***"})]
 
 
@@ -127,15 +127,14 @@ def test_the_replay_command_has_no_secret(tmp_path):
         decode_arg=["--page-size 4 --hf-token hunter2"],
         decode_env=["MY_PASSWORD=a&hunter2"],
     )
-    replay = Replay(scenario="stops", configuration="overlap", steps=[])
-    command = write_replay(tmp_path / "replay.json", replay, job.masked)
+    command = replay_command(tmp_path / "replay.json", job.masked)
     assert (command.count("***"), "hunter2" in command) == (3, False)
 
 
 def test_the_replay_command_keeps_what_was_tested_and_its_words_whole(tmp_path):
     path = tmp_path / "my runs" / "it's.json"
     named = {"sglang_src": "a fork; b", "decode_arg": ["--page-size 4"], "seed": 3}
-    command = write_replay(path, Replay(scenario="stops", configuration="overlap", steps=[]), named)
+    command = replay_command(path, named)
     assert shlex.split(command)[3:] == [
         "--replay",
         str(path),
@@ -182,6 +181,8 @@ def test_a_replay_that_is_none_is_refused_with_its_cause(tmp_path, change, cause
         (["--replay=replay.json", "--fuzz=1"], 2, "leave out --fuzz"),
         (["--replay=replay.json", "--thorough"], 2, "leave out --thorough"),
         (["--replay=replay.json"], 2, "1000000000 completions, over the limit"),
+        (["--against=no/such"], 2, "is no folder, interpreter or version"),
+        (["--require-reach=50"], 2, "needs --against"),
         (["--against=."], 2, "holds no SGLang source"),
         (["--engine=sim"], 3, "needs real SGLang"),
     ],

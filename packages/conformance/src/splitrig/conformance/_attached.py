@@ -25,7 +25,7 @@ class AttachedConformance(Conformance):
 
     def validate(self) -> None:
         """Refuse the flags that would start other fleets."""
-        if refused := self.job.named.keys() & {"configuration", "thorough", "against"}:
+        if refused := self.job.named.keys() & {"configuration", "thorough", "against", "jobs"}:
             raise InputError(
                 f"--{min(refused)} needs fleets of splitrig's own; leave it out to attach"
             )

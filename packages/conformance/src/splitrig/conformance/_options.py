@@ -1,5 +1,6 @@
 """The flags of ``pd_conformance``, and the fleets and checks that follow from them."""
 
+import contextlib
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -28,10 +29,12 @@ from splitrig.envhelpers import InputError, UnfitError, visible_devices
 from splitrig.flows import Part, Run
 from splitrig.flows.checks import Reference
 from splitrig.oracle import CannotJudge, tiny_folder
-from splitrig.pdserver.seams import FleetPlan, Plugin, engine_of, find_install
+from splitrig.pdserver.seams import FleetPlan, Plugin, engine_of
 
 CHECKS = (*SCENARIOS, KNOWN_FAULTS, FUZZ)
 WITH_EVERY_SCENARIO = CONFIGURATIONS["both_caches"]
+_FLEETS_A_REFERENCE = 2
+_HURRIED_SHRINK = 15.0  # seconds
 
 
 @dataclass
@@ -46,9 +49,11 @@ class Conformance(Part):
         bool, Option("--thorough", help="Every configuration, and what is known to hang or kill.")
     ] = False
     strict: Annotated[bool, Option("--strict", help="Let known faults fail the run.")] = False
-    against: Annotated[Path | None, "An SGLang checkout. Faults that it has too do not fail."] = (
-        None
-    )
+    jobs: Annotated[
+        int | None,
+        Option(min=1, max=64, help="Configurations to play at once. Default: as this host suits."),
+    ] = None
+    fail_fast: Annotated[bool, Option("--fail-fast", help="End at the first new fault.")] = False
     seed: Annotated[int, "Decides the requests."] = 0
     fuzz: Annotated[
         float, Option(min=0, help="Seconds of random rounds, in place of the scenarios.")
@@ -60,6 +65,7 @@ class Conformance(Part):
 
     writes_weights = True
     runs_simulated = False
+    at_once = 1  # configurations; known once the run has its lease
 
     def fleet(self) -> dict[str, Any]:
         env = engine_env(self.job.asked.device)
@@ -90,9 +96,6 @@ class Conformance(Part):
         return ["shapes its fleets on this host alone"] if self.job.spec.ray_address else []
 
     def validate(self) -> None:
-        spec = self.job.spec
-        if self.against:
-            find_install(spec.engine_python, self.against, self.job.environ)
         if not self.stages():
             raise InputError("none of these configurations runs any of these scenarios")
         for one in self.stages():
@@ -120,6 +123,12 @@ class Conformance(Part):
                 self._check_judgeable(self.stages()[0], send.path, send.body)
             except CannotJudge as error:
                 raise InputError(f"cannot replay {self.replay}: {error}") from None
+
+    @property
+    def shrink_seconds(self) -> float:
+        """The time for making failures smaller: none for a replay, and little in a hurry."""
+        hurried = self.fail_fast and "shrink" not in self.job.named
+        return 0 if self.saved else _HURRIED_SHRINK if hurried else self.shrink
 
     def unchosen_checks(self) -> list[str]:
         return [name for name in CHECKS if name not in self.checks()]
@@ -153,6 +162,13 @@ class Conformance(Part):
             Plugin("splitrig_census_parts", entry.parent, {}),
             Plugin("splitrig_census", entry, {"sglang.srt.plugins": "register"}),
         ]
+
+    def started(self, run: Run) -> contextlib.AbstractContextManager[object]:
+        """Choose how many configurations to play at once, and as many references as keep up."""
+        if run.placement.owns_servers and not self.saved:
+            self.at_once = self.jobs or run.fleets_at_once()
+            run.use(Reference).copies = math.ceil(self.at_once / _FLEETS_A_REFERENCE)
+        return super().started(run)
 
     @cached_property
     def _table(self) -> dict[str, Configuration]:
@@ -196,6 +212,13 @@ class Conformance(Part):
         if NEEDS.keys() >= set(self.checks()) and not flagged:
             return [one for one in due if one.scenarios or one.users or one.name in named]
         return due
+
+    def held_back(self) -> list[Configuration]:
+        """Return the configurations that ``--thorough`` would add, unless the user chose some."""
+        if self.configuration or self.saved or self.fuzz:
+            return []
+        due = {ASKED, *(one.name for one in self.stages())}
+        return [one for one in self._table.values() if one.name not in due and self.checks_in(one)]
 
     def _is_due(self, one: Configuration) -> bool:
         """Tell whether a run that names no configuration starts this one.

@@ -258,6 +258,7 @@ def _reserved(
         shared=job.work if "weights" in job.flow.needs else None,
         dry=job.dry,
         beside=sum(part.gpu_bytes(model) for part in job.parts) if model else 0,
+        several_trees=any(part.runs_several_trees() for part in job.parts),
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from splitrig.conformance._fleets.configurations import ATTACHED, ROUTER_ARGS, Configuration
 from splitrig.conformance._fleets.engines import Engines, Shared, Unflushed, Unwatched
 from splitrig.conformance._fleets.lookout import Played
+from splitrig.conformance._fleets.planning import Tree
 from splitrig.conformance._fleets.stage import Stage
 from splitrig.conformance._plugin import census
 from splitrig.conformance._plugin.triggers import ARRIVALS
@@ -40,9 +41,11 @@ def _describe(engine: Member) -> dict[str, Any]:
     return info
 
 
-def stage_for(run: Run, configuration: Configuration) -> Stage:
+def stage_for(run: Run, configuration: Configuration, tree: Tree | None = None) -> Stage:
     """Return a stage for a configuration. A fleet that runs already stands for any."""
-    return Stage(run, configuration) if run.placement.owns_servers else AttachedStage(run)
+    return (
+        Stage(run, configuration, tree=tree) if run.placement.owns_servers else AttachedStage(run)
+    )
 
 
 class AttachedStage(Stage):
@@ -94,7 +97,7 @@ class AttachedStage(Stage):
             return "the engines pause and update only if they were started with --admin-api-key"
         if "retract" in pauses and self._loses_retracted:
             return "a retracting pause loses its requests, as decode does not give prefill the key"
-        cut = pauses - {"in_place"} or any(send.aborts or send.too_long_for for send in sends)
+        cut = pauses - {"in_place"} or any(send.is_cut for send in sends)
         if cut and self._router_retries:
             return f"the router sends aborted requests again; start it with {' '.join(ROUTER_ARGS)}"
         return ""
@@ -108,7 +111,7 @@ class AttachedStage(Stage):
 
         def arrivals() -> int:
             calls = [partial(engine.client.get, census.ROUTE) for engine in self._members]
-            replies = self._run.watch.gather(calls, _SECONDS, "the engines' census")
+            replies = self.run.watch.gather(calls, _SECONDS, "the engines' census")
             return sum(own["met"].get(ARRIVALS, 0) for reply in replies for own in reply)
 
         before, body = arrivals(), {"text": "Hello", "sampling_params": {"max_new_tokens": 2}}
@@ -129,17 +132,17 @@ class AttachedStage(Stage):
 
     def _play_and_restore(self, steps: Sequence[Step], paused: bool) -> Played:
         """Play a round that changes the fleet. However it breaks off, the change is undone."""
-        first = FirstWeights(str(self._model), self._label, str(self._run.work))
+        first = FirstWeights(str(self._model), self._label, str(self.run.work))
         clients = [engine.client for engine in self._members]
         restoration = Restoration(clients, paused, first if changes_weights(steps) else None)
-        undo, whole = restoration.promise(self._run.placement.lease), False
+        undo, whole = restoration.promise(self.run.placement.lease), False
         try:
             played = super().play(steps)
             whole = not played.broken
         finally:
             failures = [] if whole else restoration.perform()
             for failure in failures:
-                self._run.warn(failure)
+                self.run.warn(failure)
             if not failures:
                 undo.cancel()
         return played
@@ -161,4 +164,4 @@ class AttachedStage(Stage):
             try:
                 engine.client.abort(rid, timeout=_SECONDS)
             except RequestError as error:
-                self._run.warn(f"{engine.name} may not be as it was found: {error}")
+                self.run.warn(f"{engine.name} may not be as it was found: {error}")

@@ -1,16 +1,19 @@
 """Turns a configuration into the plan of its fleet, for one run's model, flags and host."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from splitrig.conformance._fleets.architectures import traits_of
 from splitrig.conformance._fleets.configurations import Configuration
+from splitrig.conformance._plugin import probes
 from splitrig.envhelpers import UnfitError
 from splitrig.flows import Run
 from splitrig.pdserver import FleetSpec
-from splitrig.pdserver.seams import FleetPlan
+from splitrig.pdserver.seams import FleetPlan, Release
+
+Tree = Mapping[str, Any]  # the fields of a FleetSpec that name another SGLang than the run's
 
 
 def applying(
@@ -47,8 +50,13 @@ def adapter_folders(run: Run, configuration: Configuration) -> dict[str, Path]:
     }
 
 
-def plan_spec(run: Run, configuration: Configuration, tree: Path | None = None) -> FleetSpec:
-    """Return the spec of a configuration's fleet, with the SGLang in ``tree`` if that is given.
+def hits_file(run: Run) -> Path:
+    """Return the file in which a lane's fleet marks the changed statements that it executes."""
+    return run.work / "hits" / f"fleet.{run.placement.prefix.replace('/', '.')}"
+
+
+def plan_spec(run: Run, configuration: Configuration, tree: Tree | None = None) -> FleetSpec:
+    """Return the spec of a configuration's fleet, with the fields of ``tree`` if it is given.
 
     Raises ``UnfitError`` if this run cannot have that fleet.
     """
@@ -60,21 +68,28 @@ def plan_spec(run: Run, configuration: Configuration, tree: Path | None = None) 
         more += ["--speculative-draft-model-path", str(run.other_model(configuration.draft_model))]
     if adapters := adapter_folders(run, configuration):
         more += ["--enable-lora", "--lora-paths", *(f"{n}={path}" for n, path in adapters.items())]
-    spec = configuration.spec(run.spec, model, more)
+    spec = configuration.spec(dataclasses.replace(run.spec, **tree or {}), model, more)
     if why := configuration.overridden_in(spec):
         raise UnfitError(why)
-    changes: dict[str, Any] = {"sglang_src": tree or spec.sglang_src}
+    changes: dict[str, Any] = {}
+    env = {probes.HITS: str(hits_file(run))} if probes.PLACES in spec.prefill_env else {}
     for role in configuration.dp_attention:
-        flags = run.placement.host.install.release.attention_dp_args(2)
+        flags = release_of(run, tree).attention_dp_args(2)
         changes[f"{role}_args"] = [*flags, *getattr(spec, f"{role}_args")]
     if configuration.storage:  # or they would write to /tmp, and leave it there
-        folder = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(run.work / "storage")}
-        changes |= {key: folder | {**getattr(spec, key)} for key in ("prefill_env", "decode_env")}
+        folder = run.work / "storage" / run.placement.prefix
+        env["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(folder)
+    changes |= {key: env | {**getattr(spec, key)} for key in ("prefill_env", "decode_env")}
     if configuration.other_backend:
         if spec.transfer != "auto":
             raise UnfitError(f"{spec.transfer} was asked for")
         changes["transfer"] = "mooncake" if run.placement.host.backend == "nixl" else "nixl"
     return dataclasses.replace(spec, **changes)
+
+
+def release_of(run: Run, tree: Tree | None) -> Release:
+    """Return the known release that is nearest to a tree of SGLang, or to the run's own."""
+    return run.placement.host_for(dataclasses.replace(run.spec, **tree or {})).install.release
 
 
 def plan_fleet(run: Run, spec: FleetSpec, encoder: str | None = None) -> FleetPlan:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -10,7 +11,13 @@ from splitrig.conformance._fleets.architectures import architecture_of, traits_o
 from splitrig.conformance._fleets.configurations import STAGING, Configuration
 from splitrig.conformance._fleets.engines import Engines
 from splitrig.conformance._fleets.lookout import Played
-from splitrig.conformance._fleets.planning import adapter_folders, plan_fleet, plan_spec
+from splitrig.conformance._fleets.planning import (
+    Tree,
+    adapter_folders,
+    plan_fleet,
+    plan_spec,
+    release_of,
+)
 from splitrig.conformance._fleets.player import Player
 from splitrig.conformance._requests.limits import Limits
 from splitrig.conformance._requests.steps import (
@@ -29,28 +36,30 @@ from splitrig.pdserver.seams import FleetPlan, engine_of
 
 _ASK_SECONDS = 300
 _FIRST_TOKEN_SECONDS = 12.0  # for a quick fleet, which needs about 1
+_WRITING = threading.Lock()  # of the weights that all fleets of one model share
 
 
 class Stage:
     """The fleet of one configuration. It starts on first use, and again after a round broke it.
 
-    With ``tree`` it runs that checkout of SGLang, and with ``unsplit`` it is one engine that does
+    With ``tree`` it runs that SGLang, and with ``unsplit`` it is one engine that does
     both prefill and decode. Raises ``UnfitError`` if this run cannot have the configuration.
     """
 
     expendable = True  # whether a round may hang or kill the fleet, as another can be started
     _kind, _label = Engines, "default"
     _quick = False  # whether it serves a tiny model on a CPU, which compiles nothing
+    _tree: Tree | None = None
 
     def __init__(
         self,
         run: Run,
         configuration: Configuration,
         *,
-        tree: Path | None = None,
+        tree: Tree | None = None,
         unsplit: bool = False,
     ) -> None:
-        self._unsplit = unsplit
+        self._unsplit, self._tree = unsplit, tree
         # Any flag may keep a scheduler from meeting a trigger, which is then no fault of SGLang's.
         self.ours = not (run.spec.prefill_args or run.spec.decode_args or configuration.users)
         self._quick = self.ours and run.spec.device == "cpu" and "model" not in run.job.named
@@ -68,7 +77,7 @@ class Stage:
 
     def _begin(self, run: Run, plan: FleetPlan, planned: Configuration) -> None:
         """Set the state of a stage whose fleet has not started yet."""
-        self._run, self._spec, self._plan = run, plan.spec, plan
+        self.run, self._spec, self._plan = run, plan.spec, plan
         self._model = run.model if run.job.attached else Path(plan.spec.model)
         self.planned = self.configuration = planned  # the latter gets the engines' own limits
         self._exits, self._beside = contextlib.ExitStack(), contextlib.ExitStack()
@@ -92,7 +101,7 @@ class Stage:
         """Return the running fleet, after starting it if there is none."""
         if self._fleet is None:
             self._prepare()
-            self._fleet = self._exits.enter_context(self._run.fleet(self._plan))
+            self._fleet = self._exits.enter_context(self.run.fleet(self._plan))
             if self.expendable:  # as every later round finds them
                 self._engines(self._fleet).try_flush()
             if not self.engines:
@@ -101,18 +110,16 @@ class Stage:
 
     def _engines(self, fleet: Fleet) -> Engines:
         """Return the means to call all of a fleet's engines."""
-        return self._kind(fleet, self._run.watch, self._quick)
+        return self._kind(fleet, self.run.watch, self._quick)
 
     def _prepare(self) -> None:
         """Write the adapters that the fleet is to load, and start its encoder if it has one."""
-        for name, folder in adapter_folders(self._run, self.planned).items():
+        for name, folder in adapter_folders(self.run, self.planned).items():
             if not folder.exists():
                 self.reference.write_adapter(folder, self.planned.adapters[name])
         if self.planned.encoder and not self._unsplit:
-            started = self._run.lone_engine("encoder", self._spec, ["--encoder-only"])
-            self._plan = self._planned(
-                self._run, self._spec, self._exits.enter_context(started).url
-            )
+            started = self.run.lone_engine("encoder", self._spec, ["--encoder-only"])
+            self._plan = self._planned(self.run, self._spec, self._exits.enter_context(started).url)
 
     def has(self, need: str) -> bool:
         """Tell whether the running fleet has a feature, or its model a trait."""
@@ -120,9 +127,9 @@ class Stage:
 
     def _describe(self, fleet: Fleet) -> None:
         """Ask the engines for their real limits, and describe the fleet for messages."""
-        self.dtype = dtype_of(describe_engines(self._run, fleet))
+        self.dtype = dtype_of(describe_engines(self.run, fleet))
         calls = [engine.client.server_info for engine in fleet.engines]
-        infos = self._run.watch.gather(calls, _ASK_SECONDS, "the engines' limits")
+        infos = self.run.watch.gather(calls, _ASK_SECONDS, "the engines' limits")
         (prefill, decode), spec = (infos[0], infos[-1]), fleet.spec
         self._limits = Limits(prefill, decode)
         self.configuration = self._limits.applied_to(self.planned, self.architecture.state)
@@ -146,7 +153,7 @@ class Stage:
             return str(error)
         if self._harmony and any(send.path == RESPONSES for send in sends):
             return f"GPT-OSS is prompted otherwise on {RESPONSES} than in a chat"
-        if does_harm(steps) and not self._run.placement.host.install.release.takes_faults:
+        if does_harm(steps) and not release_of(self.run, self._tree).takes_faults:
             return "it breaks things on purpose, which needs a later SGLang"
         if changes_weights(steps) and self.reference.unsplit:
             return f"the reference cannot follow new weights, as {self.reference.unsplit}"
@@ -154,7 +161,7 @@ class Stage:
 
     def play(self, steps: Sequence[Step]) -> Played:
         """Play a round's steps, and stop the fleet if that broke it."""
-        fleet, watch = self.fleet(), self._run.watch
+        fleet, watch = self.fleet(), self.run.watch
         if changes_weights(steps):
             self._write_variants()
         player = Player(self._engines(fleet), self._checkpoint, self._label)
@@ -164,22 +171,28 @@ class Stage:
             if death := watch.death(after_error=played.broken):
                 raise death
         except MemberDied as death:
-            if all(death.name != member.name for member in fleet.members):
+            prefix = self.run.placement.prefix
+            if all(death.name != prefix + member.name for member in fleet.members):
                 raise
-            played.breaking = [ReplyFault("died", death.in_one_line())]
+            played.breaking = [ReplyFault("died", death.in_one_line().removeprefix(prefix))]
         if played.broken:
-            self._fleet = None
-            with contextlib.suppress(MemberDied):
-                self._exits.close()
+            self.stop()
         return played
+
+    def stop(self) -> None:
+        """Stop the fleet. The next round starts another."""
+        self._fleet = None
+        with contextlib.suppress(MemberDied):
+            self._exits.close()
 
     def _checkpoint(self, body: bool, head: bool) -> Path:
         """Return the folder of the weights whose body or head differs from the model's."""
-        variant = self._run.work / f"{self._model.parent.name}-{self._model.name}-{body:d}{head:d}"
+        variant = self.run.work / f"{self._model.parent.name}-{self._model.name}-{body:d}{head:d}"
         return variant if body or head else self._model
 
     def _write_variants(self) -> None:
         """Write the changed weights that updates load, unless they are there."""
-        for body, head in ((True, False), (False, True), (True, True)):
-            if not (folder := self._checkpoint(body, head)).exists():
-                self.reference.write_variant(folder, body=body, head=head)
+        with _WRITING:
+            for body, head in ((True, False), (False, True), (True, True)):
+                if not (folder := self._checkpoint(body, head)).exists():
+                    self.reference.write_variant(folder, body=body, head=head)

@@ -55,7 +55,7 @@ _CHOOSY = (
         fields={"decode_tp": 2},
         other_backend=True,
     ),
-    Configuration("pipeline", (*_RANKS, "prefixes"), fields=_STAGES),
+    Configuration("pipeline", (*_RANKS, "prefixes"), fields=_STAGES | {"prefill_tp": 2}),
     Configuration(
         "staging",
         (*_RANKS, "prefixes", "known_faults"),
@@ -91,6 +91,13 @@ _CHOOSY = (
         (*_KV, "evictions", "kv_events"),
         prefill_pool=448,
         fields={"prefill_args": [*_HICACHE, "--kv-events-config", _EVENTS]},
+    ),
+    Configuration(
+        "decode_hicache",
+        (*_KV, "evictions"),
+        decode_cache=True,
+        prefill_pool=448,
+        fields=_both(*_HICACHE) | {"decode_args": [*_HICACHE, *_ON_THE_HOST]},
     ),
     Configuration(
         "parsers",
@@ -141,6 +148,16 @@ _USUAL = (
         model=_HYBRID,
         other_backend=True,
         **_SHAPES["2_to_1"],
+    ),
+    Configuration(
+        "hybrid_staging_one_kv_head", ["lengths"], model="tiny:qwen3.5", fields=_staged(decode_tp=2)
+    ),
+    Configuration(
+        "hybrid_mtp_1_to_2",
+        ["lengths"],
+        fields=_both(*_EAGLE) | {"decode_tp": 2},
+        model=f"{_HYBRID}-mtp",
+        draft=True,
     ),
     Configuration(
         "hybrid_overlap",
@@ -227,13 +244,6 @@ _OF_FEATURES = (
         ),
     ),
     Configuration("data_parallel", _KV, fields={"decode_args": ["--dp-size", "2"]}),
-    Configuration(
-        "decode_hicache",
-        (*_KV, "evictions"),
-        decode_cache=True,
-        prefill_pool=448,
-        fields=_both(*_HICACHE) | {"decode_args": [*_HICACHE, *_ON_THE_HOST]},
-    ),
     Configuration(
         "late_allocation",
         ("lengths", "gateways", "optimism", "storms", "messages"),

@@ -48,16 +48,15 @@ class Replay(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     triggers: list[str] | None = None  # what must happen for it to provoke its fault
 
 
-def write_replay(
-    path: Path, replay: Replay, named: Mapping[str, Any], secrets: Secrets | None = None
-) -> str:
-    """Write a replay file, and return the command that plays it.
-
-    The command repeats those of the run's flags in ``named`` that say what was tested.
-    """
+def write_replay(path: Path, replay: Replay, secrets: Secrets | None = None) -> None:
+    """Write a replay file, without these secrets."""
     path.parent.mkdir(exist_ok=True)
     content = msgspec.json.decode(msgspec.json.encode(replay))
     path.write_bytes(msgspec.json.encode((secrets or Secrets()).scrub(content)) + b"\n")
+
+
+def replay_command(path: Path, named: Mapping[str, Any]) -> str:
+    """Return the command that plays a file, with a run's flags that say what was tested."""
     words = ["splitrig", "run", "pd_conformance", "--replay", str(path)]
     for name in filter(named.get, _CARRIED):
         values = named[name] if isinstance(named[name], list | tuple) else [named[name]]

@@ -65,9 +65,8 @@ class Send(_Step, frozen=True):
     too_long_for: Side | None = None  # so it is due to be refused
     direct: bool | Gateway = False  # it goes straight to both engines
     fault: str | None = None
-    abort_at: Side | None = (
-        None  # the one side to be told: in `abort_in`, or once its fault strikes
-    )
+    # The abort reaches this side alone: when it is found in `abort_in`, or once its fault strikes.
+    abort_at: Side | None = None
     abort_after: int | None = None  # both sides are told, so many steps after it has arrived
 
     @property
@@ -77,6 +76,11 @@ class Send(_Step, frozen=True):
     @property
     def aborts(self) -> bool:
         return bool(self.abort_in or self.abort_at) or self.abort_after is not None
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether it is meant to be ended early, by an abort or by one side's refusal."""
+        return self.aborts or bool(self.too_long_for)
 
     @property
     def harms(self) -> bool:

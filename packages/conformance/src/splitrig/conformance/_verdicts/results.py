@@ -9,6 +9,8 @@ from splitrig.conformance._scenarios import NEEDS
 from splitrig.flows import Finding
 from splitrig.oracle import Review
 
+_STATES = ("not run", "fixed", "known")  # of a known fault; each overrules those before it
+
 
 @dataclass
 class FaultReport:
@@ -44,6 +46,7 @@ class Outcome:
     reports: list[FaultReport] = field(default_factory=list)
     known: list[str] = field(default_factory=list)
     in_baseline: list[str] = field(default_factory=list)
+    new: str = ""  # whether the baseline lacks its failure, if there is a baseline
     left_out: str = ""  # the known fault for which it was not played
     unplayable: str = ""  # why its fleet could not be given it
 
@@ -71,6 +74,19 @@ class Results:
     complete: bool = False
     named: list[str] = field(default_factory=list)  # the configurations that the user asked for
     replay_format: int | None = None
+    halted: bool = False  # by --fail-fast
+
+    def add(self, other: "Results") -> None:
+        """Take in the results of another configuration."""
+        self.outcomes += other.outcomes
+        self.started |= other.started
+        self.not_started |= other.not_started
+        self.refused += other.refused
+        self.not_run |= other.not_run
+        for name, state in other.listed.items():
+            self.listed[name] = max(self.listed.get(name, state), state, key=_STATES.index)
+        for name, own in other.gaps.items():
+            self.gaps[name] = max(self.gaps.get(name, []), own, key=lambda g: max(g, default=0))
 
 
 def scenario_check(name: str) -> Callable[[Results], Finding]:
@@ -87,10 +103,10 @@ def _judge(name: str, own: list[Outcome], seen: Results) -> Finding:
     played = [outcome for outcome in own if outcome.played]
     if failed := [outcome for outcome in played if outcome.reports]:
         return _failed(failed, seen.gaps.get(name, []))
-    if not seen.complete:
-        return Finding(False, "not run: the run ended early", {"reached": False})
-    if why := next(filter(None, map(_proves_nothing, played)), None):
+    if why := next(filter(None, map(proves_nothing, played)), None):
         return Finding(False, why)
+    if not seen.complete:
+        return _cut_short(seen)
     met = sum((Counter(outcome.met) for outcome in played), Counter[str]())
     notes = {
         "known": _all(outcome.known for outcome in played),
@@ -137,11 +153,15 @@ def _judge(name: str, own: list[Outcome], seen: Results) -> Finding:
     return Finding(True, summary, details | {"left_out": left_out} if left_out else details)
 
 
-def failure_in(seen: Results) -> str:
-    """Say how the first round has failed that did, or return an empty text."""
-    played = (outcome for outcome in seen.outcomes if outcome.played)
-    causes = (one.reports[0].text if one.reports else _proves_nothing(one) for one in played)
-    return next(filter(None, causes), "")
+def _cut_short(seen: Results) -> Finding:
+    """Return the finding of a check whose rounds were not all played."""
+    why = "--fail-fast ended the run" if seen.halted else "the run ended early"
+    return Finding(False, f"not run: {why}", {"reached": False})
+
+
+def failure_of(outcome: Outcome) -> str:
+    """Say how a round has failed, or return an empty text."""
+    return outcome.reports[0].text if outcome.reports else proves_nothing(outcome)
 
 
 def _all(groups: Iterable[Iterable[str]]) -> list[str]:
@@ -149,13 +169,13 @@ def _all(groups: Iterable[Iterable[str]]) -> list[str]:
     return sorted({item for group in groups for item in group if item})
 
 
-def _proves_nothing(outcome: Outcome) -> str:
+def proves_nothing(outcome: Outcome) -> str:
     """Say why a round that has no new fault fails all the same, or return an empty text."""
-    where = outcome.configuration
+    where, new = outcome.configuration, f"; new: {outcome.new}" if outcome.new else ""
     if outcome.lost:
         return f"{outcome.lost} requests in {where} were never answered, as the fleet kept breaking"
     if outcome.strict and outcome.unmet:
-        return f"it proved nothing in {where}, where it met no {', no '.join(outcome.unmet)}"
+        return f"it proved nothing in {where}, where it met no {', no '.join(outcome.unmet)}{new}"
     return ""
 
 
@@ -167,6 +187,7 @@ def _failed(failed: list[Outcome], plotted: list[float]) -> Finding:
     lines = {
         "in": f"{outcome.configuration} ({outcome.engines})",
         "request": first.request,
+        "new": outcome.new,
         "worst gap": f"{max(plotted):.1e}" if plotted else "",
         "also in": ", ".join(name for name in where if name != outcome.configuration),
         "unsplit": first.unsplit,
@@ -175,7 +196,11 @@ def _failed(failed: list[Outcome], plotted: list[float]) -> Finding:
         "other kinds": ", ".join(sorted({f.kind for _, f in pairs} - {first.kind})),
     }
     summary = first.text + "".join(f"\n{'':8}{k}: {v}" for k, v in lines.items() if v)
-    each = [{"configuration": o.configuration, **dataclasses.asdict(f)} for o, f in pairs]
+    each = [
+        {"configuration": o.configuration, **dataclasses.asdict(f)}
+        | ({"new": o.new} if o.new else {})
+        for o, f in pairs
+    ]
     return Finding(False, summary, {"failures": each[:20]})
 
 
@@ -213,7 +238,7 @@ def configurations(seen: Results) -> Finding:
     summary += f"; rightly refused to serve: {', '.join(seen.refused)}" if seen.refused else ""
     summary += "".join(f"; {name} was not run: {why}" for name, why in seen.not_run.items())
     if not seen.complete:
-        return Finding(False, "not run: the run ended early", {"reached": False})
+        return _cut_short(seen)
     used = {outcome.configuration for outcome in seen.outcomes if outcome.sound or outcome.known}
     used = used - seen.not_run.keys() | set(seen.refused)
     for name in seen.named:

@@ -1,16 +1,19 @@
-"""Runs the rounds on each configuration, and keeps those that went wrong."""
+"""Plays the rounds of one configuration, and keeps what came of each."""
 
+import contextlib
 import itertools
 import re
 import time
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from splitrig.conformance._fleets.attached import stage_for
 from splitrig.conformance._fleets.configurations import ATTACHED, Configuration
+from splitrig.conformance._fleets.planning import Tree
 from splitrig.conformance._fleets.stage import Stage
-from splitrig.conformance._known import account_for, deadly_for, known_in
+from splitrig.conformance._known import account_for, deadly_for
+from splitrig.conformance._known.entry import Known
 from splitrig.conformance._requests.draw import Draw
 from splitrig.conformance._requests.fuzz import draw_round
 from splitrig.conformance._requests.replay import Replay, write_replay
@@ -21,24 +24,40 @@ from splitrig.conformance._verdicts.salvage import salvage
 from splitrig.conformance._verdicts.trial import RoundFault, Trial, try_round
 from splitrig.envhelpers import UnfitError
 from splitrig.flows import Run
-from splitrig.oracle import tiny_models
 from splitrig.pdserver import FleetError, MemberDied
 
 # The triggers that a round of no scenario is held to in a replay, if it met them as it went wrong.
 _SITUATIONS = re.compile(
     r"abort (in|at)|hang-up in|resumption|prefix hit|chunked|pause of|too long|_write|_message"
 )
+_MOST_BREAKS = 3  # each further scenario would cost a fleet, and tell little
 
 
-@dataclass
-class FaultyRound:
-    """A round that has faults which the list of known faults does not excuse."""
+@dataclass(frozen=True)
+class Rules:
+    """How the rounds of a run are drawn and judged, in every configuration and tree."""
+
+    seed: int
+    listed: Sequence[Known]
+    deadly: bool = False  # whether to send the requests that are known to hang or kill an engine
+
+
+@dataclass(eq=False)
+class PlayedRound:
+    """A round that was played. Its ``faults`` are those that nothing has excused so far."""
 
     outcome: Outcome
     configuration: Configuration
-    steps: list[Step]
-    faults: list[RoundFault]
-    triggers: list[str]  # those that were met when it went wrong, which a replay must meet again
+    round: Round
+    steps: list[Step]  # shrinking leaves fewer
+    entry: Known | None  # the known fault whose smallest request it is
+    found: list[RoundFault]  # with those that are excused
+    triggers: list[str]  # those that were met, which a replay must meet again
+    faults: list[RoundFault] = field(default_factory=list)
+
+    @property
+    def broke(self) -> bool:
+        return any(fault.breaks for fault in self.found)
 
     def keep(self, faults: list[RoundFault]) -> None:
         """Set this round's faults, and report the first of each kind in its outcome."""
@@ -50,60 +69,61 @@ class FaultyRound:
 
 
 class Suite:
-    """Plays the rounds of one run, and records their outcomes in ``results``."""
+    """Plays rounds on one configuration of one tree, and records their outcomes in ``results``."""
 
-    def __init__(self, run: Run, results: Results, seed: int, deadly: bool) -> None:
-        """With ``deadly``, also send the requests that are known to hang or kill an engine."""
-        self.run, self.results, self.faulty = run, results, list[FaultyRound]()
-        self._seed, self._deadly = seed, deadly
-        listed = known_in(run.placement.host.install.release.version)
-        results.listed = {known.name: "not run" for known in listed}
-        self._known = [known for known in listed if known.on_a_gpu or run.spec.device == "cpu"]
+    def __init__(
+        self, rules: Rules, configuration: Configuration, tree: Tree | None = None
+    ) -> None:
+        self.configuration, self.rounds = configuration, list[PlayedRound]()
+        self.results = Results(False, listed={known.name: "not run" for known in rules.listed})
+        self._rules, self._tree, self._known = rules, tree, rules.listed
+        self.after_round: Callable[[], None] = lambda: None
+        self.excused_break = False  # whether the baseline has broken in a round that broke this
+        self._breaks = 0  # how many scenarios in a row have broken the fleet
 
-    def stage(self, configuration: Configuration) -> Stage:
-        """Return the stage on which to play the rounds of a configuration."""
-        return stage_for(self.run, configuration)
+    @contextlib.contextmanager
+    def staged(self, run: Run, vital: bool = False) -> Iterator[Stage | None]:
+        """Start the fleet and yield its stage, or record why there is none and yield None.
 
-    def in_each(self, configurations: Sequence[Configuration]) -> Generator[Stage, None, None]:
-        """Start each configuration's fleet in turn, and yield those that start.
-
-        If the very first one does not start, its error ends the run.
+        If a ``vital`` fleet does not start, its error is raised.
         """
-        if "model" not in self.run.job.named:  # all at once, as each call imports Transformers
-            needed = (name for one in configurations for name in one.tiny_models)
-            tiny_models(needed, self.run.placement.python)
-            for model in (one.model for one in configurations if one.users and one.model):
-                self.run.other_model(model)  # a bad one ends the run now, and not minutes later
-        for configuration in configurations:
-            name = configuration.name
-            try:
-                stage = self.stage(configuration)
-            except UnfitError as error:
-                self.results.not_run[name] = str(error)
-                continue
-            name = stage.configuration.name
-            self.run.step(f"starting {name}")
-            with stage:
-                try:
-                    stage.fleet()
-                except FleetError as error:
-                    why = error.in_one_line() if isinstance(error, MemberDied) else str(error)
-                    if self._never_serves(stage, why):
-                        continue
-                    if configuration.refusal and configuration.refusal in why:
-                        self.results.refused.append(name)
-                        continue
-                    if not self.results.started:
-                        raise
-                    if (configuration.model or configuration.choosy) and not (
-                        stage.ours or configuration.users
-                    ):  # flags may suit one model alone
-                        self.results.not_run[name] = f"it does not start with your flags: {why}"
-                    else:
-                        self.results.not_started[name] = why
-                    continue
-                self.results.started[name] = stage.engines
-                yield stage
+        self._known = [k for k in self._rules.listed if k.on_a_gpu or run.spec.device == "cpu"]
+        try:
+            stage = stage_for(run, self.configuration, self._tree)
+        except UnfitError as error:
+            self.results.not_run[self.configuration.name] = str(error)
+            yield None
+            return
+        with stage:
+            yield stage if self._starts(stage, vital) else None
+
+    def _starts(self, stage: Stage, vital: bool) -> bool:
+        """Start a stage's fleet, record how that went, and tell whether it serves."""
+        configuration, name = self.configuration, stage.configuration.name
+        self._step(stage, f"starting {name}")
+        try:
+            stage.fleet()
+        except FleetError as error:
+            why = error.in_one_line() if isinstance(error, MemberDied) else str(error)
+            why = why.removeprefix(stage.run.placement.prefix)
+            choosy = configuration.model or configuration.choosy  # flags may suit one model alone
+            if self._never_serves(stage, why):
+                pass
+            elif configuration.refusal and configuration.refusal in why:
+                self.results.refused.append(name)
+            elif vital:
+                raise
+            elif choosy and not (stage.ours or configuration.users):
+                self.results.not_run[name] = f"it does not start with your flags: {why}"
+            else:
+                self.results.not_started[name] = why
+            return False
+        self.results.started[name] = stage.engines
+        return True
+
+    def _step(self, stage: Stage, text: str) -> None:
+        """Tell the user what this suite does next."""
+        stage.run.step(f"{text} on the baseline" if self._tree else text)
 
     def _never_serves(self, stage: Stage, why: str) -> bool:
         """Tell whether a known fault has kept this fleet from starting, and record that."""
@@ -127,21 +147,25 @@ class Suite:
             self._play_scenario(stage, name)
 
     def _play_scenario(self, stage: Stage, name: str) -> None:
-        """Play every round of a scenario, unless it has already broken another fleet."""
-        if not self.run.job.flags["against"] and any(
-            w.outcome.scenario == name and w.faults[0].kind in ("hang", "died") for w in self.faulty
-        ):
-            return  # each further time would cost a fleet, and tell little
+        """Play every round of a scenario, unless the last few have all broken the fleet."""
         if name in NEEDS and not stage.has(NEEDS[name]):
             return
-        self.run.step(f"{name} in {stage.configuration.name}")
+        if self._breaks >= _MOST_BREAKS and not self.excused_break:  # the run has failed already
+            outcome = self._outcome(stage, name)
+            outcome.unplayable = f"{stage.configuration.name} broke in each scenario before it"
+            return
+        self._step(stage, f"{name} in {stage.configuration.name}")
+        before = len(self.rounds)
         for one in SCENARIOS[name](self._draw(stage, name), stage.configuration):
             self.play(stage, name, one)
+            self.after_round()
+        broke = any(fault.breaks for one in self.rounds[before:] for fault in one.faults)
+        self._breaks = self._breaks + 1 if broke else 0
 
     def _play_known(self, stage: Stage) -> None:
         """Send the smallest request of each known fault, to see whether it is still there."""
         name = stage.configuration.name
-        self.run.step(f"{KNOWN_FAULTS} in {name}")
+        self._step(stage, f"{KNOWN_FAULTS} in {name}")
         for known in (
             k
             for k in self._known
@@ -156,40 +180,42 @@ class Suite:
                 steps=steps,
                 triggers=list(known.triggers),
             )
-            write_replay(self.run.dir / "replays" / f"{known.name}.json", replay, {})
-            if known.deadly and not (self._deadly and stage.expendable):
-                outcome = Outcome(KNOWN_FAULTS, name, stage.engines, stage.architecture.name)
-                self.results.outcomes.append(self._leave_out(stage, outcome, known.name))
-                continue
-            outcome = self.play(stage, KNOWN_FAULTS, Round(steps, known.triggers))
-            outcome.strict = False
-            if known.name in outcome.known:  # it has shown, perhaps before they could be counted
-                outcome.met = {}
-            # A fleet with other limits or flags may lack what the fault needs.
-            shown = stage.ours and outcome.sound and all(outcome.met.values())
-            if shown and self.results.listed[known.name] == "not run" and not outcome.reports:
-                self.results.listed[known.name] = "fixed"
+            write_replay(stage.run.dir / "replays" / f"{known.name}.json", replay)
+            if known.deadly and not (self._rules.deadly and stage.expendable):
+                self._leave_out(stage, self._outcome(stage, KNOWN_FAULTS), known.name)
+            else:
+                self.play(stage, KNOWN_FAULTS, Round(steps, known.triggers), known)
+                self.after_round()
 
     def play_fuzz(self, stage: Stage, seconds: float) -> None:
         """Play random rounds for so many seconds."""
-        self.run.step(f"fuzzing {stage.configuration.name}")
+        self._step(stage, f"fuzzing {stage.configuration.name}")
         deadline = time.monotonic() + seconds
         for number in itertools.count():
             draw = self._draw(stage, f"{FUZZ} {number}")
             drawn = draw_round(draw, stage.configuration, harm=stage.expendable)
             steps = [s for s in drawn if not (isinstance(s, Send) and self._deadly_for(stage, s))]
             self.play(stage, FUZZ, Round(steps))
+            self.after_round()
             if time.monotonic() > deadline:
                 return
 
-    def play(self, stage: Stage, scenario: str, one: Round) -> Outcome:
-        """Play one round if this fleet can take it, and record its outcome."""
+    def _outcome(self, stage: Stage, scenario: str) -> Outcome:
+        """Record the outcome of a round, to be filled in."""
         outcome = Outcome(scenario, stage.configuration.name, stage.engines)
         outcome.architecture, outcome.features = stage.architecture.name, stage.features
         self.results.outcomes.append(outcome)
+        return outcome
+
+    def play(self, stage: Stage, scenario: str, one: Round, entry: Known | None = None) -> Outcome:
+        """Play one round if this fleet can take it, and record its outcome.
+
+        ``entry`` is the known fault whose smallest request the round is.
+        """
+        outcome = self._outcome(stage, scenario)
         sends = sends_in(one.steps)
         deadly = [name for send in sends if (name := self._deadly_for(stage, send))]
-        if deadly and not (self._deadly and stage.expendable):
+        if deadly and not (self._rules.deadly and stage.expendable):
             return self._leave_out(stage, outcome, deadly[0])
         if why := stage.cannot_play(scenario, one.steps):
             outcome.unplayable = why
@@ -210,16 +236,33 @@ class Suite:
         names = (account_for(fault, self._known) for fault in trial.faults)
         outcome.known = sorted(set(filter(None, names)))
         self.results.listed |= dict.fromkeys(outcome.known, "known")
-        if new := self.new_in(trial):
-            wanted = one.triggers or filter(_SITUATIONS.search, trial.met)
-            met = [trigger for trigger in wanted if trial.met[trigger]]
-            self.faulty.append(FaultyRound(outcome, stage.planned, one.steps, new, met))
-            self.faulty[-1].keep(new)
+        wanted = one.triggers or filter(_SITUATIONS.search, trial.met)
+        met, new = [trigger for trigger in wanted if trial.met[trigger]], self.new_in(trial)
+        played = PlayedRound(outcome, stage.planned, one, one.steps, entry, trial.faults, met)
+        played.keep(new)
+        self.rounds.append(played)
+        if entry:
+            self._judge_entry(stage, outcome, entry)
         # The report plots the furthest answer of each scenario.
         shown = [self.results.gaps.get(scenario, [])]
         shown += [fault.gaps for fault in new] or trial.gaps.values()
         self.results.gaps[scenario] = max(shown, key=lambda own: max(own, default=0))
         return outcome
+
+    def drop(self, one: PlayedRound) -> None:
+        """Forget that a round was played."""
+        self.rounds.remove(one)
+        self.results.outcomes = [own for own in self.results.outcomes if own is not one.outcome]
+
+    def _judge_entry(self, stage: Stage, outcome: Outcome, entry: Known) -> None:
+        """Mark a known fault as fixed, if its smallest request has met its triggers and passed."""
+        outcome.strict = False
+        if entry.name in outcome.known:  # it has shown, perhaps before they could be counted
+            outcome.met = {}
+        # A fleet with other limits or flags may lack what the fault needs.
+        shown = stage.ours and outcome.sound and all(outcome.met.values())
+        if shown and self.results.listed[entry.name] == "not run" and not outcome.reports:
+            self.results.listed[entry.name] = "fixed"
 
     def _deadly_for(self, stage: Stage, send: Send) -> str | None:
         """Name the known fault by which a request would hang or kill this stage's fleet."""
@@ -242,7 +285,7 @@ class Suite:
         trial = once(steps)
         breaking = (fault for fault in trial.faults if fault.breaks)
         listed = any(known.fits(fault) for fault in breaking for known in self._known)
-        return salvage(trial, steps, once) if listed or self.run.job.flags["against"] else trial
+        return salvage(trial, steps, once) if listed or self.excused_break else trial
 
     def new_in(self, trial: Trial) -> list[RoundFault]:
         """Return the faults of a trial that no known fault excuses."""
@@ -250,4 +293,4 @@ class Suite:
 
     def _draw(self, stage: Stage, what: str) -> Draw:
         """Return a source of requests that depends on the seed, the fleet and ``what``."""
-        return Draw(stage.reference, f"{self._seed} {stage.configuration.name} {what}")
+        return Draw(stage.reference, f"{self._rules.seed} {stage.configuration.name} {what}")

@@ -72,6 +72,7 @@ class Trial:
     lost: set[int] = field(default_factory=set)  # those that the fleet's breaking left unanswered
     broken: bool = False
     caveat: str = ""  # the review's
+    played: Played = field(default_factory=Played)
 
 
 def try_round(stage: Stage, steps: list[Step]) -> Trial:
@@ -88,6 +89,7 @@ def try_round(stage: Stage, steps: list[Step]) -> Trial:
         lost=set(range(len(sends))) - flights.keys(),
         broken=played.broken,
         caveat=review.caveat,
+        played=played,
     )
     trial.gaps = {
         n: gaps for n, gaps in zip(answered, review.gaps, strict=True) if n not in trial.refused
@@ -137,7 +139,7 @@ def _exchange(flight: Flight) -> Exchange:
     """Return a request and its reply in the form that the oracle takes."""
     cut = flight.aborted or bool(flight.error or flight.doom)
     body = flight.send.body
-    if flight.error and flight.send.direct:  # decode has answered alone, and knows none of those
+    if flight.error and flight.send.direct:  # prefill failed, so the prompt's logprobs are missing
         body = {name: value for name, value in body.items() if name != "logprob_start_len"}
     return Exchange(flight.send.path, body, flight.events, flight.versions, cut)
 

@@ -12,6 +12,7 @@ import runpy
 import socket
 import sys
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import keeper, wire
@@ -21,10 +22,14 @@ _CHANNEL = 3
 
 def main(*modules: str) -> None:
     """Import the modules, and then fork a command for each request from the guardian."""
+    _serve(modules, set(os.environ))
+
+
+def _serve(modules: Sequence[str], before: set[str]) -> None:
+    """Be a template, in a process that was started with the variables named in ``before``."""
     os.set_inheritable(_CHANNEL, False)
     channel = socket.socket(fileno=_CHANNEL)
     gc.disable()
-    before = set(os.environ)
     if reason := _import(modules) or _fork_hazard():
         wire.send(channel, {"failed": reason})
         sys.exit(1)
@@ -47,12 +52,29 @@ def main(*modules: str) -> None:
         if os.fork():  # the second fork is orphaned, which makes it the guardian's child
             os._exit(0)
         channel.close()
-        os.close(keeper.split(socket.socket(fileno=fds[0]), spec, fds[1:4], fds[4:]))
-        _run({**spec, "env": added | spec["env"]})
+        locks = 5 if spec["is_template"] else 4  # a template gets its channel as a fourth stream
+        os.close(keeper.split(socket.socket(fileno=fds[0]), spec, fds[1:locks], fds[locks:]))
+        _adopt(added | spec["env"])
+        if spec["is_template"]:
+            folders = spec["env"].get("PYTHONPATH", "").split(os.pathsep)
+            at = int(sys.path[0] == "")
+            sys.path[at:at] = [folder for folder in folders if folder and folder not in sys.path]
+            _serve(spec["argv"][3:], set(spec["env"]))
+        else:
+            _run(spec)
         return
 
 
-def _import(modules: tuple[str, ...]) -> str | None:
+def _adopt(variables: dict[str, str]) -> None:
+    """Give this process these variables, as if it had been started with them."""
+    os.environ.clear()
+    os.environ.update(variables)
+    if tempfile := sys.modules.get("tempfile"):
+        vars(tempfile)["tempdir"] = None
+    importlib.invalidate_caches()
+
+
+def _import(modules: Sequence[str]) -> str | None:
     """Import each ``MODULE``, or call each ``MODULE:FUNCTION``. Return why one failed, or None."""
     for module in modules:
         try:
@@ -85,15 +107,10 @@ def _fork_hazard() -> str | None:
 
 
 def _run(spec: wire.Message) -> None:
-    """Run a module here as ``python -m MODULE ARGS`` would, with the command's variables."""
+    """Run a module here as ``python -m MODULE ARGS`` would."""
     _, _, module, *arguments = spec["argv"]
-    os.environ.clear()
-    os.environ.update(spec["env"])
-    if tempfile := sys.modules.get("tempfile"):
-        vars(tempfile)["tempdir"] = None
     if sys.path[0] == "":
         sys.path[0] = spec["cwd"]
-    importlib.invalidate_caches()
     if os.environ.get("PYTHONUNBUFFERED") and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     if not hasattr(sys.modules.get(module), "__path__"):

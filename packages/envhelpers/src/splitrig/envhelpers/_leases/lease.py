@@ -212,21 +212,26 @@ class Lease(contextlib.AbstractContextManager["Lease", None]):
         stdout and stderr. With a ``template``, ``argv`` must be ``[python, "-m", module, ...]``,
         and is run by a fork of it.
         """
-        if template is not None:
-            if len(argv) < 3 or argv[1] != "-m":
-                raise InputError(f"cannot fork {name}: a template runs only `python -m MODULE`")
-            if template.process._link is not self._link:
-                raise InputError(f"cannot fork {name}: the template is another guardian's")
-            try:
-                template.ready.result(_IMPORT_SECONDS)
-            except TimeoutError:
-                template.process.stop()
-                raise UnfitError(
-                    f"cannot fork {name}: {template.process.name} was still importing after "
-                    f"{_IMPORT_SECONDS:g} s, and was stopped"
-                ) from None
-        source = template.process._key if template else None
+        if template is not None and (len(argv) < 3 or argv[1] != "-m"):
+            raise InputError(f"cannot fork {name}: a template runs only `python -m MODULE`")
+        source = self._await(template, name)
         return self._start(self._link.new_id(), name, argv, env, (log, stderr_log), cwd, source)
+
+    def _await(self, template: Template | None, name: str) -> int | None:
+        """Wait until ``name`` can fork from a template, and return the guardian's key for that."""
+        if template is None:
+            return None
+        if template.process._link is not self._link:
+            raise InputError(f"cannot fork {name}: the template is another guardian's")
+        try:
+            template.ready.result(_IMPORT_SECONDS)
+        except TimeoutError:
+            template.process.stop()
+            raise UnfitError(
+                f"cannot fork {name}: {template.process.name} was still importing after "
+                f"{_IMPORT_SECONDS:g} s, and was stopped"
+            ) from None
+        return template.process._key
 
     def preload(
         self,
@@ -235,16 +240,18 @@ class Lease(contextlib.AbstractContextManager["Lease", None]):
         modules: Sequence[str],
         env: Mapping[str, str | None] | None = None,
         log: StrPath | None = None,
+        template: Template | None = None,
     ) -> Template:
         """Start an interpreter that imports ``modules``, to fork commands from. Returns at once.
 
         What the modules read from the environment while they load, they read from this ``env``.
-        One that is given as ``MODULE:FUNCTION`` has that function called.
+        One that is given as ``MODULE:FUNCTION`` has that function called. With a ``template``, this
+        waits until that is ready and forks from it, with any new folders of PYTHONPATH first.
         """
-        key = self._link.new_id()
+        source, key = self._await(template, name), self._link.new_id()
         ready = self._link.expect("template", key)
         argv = [python, BOOT, "template", *modules]
-        return Template(self._start(key, name, argv, env, (log, None), is_template=True), ready)
+        return Template(self._start(key, name, argv, env, (log, None), None, source, True), ready)
 
     def _command(
         self, name: str, argv: Sequence[StrPath], env: Mapping[str, str | None] | None

@@ -53,6 +53,7 @@ class Reference(Part):
 
     def __post_init__(self) -> None:
         self.model: Model
+        self.copies = 1  # of its process; a flow that judges in several threads may want more
         self._harmless = frozenset(map(setting_name, self.assume_harmless or ()))
 
     def fleet(self) -> dict[str, Any]:
@@ -79,6 +80,7 @@ class Reference(Part):
             _address(run),
             self._serving,
             compared=self._may_compare,
+            copies=self.copies,
         )
         return [ProcessPlan(_NAME, tuple(argv), run.placement.env() | TORCH_ENV)]
 
@@ -212,7 +214,7 @@ class Reference(Part):
             run.warn(f"prefill and decode differ in their {what}; the oracle goes by prefill")
         for plan in self.plan(run):
             run.start(plan, may_finish=False)
-        self.model = connect(run.model, _address(run), run.watch, self._serving)
+        self.model = connect(run.model, _address(run), run.watch, self._serving, self.copies)
 
 
 @Reference.when_attached

@@ -8,7 +8,17 @@ from typing import Annotated
 import typer
 
 from splitrig.envhelpers import InputError, UnfitError
-from splitrig.flows._cli.commands import clean, delta, devices, doctor, matrix, probe, rdma, run
+from splitrig.flows._cli.commands import (
+    clean,
+    delta,
+    devices,
+    doctor,
+    follow_up,
+    matrix,
+    probe,
+    rdma,
+    run,
+)
 from splitrig.flows._cli.commands.exec import execute
 from splitrig.flows._cli.commands.prepare_models import DEFAULT_FLOW, prepare_models
 from splitrig.flows._cli.commands.prompts import prompts
@@ -61,6 +71,8 @@ def build_app(args: Sequence[str] | None = None) -> typer.Typer:
     places = {name: found for name, found in (ENGINE | of_parts).items() if name in doctor.PLACES}
     app.command()(with_flags(doctor.doctor, places))
     app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
+    for command in (follow_up.bisect, follow_up.repro):
+        app.command()(with_flags(command, follow_up.FLAGS))
     for plain in (rerun, report, matrix.matrix, devices.devices, rdma.rdma, prompts, clean.clean):
         app.command()(plain)
     deltas = _group(app, "delta", "Write and apply slime's delta checkpoints.")
@@ -91,7 +103,7 @@ def main() -> None:
     forgive_streams()
     if sys.argv[1:2] in (["run"], ["up"]):
         run.forget_last(sys.argv[2:])
-    makes_a_run = sys.argv[1:2] in (["run"], ["up"], ["rerun"])
+    makes_a_run = sys.argv[1:2] in (["run"], ["up"], ["rerun"], ["bisect"], ["repro"])
     try:
         with dying_of_sigint() if makes_a_run else contextlib.nullcontext():
             build_app(sys.argv[1:])(prog_name="splitrig")

@@ -3,10 +3,11 @@
 import itertools
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from splitrig.envhelpers import InputError
+from splitrig.flows._cli.flow_flags import Parser
 from splitrig.flows._core.discovery import find_flow, list_flows
 from splitrig.flows._core.flags import flag
 from splitrig.flows._core.flow import Flow
@@ -21,7 +22,7 @@ _NAME_CHARACTERS = 200
 
 
 def _entry(
-    session: str, flow: Flow, profile: Profile, variant: Mapping[str, Any]
+    session: str, flow: Flow, profile: Profile, variant: Mapping[str, Any], words: Sequence[str]
 ) -> dict[str, Any]:
     """Return one job of the matrix: its name, flags, GPUs, runner labels and timeout."""
     named, ci = {"profile": profile.name, **variant}, profile.ci
@@ -29,7 +30,7 @@ def _entry(
         raise InputError(
             f"a variant of {flow.name} has {min(unknown)!r}, which is not one of its flags"
         )
-    job = FlowJob(profile, named, {}, flow=flow, dry=True)
+    job = FlowJob(profile, named | _parsed(flow, words), {}, flow=flow, dry=True)
     gpus = sum(job.cards.values())
     compiling = job.spec.start_timeout / 60 if gpus and flow.serves else 0
     queued = job.flags["lease_timeout"] / 60 if gpus else 0
@@ -43,11 +44,22 @@ def _entry(
         "name": _NOT_IN_NAMES.sub("_", name)[:_NAME_CHARACTERS],
         "session": session,
         "profile": profile.name,
-        "args": [word for name, value in named.items() for word in _words(name, value)],
+        "args": [*(word for name, value in named.items() for word in _words(name, value)), *words],
         "gpus": gpus,
         "runner": [*([runner] if isinstance(runner, str) else runner), *ci.get("labels", ())],
         "timeout": math.ceil(minutes) + _INSTALL_MINUTES,
     }
+
+
+def _parsed(flow: Flow, words: Sequence[str]) -> dict[str, Any]:
+    """Return the flags that every job is to get, or refuse them if this flow cannot take them."""
+    try:
+        named = Parser(flow.flags()).parse(words)
+    except Exception as error:  # typer does not name the class of a wrong call
+        raise InputError(f"{flow.name} cannot take the flags after --: {error}") from None
+    if "profile" in named:
+        raise InputError("give --profile before --, as it chooses the jobs")
+    return named
 
 
 def _words(name: str, value: object) -> list[str]:
@@ -74,12 +86,16 @@ def _name_apart(entries: list[dict[str, Any]]) -> None:
 
 
 def matrix(
-    flows: Collection[str], profiles: Collection[str], min_gpus: int, max_gpus: int | None
+    flows: Collection[str],
+    profiles: Collection[str],
+    min_gpus: int,
+    max_gpus: int | None,
+    words: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Return the matrix of CI jobs for these flows and profiles, or for all if none is named.
 
     A GPU profile gets no job for a flow that would use no GPU. A profile that shares one GPU gets
-    none for a flow without a fleet.
+    none for a flow without a fleet. Each job's run also gets ``words``.
     """
     project = read_project()
     for name in profiles:
@@ -96,7 +112,8 @@ def matrix(
         if flow.fleet is not None or not profile.fleet.get("share_gpus")
         if profile.fleet.get("engine") != "sim" or all(part.runs_simulated for part in flow.uses)
         for variant in flow.variants.get(profile.device, [{}])
-        if (entry := _entry(session, flow, profile, variant))["gpus"] or profile.device == "cpu"
+        if (entry := _entry(session, flow, profile, variant, words))["gpus"]
+        or profile.device == "cpu"
     ]
     for name in flows:
         if all(find_flow(name).variants.get(device) == [] for device in ("cpu", "cuda")):

@@ -46,6 +46,23 @@ def with_flags(command: Command, shown: Flags, hidden: Flags | None = None) -> C
     return call
 
 
+class Parser:
+    """Reads a flow's flags from words that are not this process's own command line."""
+
+    def __init__(self, flags: Flags) -> None:
+        app = typer.Typer(add_completion=False, rich_markup_mode=None)
+        self._named: dict[str, Any] = {}
+        app.command(add_help_option=False)(
+            with_flags(lambda given: self._named.update(given), flags)
+        )
+        self.command = typer.main.get_command(app)
+
+    def parse(self, words: Sequence[str]) -> dict[str, Any]:
+        """Return the flags that these words give."""
+        self.command.main(list(words), standalone_mode=False)
+        return self._named
+
+
 def _given_empty(option: str) -> bool:
     """Tell whether an option was given an empty value, as from an unset shell variable.
 
@@ -85,10 +102,8 @@ def flags_for(args: Sequence[str]) -> tuple[Flags, Flags, str]:
 def _refuse_odd_types(flow: str, flags: Mapping[str, inspect.Parameter]) -> None:
     """Raise ``InputError`` for a flow's parameter whose type cannot be a command-line flag."""
     for name, parameter in flags.items():
-        trial = typer.Typer(add_completion=False)
-        trial.command()(with_flags(lambda named: None, {name: parameter}))
         try:
-            typer.main.get_command(trial)
+            Parser({name: parameter})
         except Exception:
             raise InputError(
                 f"the parameter {name!r} of {flow} cannot be a flag; annotate it as str, int, "

@@ -17,7 +17,7 @@ import typer
 
 from splitrig.envhelpers import InputError
 from splitrig.flows._cli import perform as commands
-from splitrig.flows._cli.flow_flags import with_flags
+from splitrig.flows._cli.flow_flags import Parser
 from splitrig.flows._cli.up import up
 from splitrig.flows._core.discovery import find_flow, list_flows
 from splitrig.flows._core.flags import COMMON, flag
@@ -43,19 +43,38 @@ def repeat(directory: Path, runs_dir: Path | None, as_json: bool, yes: bool) -> 
     start = of_kind(events, Start)[0]
     try:
         differences = Differences(events)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"the record in {directory} is damaged: {error!r}") from error
+    trusted = go_to_project(start, directory, yes)
+    call, flow = _flow(start, trusted)
+    _tell(f"repeating {start.id} as:")
+    named = take_flags(flow, call, options_of(start, runs_dir), trusted)
+    if flow is up:
+        commands.serve(named, differences)
+    else:
+        commands.perform(flow, named, as_json, differences)
+
+
+def go_to_project(start: Start, directory: Path, yes: bool) -> bool:
+    """Change to the directory in which a run was made, and tell whether its record is trusted."""
+    try:
         home = _home(start, directory)
     except (AttributeError, TypeError, ValueError) as error:
         raise InputError(f"the record in {directory} is damaged: {error!r}") from error
     trusted = yes or (home is not None and is_sealed(directory, start))
     _enter_project(home, directory, trusted)
-    call, flow = _flow(start, trusted)
-    named: dict[str, Any] = {}
-    parser = typer.Typer(add_completion=False, rich_markup_mode=None)
-    parser.command()(with_flags(lambda given: named.update(given), flow.flags()))
-    command = typer.main.get_command(parser)
-    options = _options(start, runs_dir)
-    words = list(_words(options, flow, command.params))
-    _tell(f"repeating {start.id} as:")
+    return trusted
+
+
+def take_flags(
+    flow: Flow, call: Sequence[str], options: Mapping[str, Any], trusted: bool
+) -> dict[str, Any]:
+    """Show recorded options as the command ``call``, and return them as the flow's flags.
+
+    This asks for the secrets that the record masks, and for consent unless it is ``trusted``.
+    """
+    parser = Parser(flow.flags())
+    words = list(_words(options, flow, parser.command.params))
     say(" ".join(map(_quoted, ["splitrig", *call, *words])), stderr=True)
     if any(_MASK in word for word in words if not word.startswith("--name=")) and not _can_ask():
         raise InputError(
@@ -68,17 +87,13 @@ def repeat(directory: Path, runs_dir: Path | None, as_json: bool, yes: bool) -> 
         if open_ended or _can_ask():
             _confirm("Run it?", f"its {', '.join(open_ended)} may name any program or host")
     try:
-        command.main(list(_with_secrets(words)), standalone_mode=False)
+        return parser.parse(list(_with_secrets(words)))
     except typer.BadParameter as error:
         which = error.param.opts[0] if error.param else "a flag"  # its value may be a secret
         raise InputError(
             f"{flow.name} no longer takes that value of {which}; run the command above in "
             f"{Path.cwd()}, with another"
         ) from None
-    if flow is up:
-        commands.serve(named, differences)
-    else:
-        commands.perform(flow, named, as_json, differences)
 
 
 def _home(start: Start, directory: Path) -> Path | None:
@@ -140,7 +155,7 @@ def _flow(start: Start, trusted: bool) -> tuple[list[str], Flow]:
     return ["run", name := f"{file}:{start.flow.rpartition(':')[2]}"], find_flow(name)
 
 
-def _options(start: Start, runs_dir: Path | None) -> dict[str, Any]:
+def options_of(start: Start, runs_dir: Path | None) -> dict[str, Any]:
     """Return the flags for the new run: the recorded ones, plus the profile and the seed.
 
     Those two are made explicit because their defaults may have changed.
@@ -207,8 +222,8 @@ def _quoted(word: str) -> str:
 
 
 def _tell(text: str) -> None:
-    """Print a line from ``rerun`` to stderr."""
-    say(f"rerun: {text}", stderr=True)
+    """Print a line about the record to stderr."""
+    say(f"splitrig: {text}", stderr=True)
 
 
 def _can_ask() -> bool:

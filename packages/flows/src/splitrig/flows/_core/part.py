@@ -83,6 +83,10 @@ class Part:
         """Return the plugins that the engines must load for this part."""
         return ()
 
+    def runs_several_trees(self) -> bool:
+        """Tell whether fleets will run other trees of SGLang too, which can then share imports."""
+        return False
+
     def fleets(self, run: Run) -> Mapping[str, FleetPlan | UnfitError]:
         """Return, for ``--dry-run``, the fleets that run in place of the flow's own, by name.
 

@@ -1,18 +1,19 @@
 """Defines ``Run``, the object that a flow's function receives."""
 
 import contextlib
+import copy
 import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from splitrig.envhelpers import InputError, Process
 from splitrig.flows._assets.models import locate_model, prepare_model, read_config
 from splitrig.flows._core.evidence import encode
 from splitrig.flows._core.job import Job
-from splitrig.flows._core.memory import fits_twice
+from splitrig.flows._core.memory import fits_twice, fleets_at_once
 from splitrig.flows._core.shared_checks import tracing_kv
 from splitrig.flows._record import events as ev
 from splitrig.flows._record.size_limits import MOST_LEVELS, too_deep
@@ -52,6 +53,7 @@ class Run:
         self._flow_name, self._has_fleet, self._parts = flow_name, has_fleet, parts
         self._room = _EVIDENCE_BYTES
         self._plans: list[FleetPlan] = []
+        self._takes_steps = True
 
     @property
     def model(self) -> Path:
@@ -91,6 +93,27 @@ class Run:
             self.placement.give_back(engine)
         self._plans.append(self._rig.plan(spec, on=self.placement))
         return self._plans[-1]
+
+    @contextlib.contextmanager
+    def lane(self, name: str, *, alone: bool = True) -> Iterator[Self]:
+        """Yield a run for fleets of their own, whose logs go to the folder ``logs/NAME``.
+
+        Lanes may be used from several threads at once, and each has all of the run's GPUs. A death
+        in one ends no other's waits. Unless it is ``alone``, its steps are shown as progress.
+        """
+        if not self.placement.owns_servers:  # there is only the fleet that runs already
+            yield self
+            return
+        _ = self.plan  # so that no lane leases ports for it again
+        lane = copy.copy(self)
+        with self.placement.lane(name) as placement:
+            lane.placement, lane.watch, lane._plans = placement, placement.watch, []
+            lane._takes_steps &= alone
+            yield lane
+
+    def fleets_at_once(self) -> int:
+        """Return how many fleets like the flow's own this host's cores, memory and card suit."""
+        return fleets_at_once(self.placement, self.spec)
 
     @contextlib.contextmanager
     def fleet(self, plan: FleetPlan | None = None) -> Iterator[Fleet]:
@@ -158,7 +181,11 @@ class Run:
 
     def step(self, text: str) -> None:
         """Begin the next step. The terminal shows it, and the result times it."""
-        self._record.add(ev.Step(str(text)))
+        self._record.add(ev.Step(str(text)) if self._takes_steps else ev.Progress(str(text)))
+
+    def found(self, text: str) -> None:
+        """Show a fault on the terminal at once, long before a check reports it."""
+        self._record.add(ev.Progress(str(text), fault=True))
 
     def note(self, topic: str, text: str) -> None:
         """Record a choice and its reason, which the terminal and the report show."""

@@ -52,6 +52,7 @@ class Progress(Event):
     """A line of progress within a step, such as that of a download."""
 
     text: str
+    fault: bool = False  # whether it tells of a fault that was just found
 
 
 class Warned(Event, tag="warning"):

@@ -123,6 +123,11 @@ def titled(run: ev.Start | Result) -> str:
     return f"{run.flow} [{run.name}]" if run.name else run.flow
 
 
+def headlines(result: Result) -> list[str]:
+    """Return what the checks give under ``headline``, to be shown with the verdict."""
+    return [str(text) for check in result.checks if (text := check.evidence.get("headline"))]
+
+
 def first_cause(result: Result) -> str | None:
     """Return why a run did not pass: its first error, or else its first failed check."""
     failed = (f"{c.name}: {c.evidence['summary']}" for c in result.checks if c.ok is False)

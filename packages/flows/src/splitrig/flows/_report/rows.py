@@ -28,7 +28,8 @@ def rows_of(result: Result) -> list[Row]:
             rows.append(Row(check.name, check.ok, summary, details))
         else:
             prevented.setdefault(summary, []).append(check.name)
-    ok = None if result.error else False  # with no error to blame, missing evidence is the failure
+    blamed = result.error or any(row.ok is False for row in rows)
+    ok = None if blamed else False  # with nothing else to blame, missing evidence is the failure
     for why, names in prevented.items():
         if len(names) == 1:
             rows.append(Row(names[0], ok, why))

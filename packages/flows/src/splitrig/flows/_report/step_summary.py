@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from splitrig.flows._record.result import Result
+from splitrig.flows._record.result import Result, headlines
 from splitrig.flows._report.rows import Row, rows_of
 from splitrig.flows._report.text import visible
 
@@ -31,6 +31,8 @@ def step_summary(result: Result, room: int = MOST_BYTES) -> str:
     name = f" {_cell(f'[{result.name}]')}" if result.name else ""
     heading = f"### {result.verdict.upper()}: {_name(result.flow)}{name}"
     lines = [f"{heading} ({_cell(about).replace('&#44;', ',')})" if about else heading]
+    if said := headlines(result):
+        lines += ["", _cell("; ".join(said))]
     if result.left_out:
         lines += ["", _cell(f"Left out: {', '.join(result.left_out)}")]
     if result.error:

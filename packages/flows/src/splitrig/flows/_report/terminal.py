@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.text import Text
 
 from splitrig.flows._record import events as ev
-from splitrig.flows._record.result import Result, titled
+from splitrig.flows._record.result import Result, headlines, titled
 from splitrig.flows._report.lines import inert
 from splitrig.flows._report.rows import rows_of
 
@@ -77,6 +77,8 @@ class ProgressDisplay:
                 self._since = time.monotonic()
                 if self._step and not terminal:
                     self._say(f"[{event.t:6.1f} s] {self._step}")
+            case ev.Progress(fault=True):
+                self._say(f"{'' if terminal else f'[{event.t:6.1f} s] '}found: {event.text}", "red")
             case ev.Progress() if terminal:
                 self._detail = event.text
             case ev.Progress():
@@ -126,5 +128,6 @@ def print_result(result: Result, directory: Path) -> None:
     report = directory / "report.html"
     shown = report if report.exists() else directory
     left_out = f"; left out: {', '.join(result.left_out)}" if result.left_out else ""
-    line = _text(f"  {titled(result)} ({', '.join(about)}{left_out})  {shown}")
+    said = "; ".join([", ".join(about), *headlines(result)])
+    line = _text(f"  {titled(result)} ({said}{left_out})  {shown}")
     console.print(Text.assemble((verdict.upper(), _VERDICTS[verdict]), line))

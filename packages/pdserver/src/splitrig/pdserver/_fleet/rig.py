@@ -131,13 +131,15 @@ class Rig:
         dry: bool = False,
         share: bool = False,
         beside: int = 0,
+        several_trees: bool = False,
     ) -> Iterator[Placement]:
         """Lease GPUs for the engines of ``spec`` and what runs beside them, and yield the
         placement.
 
         ``gpus`` is by role, and by default the fleet's. Every host must see the directory
         ``shared``. With ``share``, the imported SGLang stays with the rig for later fleets.
-        ``beside`` is the bytes that the engines must leave free on a card that they share.
+        ``beside`` is the bytes that the engines must leave free on a card that they share. With
+        ``several_trees`` of SGLang to come, the libraries below it are imported once for all.
         """
         if self._guardian is None:
             raise InputError("this rig is not open: use it as `with Rig() as rig`")
@@ -158,6 +160,7 @@ class Rig:
             shared=shared,
             dry=dry,
             beside=beside,
+            several_trees=several_trees,
             environ=self._environ,
             listener=self._listener,
             guardian=self._guardian,

@@ -1,10 +1,11 @@
 """The interface between a fleet and the hosts that it runs on."""
 
 import contextlib
+import copy
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -55,6 +56,7 @@ class Order:
     shared: Path | None = None
     dry: bool = False
     beside: int = 0
+    several_trees: bool = False
     templates: Templates | None = None
 
 
@@ -82,6 +84,7 @@ class Placement(ABC):
     keeps = False  # whether a fleet outlasts its block, until the next starts or all is released
     # Whether splitrig starts the fleet's servers, and so may signal them and read their logs.
     owns_servers: ClassVar = True
+    prefix = ""  # of the names of the servers that it plans, in logs and in the record
 
     def __init__(self, order: Order) -> None:
         self._order, self.watch = order, Watch(order.listener)
@@ -153,6 +156,25 @@ class Placement(ABC):
     @abstractmethod
     def explaining(self) -> contextlib.AbstractContextManager[None]:
         """Add to an error in the block the cause or the hints that only the placement knows."""
+
+    @contextlib.contextmanager
+    def lane(self, name: str) -> Iterator[Self]:
+        """Yield a placement for fleets that run beside others, on the same lease and GPUs.
+
+        A death in it ends its own waits alone. Its logs go to the folder ``name``.
+        """
+        lane = copy.copy(self)
+        lane.prefix, lane.keeps = f"{name}/", False
+        with self.watch.branch() as lane.watch:
+            yield lane
+            lane.watch.check_missed()
+
+    def host_for(self, spec: FleetSpec) -> Host:
+        """Return the facts of this host that a fleet with this spec is planned from."""
+        return self.host
+
+    def done_with(self, spec: FleetSpec) -> None:  # noqa: B027
+        """Free what is kept for later fleets of this spec's checkout of SGLang."""
 
     def client_for(self, plan: ProcessPlan) -> Client:
         """Return a client of one of the fleet's servers, with the keys that the server wants."""

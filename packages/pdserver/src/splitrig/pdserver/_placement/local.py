@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import threading
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
@@ -38,8 +38,7 @@ class Local(Placement):
 
     def __init__(self, order: Order) -> None:
         super().__init__(order)
-        self._templates = order.templates or Templates(self.lease)
-        self._preloading = threading.Lock()
+        self._templates = order.templates or Templates(self.lease, order.several_trees)
         self._taken: dict[str, Sequence[Device]] = {}  # by engine
         # The bytes that others have on the leased card, such as a desktop's.
         leased = {gpu.uuid for gpu in self.lease.gpus} if shares_a_card(order.spec) else set()
@@ -60,10 +59,8 @@ class Local(Placement):
             inherited=self._order.environ,
         )
 
-    def _host_for(self, spec: FleetSpec) -> Host:
-        """Return the host's facts for a spec, which may name another SGLang or backend than the
-        first.
-        """
+    def host_for(self, spec: FleetSpec) -> Host:
+        """Survey the host again for a spec that names another SGLang or backend than the first."""
         order = self._order
         if order.survey is None or (found := order.survey(spec)) is order.host:
             return self.host
@@ -80,7 +77,9 @@ class Local(Placement):
             if order.spec and not order.dry and any(map(order.gpus.get, ROLES)):
                 if order.templates is None:
                     early = [exits.enter_context(order.guardian.lease(label=order.label))]
-                    order = dataclasses.replace(order, templates=Templates(*early))
+                    order = dataclasses.replace(
+                        order, templates=Templates(early[0], order.several_trees)
+                    )
                 cls._rehearse(order)
             placement = cls(order)
             exits.enter_context(placement.lease)
@@ -112,7 +111,7 @@ class Local(Placement):
 
     def plan_engine(self, spec: FleetSpec, name: str, role: Role) -> ProcessPlan:
         """Give an engine free GPUs of the lease and a block of ports, and return its plan."""
-        host = self._host_for(spec)
+        host = self.host_for(spec)
         refuse_unshareable(spec, {})
         # A shared card counts once for each engine that it has room for.
         places = Counter(gpu for r in ENGINE_ROLES for gpu in self.gpus.get(r, ()))
@@ -124,11 +123,25 @@ class Local(Placement):
                 "raise spare_gpus"
             )
         port, self._taken[name] = self.take_ports(ENGINE_PORTS), free[:count]
-        return engine_of(spec)._plan_engine(spec, host, name, role, port, free[:count])
+        plan = engine_of(spec)._plan_engine(spec, host, name, role, port, free[:count])
+        return dataclasses.replace(plan, prefix=self.prefix)
 
     def plan_router(self, spec: FleetSpec, engines: Sequence[ProcessPlan]) -> ProcessPlan:
         """Lease ports for the router, and return its plan."""
-        return engine_of(spec)._plan_router(spec, self.host, self.take_ports(ROUTER_PORTS), engines)
+        plan = engine_of(spec)._plan_router(spec, self.host, self.take_ports(ROUTER_PORTS), engines)
+        return dataclasses.replace(plan, prefix=self.prefix)
+
+    @contextlib.contextmanager
+    def lane(self, name: str) -> Iterator[Self]:
+        """Yield a lane in which all of the lease's GPUs are free."""
+        with super().lane(name) as lane:
+            lane._taken = {}
+            yield lane
+
+    def done_with(self, spec: FleetSpec) -> None:
+        """Stop the processes that have imported this spec's checkout of SGLang."""
+        if tree := self.host_for(spec).install.source:
+            self._templates.drop(tree)
 
     def give_back(self, plan: ProcessPlan) -> None:
         """Mark an engine's GPUs as free for another plan."""
@@ -141,11 +154,10 @@ class Local(Placement):
         """
         if not plan.env.get(FORK_VARIABLE):
             return None
-        name = f"{plan.prefix}preload"
-        with self._preloading:
-            template, new = self._templates.for_plan(plan, self.logs / f"{name}.log")
-        if new:
-            self.watch.emit("process", name=name, role="preload", pid=template.process.pid)
+        name = re.sub(r"[^/]+/$", "", plan.prefix) + "preload"  # it serves the lanes beside it too
+        template, started = self._templates.for_plan(plan, self.logs / f"{name}.log")
+        for process in started:
+            self.watch.emit("process", name=name, role="preload", pid=process.pid)
         return template
 
     def start_server(self, plan: ProcessPlan, tap: Tap | None = None) -> Process:
@@ -176,7 +188,7 @@ class Local(Placement):
         try:
             yield
         except Exception as error:
-            for log in sorted(self.logs.glob("*.log")):
+            for log in sorted((self.logs / self.prefix).glob("*.log")):
                 if fabric := self._fabric_of(log.stem):
                     text = log_end(log, _DIAGNOSED_BYTES)
                     for hint in (f"{log.stem}: {found}" for found in diagnose_log(text, fabric)):

@@ -15,12 +15,14 @@ class Plugin:
     """A file or a package's folder that engines can import, with its SGLang entry points.
 
     A part of splitrig keeps its module name, and must decorate its entry point with
-    ``hooks.plugin(name)``. Any other is imported as ``name``. With no groups it is only carried.
+    ``hooks.plugin(name)``. Any other is imported as ``name``, as is one that is ``top_level``.
+    With no groups it is only carried.
     """
 
     name: str
     file: Path
     groups: Mapping[str, str]  # entry point group -> function in the file
+    top_level: bool = False
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Release:
     takes_faults: bool = True  # it is meant to serve on after a failed write or a lost message
     highest_port: int = 65535
     nccl_on_cpu: bool = False  # its ranks start NCCL on a CPU too if the library loads, and die
+    also_needs: tuple[str, ...] = ()  # packages, to run among those that the default one installs
 
     def attention_dp_args(self, size: int) -> list[str]:
         """Return this release's arguments for attention DP over ``size`` ranks."""
@@ -39,7 +40,14 @@ RELEASES = (
         nccl_on_cpu=True,
     ),
     Release("0.5.23", cpu=True, elastic_ep=True, attn_dp_flag=False, forks=("cpu", "cuda")),
-    Release("1.0.1", cpu=True, elastic_ep=True, attn_dp_flag=True, forks=("cpu",)),
+    Release(
+        "1.0.1",
+        cpu=True,
+        elastic_ep=True,
+        attn_dp_flag=True,
+        forks=("cpu",),
+        also_needs=("blake3", "meteorjson"),
+    ),
 )
 DEFAULT_RELEASE = RELEASES[2]
 FIRST_ON_CPU = "0.5.22"  # no earlier one has PlatformCapabilities, which our CPU platform needs

@@ -21,11 +21,14 @@ def matrix(
         int | None, typer.Option(min=0, help="Only jobs with at most this many GPUs.")
     ] = None,
     as_json: JsonFlag = False,
+    flags: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- FLAGS]", help="Flags for every job's run.")
+    ] = None,
 ) -> None:
     """Print a GitHub Actions matrix of the flows and profiles, as one line of JSON."""
     from splitrig.flows._cli import ci_jobs as _matrix
 
-    print_json(_matrix.matrix(_names(flow), _names(profile), min_gpus, max_gpus))
+    print_json(_matrix.matrix(_names(flow), _names(profile), min_gpus, max_gpus, flags or ()))
 
 
 def _names(values: list[str] | None) -> list[str]:

@@ -18,6 +18,7 @@ from splitrig.pdserver._engines.sglang.fast_launch import FORK_VARIABLE
 from splitrig.pdserver._engines.sglang.hooked import failure_pattern
 from splitrig.pdserver._engines.sglang.memory import pool_tokens
 from splitrig.pdserver._engines.sglang.overlay import GROUP, own_module
+from splitrig.pdserver._engines.sglang.preload import NO_THREADS
 from splitrig.pdserver._plan.flags import overridden, without
 from splitrig.pdserver._plan.host import Host
 from splitrig.pdserver._plan.process import ProcessPlan, extended, is_loopback
@@ -52,6 +53,11 @@ FATAL = (
 _CORES = "SGLANG_CPU_OMP_THREADS_BIND"  # without it, SGLang wants a NUMA node for each rank
 _MEMORY_A_COMPILER = 7 * 2**30  # a compiler takes 2.5 GiB, and both roles compile at once
 
+_ALWAYS = {"MC_TCP_ENABLE_CONNECTION_POOL": "true"}
+# These are the same for every model, so that all can fork from one import of SGLang.
+_ON_A_CPU = {"OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1", "SGLANG_MAMBA_CONV_DTYPE": "float32"}
+_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", loopback.VARIABLE: "1"}
+
 # The router's own defaults suit production: it takes minutes to notice a change.
 _ROUTER_ARGS = (
     *("--policy", "round_robin", "--log-level", "warn"),
@@ -78,7 +84,7 @@ def engine_env(spec: FleetSpec, host: Host, gpus: Sequence[Device]) -> dict[str,
     tools = [str(Path(host.install.python).parent), host.inherited.get("PATH", os.defpath)]
     env["PATH"] = os.pathsep.join(tools)
     env["PYTHONSAFEPATH"] = "1"  # or an SGLang in the working directory would run instead
-    defaults = {"MC_TCP_ENABLE_CONNECTION_POOL": "true"}
+    defaults = dict(_ALWAYS)
     # The router reuses a connection for 50 s. An engine that closes it sooner may lose a request.
     defaults["SGLANG_TIMEOUT_KEEP_ALIVE"] = "75"
     # Tokenizer workers need the plugins too, and on a busy host they import for over SGLang's 10 s.
@@ -97,9 +103,7 @@ def engine_env(spec: FleetSpec, host: Host, gpus: Sequence[Device]) -> dict[str,
     env[hooks.RELEASE] = host.install.version
     if spec.device == "cpu":
         env["SGLANG_PLATFORM"] = PLATFORM
-        defaults["OMP_NUM_THREADS"] = "1"
-        # These are the same for every model, so that all can fork from one import of SGLang.
-        defaults |= {"TRITON_INTERPRET": "1", "SGLANG_MAMBA_CONV_DTYPE": "float32"}
+        defaults |= _ON_A_CPU
         if host.install.release.nccl_on_cpu:
             env["SGLANG_NCCL_SO_PATH"] = os.devnull
     else:  # or FlashInfer runs a compiler on every core
@@ -109,7 +113,7 @@ def engine_env(spec: FleetSpec, host: Host, gpus: Sequence[Device]) -> dict[str,
             env["SGLANG_PLATFORM"] = None
     env[FORK_VARIABLE] = "1" if host.fork else None
     if is_loopback(host.address):
-        defaults |= {"GLOO_SOCKET_IFNAME": "lo", loopback.VARIABLE: "1"}
+        defaults |= _ON_LOOPBACK
         if host.fabric is None:  # whatever the backend, so that both fork from one import
             defaults["UCX_NET_DEVICES"] = "lo"
     env.update({name: value for name, value in defaults.items() if name not in host.inherited})
@@ -193,6 +197,25 @@ def plan_engine(
         role=role,
         bootstrap_port=port + _BOOTSTRAP if role == "prefill" else None,
     )
+
+
+def portable_settings(spec: FleetSpec, host: Host, role: Role) -> tuple[list[str], dict[str, str]]:
+    """Return the flags and variables with which any host can start this engine, on loopback.
+
+    They leave out the model and the ports. On a GPU they need nothing of splitrig's.
+    """
+    backend = "mooncake_tcp" if host.backend == "mooncake" else host.backend
+    for_model, needed = needs_of(spec, host.install.release)
+    args = overridden([BACKEND, backend, *for_model], without(engine_args(spec, role), BACKEND))
+    env = {**_ALWAYS, **_ON_LOOPBACK, "SGLANG_HOST_IP": "127.0.0.1", "UCX_NET_DEVICES": "lo"}
+    env["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] = "0"
+    if spec.device == "cpu":
+        env |= {"SGLANG_PLATFORM": PLATFORM, **_ON_A_CPU, **NO_THREADS}
+        env |= {FORK_VARIABLE: "1"} if host.fork else {}
+        env |= {"SGLANG_NCCL_SO_PATH": os.devnull} if host.install.release.nccl_on_cpu else {}
+        args.append("--skip-server-warmup")
+    env |= {**needed, **role_env(spec, role)}
+    return args, {k: v for k, v in env.items() if spec.device == "cpu" or "SPLITRIG" not in k}
 
 
 def _ucx_on(nics: Sequence[str], fabric: Fabric) -> dict[str, str]:

@@ -6,6 +6,7 @@ installed. So it imports only ``hooks`` and other files that the overlay copies 
 
 import contextlib
 import ctypes
+import importlib
 import multiprocessing
 import os
 import pkgutil
@@ -22,7 +23,24 @@ _GET_TOKENIZER = (
     "sglang.srt.utils.hf_transformers.tokenizer.get_tokenizer",
 )
 
+# Not FlashInfer, which as it is imported reads a variable that SGLang sets.
+_LIBRARIES = (
+    *("torch", "torch._inductor.compile_fx", "torch._dynamo.repro.after_dynamo", "triton"),
+    *("transformers.activations", "torchvision", "scipy.optimize", "tvm_ffi"),
+    *("aiohttp", "fastapi", "openai.types.responses"),
+)
+
 _tokenizers: dict[str, Any] = {}
+
+
+def import_libraries() -> None:
+    """Import the large libraries that SGLang uses, so that several trees of it can share them."""
+    before = set(os.environ)
+    for name in _LIBRARIES:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    for name in os.environ.keys() - before:  # SGLang names the caches' folders, unless they are set
+        del os.environ[name]
 
 
 def _load_once(load: Any, name: str, *args: Any, **options: Any) -> Any:

@@ -88,7 +88,7 @@ def _git(path: str, *args: str) -> str:
     """Return the output of a git command in a folder, or "" if it fails or git is missing."""
     if shutil.which("git") is None:
         return ""
-    argv = ["git", "-C", path, *args]
+    argv = ["git", "--no-optional-locks", "-C", path, *args]  # or `status` would write the index
     done = subprocess.run(argv, capture_output=True, text=True, timeout=_PROBE_SECONDS)
     return done.stdout.strip() if done.returncode == 0 else ""
 

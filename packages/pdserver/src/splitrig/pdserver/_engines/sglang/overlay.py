@@ -30,6 +30,8 @@ FLEET_PLUGINS = (
 
 def own_module(plugin: Plugin) -> str | None:
     """Return the real module name of a plugin that is part of splitrig, and None for a user's."""
+    if plugin.top_level:
+        return None
     file = plugin.file.resolve()
     for root in (Path(folder).resolve() for folder in splitrig.__path__):
         if file.is_relative_to(root):
