@@ -26,6 +26,7 @@ from splitrig.conformance._verdicts.reach import Reach, change_reached
 from splitrig.conformance._verdicts.results import Outcome, Results
 from splitrig.conformance._verdicts.shifts import shifts_of
 from splitrig.conformance._verdicts.side_by_side import Halt, side_by_side
+from splitrig.envhelpers import InputError
 from splitrig.flows import Run, flow
 from splitrig.flows._runner import execute
 
@@ -63,7 +64,14 @@ def trees(folder, after):
         ("if pages:", "if not pages:", [8], False),
         ("            self.last", "        self.last", [10], False),
         ("            self.last = first\n", "", [], True),
+        ("            self.last", "        else:\n            self.last", [11], False),
         ("LIMIT = 1", "LIMIT = 2", [], True),
+        (
+            "def unused(lora_path):\n    return 1",
+            "@jit(a=1)\ndef unused():\n    return 2",
+            [],
+            True,
+        ),
         ("return 1", "return 1 +", [], True),
         ("def unused", "@triton.jit\ndef unused", [], True),
     ],
@@ -71,6 +79,16 @@ def trees(folder, after):
 def test_what_counts_as_a_changed_statement(tmp_path, old, new, lines, unmeasured):
     change = change_between(*trees(tmp_path, BEFORE.replace(old, new)))
     assert ([own.line for own in change.statements], bool(change.unmeasured)) == (lines, unmeasured)
+
+
+def test_a_method_that_becomes_like_its_sibling_is_a_change(tmp_path):
+    old, new = trees(tmp_path, "")
+    sides = (
+        "class A:\n    def c(self):\n        return 1\nclass B:\n    def c(self):\n        return "
+    )
+    (old / "conn.py").write_text(sides + "2")
+    (new / "conn.py").write_text(sides + "1")
+    assert [own.line for own in change_between(old, new).statements] == [6]
 
 
 def test_a_tree_of_links_is_followed_and_a_loop_is_not(tmp_path):
@@ -226,6 +244,14 @@ def test_a_shallow_clone_gives_a_commit_that_is_on_no_branch(tmp_path, history):
     git(shallow, "fetch", "--depth=1", "origin", old)
     package = Checkout(shallow / "python" / "sglang").clone(tmp_path / "baseline", old)
     assert (package / "launch_server.py").read_text() == "6\n"
+
+
+def test_a_partial_clone_is_refused(tmp_path, history):
+    git(history, "config", "uploadpack.allowFilter", "true")
+    git(tmp_path, "clone", "--filter=blob:none", history.parents[1].as_uri(), "partial")
+    checkout = Checkout(tmp_path / "partial" / "python" / "sglang")
+    with pytest.raises(InputError, match=r"lacks files|git checkout failed"):
+        checkout.clone(tmp_path / "baseline", checkout.commit("HEAD~9"))
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ from splitrig.flows import Run
 from splitrig.flows.checks import Reference, describe_engines, dtype_of
 from splitrig.oracle import CannotJudge, Oracle, ReplyFault
 from splitrig.pdserver import Fleet, FleetSpec, MemberDied
-from splitrig.pdserver.seams import FleetPlan, engine_of
+from splitrig.pdserver.seams import FleetPlan, Release, engine_of
 
 _ASK_SECONDS = 300
 _FIRST_TOKEN_SECONDS = 12.0  # for a quick fleet, which needs about 1
@@ -115,11 +115,17 @@ class Stage:
     def _prepare(self) -> None:
         """Write the adapters that the fleet is to load, and start its encoder if it has one."""
         for name, folder in adapter_folders(self.run, self.planned).items():
-            if not folder.exists():
-                self.reference.write_adapter(folder, self.planned.adapters[name])
+            with _WRITING:
+                if not folder.exists():
+                    self.reference.write_adapter(folder, self.planned.adapters[name])
         if self.planned.encoder and not self._unsplit:
             started = self.run.lone_engine("encoder", self._spec, ["--encoder-only"])
             self._plan = self._planned(self.run, self._spec, self._exits.enter_context(started).url)
+
+    @property
+    def release(self) -> Release:
+        """The known release that is nearest to this fleet's SGLang."""
+        return release_of(self.run, self._tree)
 
     def has(self, need: str) -> bool:
         """Tell whether the running fleet has a feature, or its model a trait."""
@@ -153,7 +159,7 @@ class Stage:
             return str(error)
         if self._harmony and any(send.path == RESPONSES for send in sends):
             return f"GPT-OSS is prompted otherwise on {RESPONSES} than in a chat"
-        if does_harm(steps) and not release_of(self.run, self._tree).takes_faults:
+        if does_harm(steps) and not self.release.takes_faults:
             return "it breaks things on purpose, which needs a later SGLang"
         if changes_weights(steps) and self.reference.unsplit:
             return f"the reference cannot follow new weights, as {self.reference.unsplit}"

@@ -153,13 +153,6 @@ _USUAL = (
         "hybrid_staging_one_kv_head", ["lengths"], model="tiny:qwen3.5", fields=_staged(decode_tp=2)
     ),
     Configuration(
-        "hybrid_mtp_1_to_2",
-        ["lengths"],
-        fields=_both(*_EAGLE) | {"decode_tp": 2},
-        model=f"{_HYBRID}-mtp",
-        draft=True,
-    ),
-    Configuration(
         "hybrid_overlap",
         ("lengths", "known_faults"),
         model="tiny:qwen3.5",

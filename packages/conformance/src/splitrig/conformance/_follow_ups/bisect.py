@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from splitrig.conformance._fleets.stage import Stage
-from splitrig.conformance._follow_ups.failure import Failure
-from splitrig.conformance._trees.git import Checkout, git
+from splitrig.conformance._follow_ups.failure import WRONG_TOKEN, Failure
+from splitrig.conformance._trees.git import Checkout, check_out, git
 from splitrig.conformance._verdicts.campaign import write_models
 from splitrig.conformance._verdicts.trial import try_round
 from splitrig.envhelpers import InputError, UnfitError
@@ -96,6 +96,7 @@ class Bisector:
         self._run, self._asked, self.seen = run, run.use(Bisection), Bisected()
         self._clone = run.placement.lease.scratch() / "bisect"
         self._package = self._asked.checkout.clone(self._clone, *self._asked.ends)
+        self._causes = set[object]()  # of the fault, as it showed on the bad end
         self._by_content: dict[str, tuple[Verdict, str]] = {}
 
     def search(self) -> None:
@@ -134,7 +135,7 @@ class Bisector:
         """Check a commit out and judge it, unless one with the same SGLang has been judged."""
         name = self._asked.checkout.describe(commit)
         self._run.step(f"trying {name:.100}")
-        git(self._clone, "checkout", "--quiet", "--force", "--detach", commit)
+        check_out(self._clone, commit)
         content = git(self._clone, "ls-tree", "HEAD", "--", self._package.absolute().as_posix())
         if content not in self._by_content:
             self._by_content[content] = self._judge(commit[:12], first)
@@ -152,7 +153,7 @@ class Bisector:
             with self._run.lane(name) as lane:
                 try:
                     with Stage(lane, self._asked.fleet_configuration, tree=tree) as stage:
-                        return self._verdict(self._plays(stage), first)
+                        return self._verdict(self._plays(stage, first), first)
                 finally:
                     lane.placement.done_with(dataclasses.replace(lane.spec, **tree))  # type: ignore[arg-type]
         except (FleetError, UnfitError, InputError) as error:
@@ -160,14 +161,24 @@ class Bisector:
             why = error.in_one_line() if isinstance(error, MemberDied) else str(error)
             return "skip", f"it cannot start: {why.removeprefix(f'{name}/').splitlines()[0]:.300}"
 
-    def _plays(self, stage: Stage) -> Iterator[bool | None]:
+    def _plays(self, stage: Stage, first: bool) -> Iterator[bool | None]:
         """Play the round again and again. Yield whether the fault showed, or None if unsure."""
         while True:
-            stage.fleet()
+            try:
+                stage.fleet()
+            except MemberDied as death:
+                if not self._asked.is_the_death(death):
+                    raise
+                yield True
+                continue
             replay = self._asked.round_for(stage)
             for _ in range(_PLAYS_A_FLEET):
                 trial = try_round(stage, replay.steps)
-                same, others = self._asked.sort(self._run, trial.faults)
+                same, others = self._asked.sort(stage, trial.faults)
+                causes = {"a token" if f.kind in WRONG_TOKEN else f.cause for f in same}
+                self._causes |= causes if first else set()
+                if same and not causes & self._causes:  # such as a death by another exception
+                    same, others = [], True
                 provoked = all(trial.met[trigger] for trigger in replay.triggers or ())
                 yield True if same else None if others or not provoked else False
                 if same:  # each showing is counted from a fresh fleet, as on every other commit

@@ -75,13 +75,18 @@ def symptom(
         send.path == GENERATE and not tags_of(send) & {"text", "list", "grammar", "adapter"}
         for send in sends
     )
+    may_refuse = any(send.too_long_for or send.gateway.clashes for send in sends)
+    if look_for == "an error" and may_refuse:
+        return None
     if look_for and (plain or look_for != "wrong tokens"):
-        return {"look_for": look_for}
+        # A request that kills or hangs an engine may be fixed by refusing it, with a status of 4xx.
+        return {"look_for": look_for, "may_refuse": may_refuse or kind in ("died", "hang")}
     expected = [
         {path: due.get(path) for path in {**due, **own} if due.get(path) != own.get(path)}
         for own, due in zip(map(outline, got), map(outline, right or ()), strict=False)
     ]
-    return {"look_for": "other fields", "expected": expected} if any(expected) else None
+    found = {"look_for": "other fields", "may_refuse": may_refuse, "expected": expected}
+    return found if any(expected) else None
 
 
 def copy_models(run: Run, configuration: Configuration, folder: Path) -> dict[str, str]:

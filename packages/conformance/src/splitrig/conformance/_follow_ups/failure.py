@@ -1,5 +1,6 @@
 """The failure that a follow-up is about: one of an earlier run, or a known fault."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,9 +19,9 @@ from splitrig.conformance._requests.replay import Replay, read_replay
 from splitrig.conformance._scenarios import KNOWN_FAULTS
 from splitrig.conformance._verdicts.trial import RoundFault
 from splitrig.envhelpers import InputError
-from splitrig.flows import Run
+from splitrig.pdserver import MemberDied
 
-_ONE_FAULT = {"logprob", *WRONG_TOKENS}  # a wrong token shows as any of these
+WRONG_TOKEN = {"logprob", *WRONG_TOKENS}  # a wrong token shows as any of these
 
 
 class _Reported(msgspec.Struct):
@@ -127,13 +128,19 @@ class Failure(Conformance):
     def fleet_configuration(self) -> Configuration:
         return self.stages()[0]
 
-    def sort(self, run: Run, faults: Sequence[RoundFault]) -> tuple[list[RoundFault], bool]:
+    def is_the_death(self, death: MemberDied) -> bool:
+        """Tell whether a fleet's death as it starts is the known fault that is named."""
+        said = death.in_one_line().partition("/")[2]  # without its lane
+        return bool(self.known and self.known.at_start and re.search(self.known.says, said))
+
+    def sort(self, stage: Stage, faults: Sequence[RoundFault]) -> tuple[list[RoundFault], bool]:
         """Return those faults that are this failure, and whether any other is not a known one."""
-        listed = known_in(run.placement.host.install.release.version)
+        releases = (stage.run.placement.host.install.release, stage.release)
+        listed = [known for release in releases for known in known_in(release.version)]
         new = [fault for fault in faults if not account_for(fault, listed)]
         if self.known:
             same = [fault for fault in faults if self.known.fits(fault)]
         else:
             kind = self._reported.kind
-            same = [f for f in new if f.kind == kind or {f.kind, kind} <= _ONE_FAULT]
+            same = [f for f in new if f.kind == kind or {f.kind, kind} <= WRONG_TOKEN]
         return same, any(fault not in same for fault in new)

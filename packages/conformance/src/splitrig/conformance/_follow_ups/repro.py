@@ -82,12 +82,12 @@ def _show(run: Run, asked: Reproduction) -> Shown:
         try:
             stage.fleet()
         except MemberDied as death:
-            if not (asked.known and asked.known.at_start):
+            if not asked.is_the_death(death):
                 raise
             shown.faults = [death.in_one_line().removeprefix("split/")]
         for _ in range(0 if shown.faults else _PLAYS):
             trial = try_round(stage, shown.replay.steps)
-            if same := asked.sort(run, trial.faults)[0]:
+            if same := asked.sort(stage, trial.faults)[0]:
                 shown.kind, shown.got = same[0].kind, _replies(trial.played)
                 shown.faults = [f"{fault.text}\n  in {fault.request}" for fault in same[:5]]
                 break
@@ -169,7 +169,8 @@ def repro(run: Run) -> None:
     no_script = obstacle(configuration, steps)
     no_script = no_script or ("" if look_for else "a client cannot tell this fault by itself")
     if look_for and not no_script:
-        case |= look_for | {"at_start": bool(asked.known and asked.known.at_start)}
+        says = asked.known.says if asked.known and asked.known.at_start else ""
+        case |= look_for | {"at_start": says.rpartition(".*")[2]}  # what its log is to match
         (folder / "case.json").write_text(json.dumps(scrub(case)) + "\n")
         shutil.copyfile(script.__file__, folder / "repro.py")
         printed, no_script = _try_script(run, folder, shown.right is not None)

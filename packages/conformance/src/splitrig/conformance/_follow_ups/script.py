@@ -5,10 +5,12 @@ Exit status: 1 while the bug is there, 0 if it is not, 3 if this host cannot tel
 
 import argparse
 import contextlib
+import http.client
 import importlib.util
 import json
 import os
 import random
+import re
 import shlex
 import signal
 import socket
@@ -45,7 +47,7 @@ def call(name: str, path: str, body: Any = None, seconds: float = ANSWER_SECONDS
         return json.loads(events[-1] if events else text) if "{" in text else {}
     except urllib.error.HTTPError as error:
         return {"error": f"{name} answered {error.code}: {error.read().decode():.300}"}
-    except OSError as error:
+    except (OSError, http.client.HTTPException) as error:
         return {"error": f"{name} gave no answer: {error}"}
 
 
@@ -231,14 +233,16 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
     try:
         fields, answered = start_all(case, given, device), False
-        if (found := dead()) and not case["at_start"]:
+        logs = "".join((given.logs / f"{name}.log").read_text(errors="replace") for name in servers)
+        if (found := dead()) and not (case["at_start"] and re.search(case["at_start"], logs)):
             raise RuntimeError(f"{found[0]} before the first request; see {given.logs}")
         for attempt in range(case["attempts"]):
             if not found:
                 replies = play(case["steps"], fields, 0.005 * 1.3**attempt)
                 found = faults(case, dtype, replies)
-                answered |= not any("error" in reply for reply in replies)
-        if not (found or answered or case["look_for"] == "no answer"):
+                errors = [str(reply["error"]) for reply in replies if "error" in reply]
+                answered |= all(case["may_refuse"] and "answered 4" in text for text in errors)
+        if not (found or answered):
             raise RuntimeError(f"the requests failed in another way: {replies!s:.600}")
     finally:
         for server in servers.values():

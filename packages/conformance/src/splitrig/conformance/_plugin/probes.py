@@ -34,7 +34,7 @@ def statements(node: ast.AST, in_function: bool = False) -> Iterator[tuple[list[
     Kernels are left out, as their source is compiled and never executed.
     """
     if isinstance(node, FUNCTIONS):
-        if any(ast.unparse(decorator).endswith("jit") for decorator in node.decorator_list):
+        if any(ast.unparse(getattr(d, "func", d)).endswith("jit") for d in node.decorator_list):
             return
         in_function = True
     for _, value in ast.iter_fields(node):

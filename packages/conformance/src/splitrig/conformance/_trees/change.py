@@ -69,7 +69,8 @@ def _compare(before: Path, after: Path, name: str) -> tuple[list[Statement], boo
     for function in (function for own in functions for text, function in own if text in same):
         function.body = []  # most are, and comparing them would take most of the time
     was, now = ([block[at] for block, at in statements(tree)] for tree in trees)
-    keys = [[(own.col_offset, _head(own)) for own in side] for side in (was, now)]
+    places = {**dict(_places(old)), **dict(_places(new))}
+    keys = [[(places[own], _head(own)) for own in side] for side in (was, now)]
     edits = difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes()
     changed = {own for how, _, _, start, end in edits if how != "equal" for own in now[start:end]}
     removed = any(how == "delete" for how, *_ in edits)
@@ -82,14 +83,23 @@ def _compare(before: Path, after: Path, name: str) -> tuple[list[Statement], boo
 
 
 def _functions(
-    node: ast.AST, lines: list[bytes]
-) -> Iterator[tuple[bytes, ast.FunctionDef | ast.AsyncFunctionDef]]:
-    """Yield the text and the node of each function of a module and of its classes."""
+    node: ast.AST, lines: list[bytes], within: tuple[str, ...] = ()
+) -> Iterator[tuple[object, ast.FunctionDef | ast.AsyncFunctionDef]]:
+    """Yield each function of a module and of its classes, after its class and its text."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, FUNCTIONS):
-            yield b"\n".join(lines[child.lineno - 1 : child.end_lineno]), child
+            yield (within, *lines[child.lineno - 1 : child.end_lineno]), child
         elif isinstance(child, ast.ClassDef):
-            yield from _functions(child, lines)
+            yield from _functions(child, lines, (*within, child.name))
+
+
+def _places(node: ast.AST, above: tuple[str, ...] = ()) -> Iterator[tuple[ast.AST, object]]:
+    """Yield each statement with the kinds of block that it is in, such as a body and an else."""
+    for block, value in ast.iter_fields(node):
+        for child in value if isinstance(value, list) else ():
+            if isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
+                yield child, (*above, block)
+                yield from _places(child, (*above, block))
 
 
 def _head(node: object) -> object:

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from splitrig.envhelpers import InputError, UnfitError
 
-_SECONDS = 600
-
 
 def git(folder: Path, *args: str | Path, fine: tuple[int, ...] = (0,)) -> str:
     """Return the output of a git command, or raise ``InputError`` with its complaint.
@@ -26,11 +24,20 @@ def git(folder: Path, *args: str | Path, fine: tuple[int, ...] = (0,)) -> str:
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=_SECONDS,
     )
     if done.returncode not in fine:
         raise InputError(f"git {args[0]} failed in {folder}: {done.stderr.strip():.500}")
     return done.stdout.strip()
+
+
+def check_out(clone: Path, commit: str) -> None:
+    """Check a commit out in a clone of ours. Git itself would let missing files pass."""
+    git(clone, "checkout", "--quiet", "--force", "--detach", commit)
+    if git(clone, "ls-files", "--deleted"):
+        raise InputError(
+            f"your repository lacks files of {commit:.12}, as a partial clone does; fetch them "
+            "with `git fetch --refetch --no-filter`"
+        )
 
 
 class Checkout:
@@ -73,5 +80,5 @@ class Checkout:
         git(
             folder, "fetch", "--quiet", "--update-shallow", "origin", *commits
         )  # from a shallow one
-        git(folder, "checkout", "--quiet", "--detach", commits[0])
+        check_out(folder, commits[0])
         return folder / git(self.package, "rev-parse", "--show-prefix")

@@ -13,8 +13,6 @@ from splitrig.pdserver.seams import nearest_release
 
 VERSION = re.compile(r"v?(\d+\.\d+\.\d+(?:\.post\d+|rc\d+)?)")
 
-_SECONDS = 1800
-
 
 def fetch_release(
     version: str, python: str, environ: Mapping[str, str], progress: Callable[[str], None]
@@ -32,7 +30,7 @@ def fetch_release(
         pip += ["--no-deps", "--no-compile", "--only-binary=:all:", "--target", f"{draft}/whole"]
         wanted = [f"sglang=={version}", *nearest_release(version).also_needs]
         env = {**environ, "PIP_CONSTRAINT": os.devnull}  # which may hold SGLang to another version
-        done = subprocess.run([*pip, *wanted], env=env, capture_output=True, timeout=_SECONDS)
+        done = subprocess.run([*pip, *wanted], env=env, capture_output=True)
         if done.returncode:  # pip's words may hold the index's password
             raise InputError(
                 f"pip could not fetch SGLang {version}; `pip download --no-deps {wanted[0]}` "

@@ -80,6 +80,8 @@ class Baseline:
         ours.keep([fault for fault in ours.faults if fault not in shared])
         outcome.strict &= not outcome.unmet or not {*outcome.unmet} <= {*theirs.outcome.unmet}
         outcome.new = "yes; the baseline does not have this fault"
+        if theirs.outcome.lost:
+            outcome.new = "unknown, as the baseline broke before it had answered every request"
         gone = [report for report in theirs.outcome.reports if report.kind not in kinds]
         if gone and not (ours.faults or outcome.lost or outcome.unmet):
             self.fixed.append(f"{outcome.scenario} in {outcome.configuration}: {gone[0].text}")
@@ -114,11 +116,12 @@ def comparison(
     return Comparison(
         baseline=label,
         rounds=sum(outcome.played for outcome in ours.outcomes),
-        compared=sum(len(baseline.suite.rounds) for baseline in baselines),
+        compared=len({id(one.round) for baseline in baselines for one in baseline.suite.rounds}),
         failing=list(dict.fromkeys([*failing, *ours.not_started])),
         new=changed["new"],
         fixed=changed["fixed"] + [text for baseline in baselines for text in baseline.fixed],
         by_the_list=by_the_list,
         problem="; ".join(f"{name}: {why}" for name, why in theirs.not_started.items()),
         strict=ours.strict,
+        complete=ours.complete,
     )

@@ -78,8 +78,8 @@ class Campaign:
                 raise
             if faulty := self._faulty():
                 explain(self._run, faulty, self._asked.shrink_seconds)
-                if self._run.placement.keeps:
-                    self._keep(faulty[0][0].configuration)
+            if self._run.placement.keeps and (failed := self._first_failed()):
+                self._keep(failed)
         finally:
             self._record(complete, halted)
 
@@ -87,6 +87,16 @@ class Campaign:
         """Start the fleet that ``--keep`` leaves running, which is the last outside any lane."""
         with Stage(self._run, configuration) as stage:
             stage.fleet()
+
+    def _first_failed(self) -> Configuration | None:
+        """Return the first configuration in which anything has failed."""
+        for suite in self._suites.values():
+            outcomes, strict = suite.results.outcomes, self._asked.strict
+            if suite.results.not_started or any(
+                failure_of(o) or (strict and o.known) for o in outcomes
+            ):
+                return suite.configuration
+        return None
 
     def _faulty(self) -> list[Faulty]:
         """Return the rounds that have new faults. One that was never compared is left out."""

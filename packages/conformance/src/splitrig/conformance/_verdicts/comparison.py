@@ -20,6 +20,7 @@ class Comparison:
     by_the_list: dict[str, list[str]]  # known faults that were not played on both, by state
     problem: str  # why the baseline could not serve
     strict: bool
+    complete: bool
 
 
 def compared(seen: Comparison) -> Finding:
@@ -35,6 +36,8 @@ def compared(seen: Comparison) -> Finding:
     summary = f"{counts}, in the {seen.compared} of {seen.rounds} rounds that were also played on "
     summary += seen.baseline + "".join(f"\n{'':8}{line}" for line in lines)
     details = {"new": [*seen.failing, *seen.new], "fixed": seen.fixed[: 10 * _SHOWN]}
+    if not (seen.complete or seen.failing):
+        return Finding.skipped("the run ended early")
     if seen.problem and not (seen.compared or seen.failing):
         return Finding.skipped(f"the baseline does not serve in {seen.problem}")
     if seen.problem:

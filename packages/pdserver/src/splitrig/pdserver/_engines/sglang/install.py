@@ -78,7 +78,7 @@ def _source_tree(given: Path) -> str:
         if (folder / "sglang" / "launch_server.py").is_file() and (
             folder != given.parent or given.name == "sglang"
         ):
-            return str(folder.absolute())
+            return os.path.abspath(folder)  # noqa: PTH100 (without `..`, as Python's own path has it)
     raise InputError(
         f"{given} holds no SGLang source; give a checkout, with python/sglang/launch_server.py"
     )
