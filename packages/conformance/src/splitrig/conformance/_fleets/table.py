@@ -59,7 +59,7 @@ _CHOOSY = (
     Configuration(
         "staging",
         (*_RANKS, "prefixes", "known_faults"),
-        fields=_staged(prefill_tp=2),
+        fields=_staged(prefill_tp=2, prefill_args=["--kv-events-config", _EVENTS]),
         refusal=_NO_MLA,
     ),
     Configuration(

@@ -9,6 +9,7 @@ from splitrig.conformance._plugin.queues import TRANSFERS, role_of
 from splitrig.pdserver import hooks
 
 _ENDPOINT = "inproc://splitrig-kv-events"
+_REPLICAS = ("dp_size", "attn_dp_size")  # with several, each has a cache and a publisher
 
 
 @dataclass
@@ -74,12 +75,18 @@ def differences(scheduler: Any, met: Counter[str]) -> list[str]:
     if not _indexes or role_of(scheduler) != "prefill":
         return []
     index, decode = _indexes[-1], importlib.import_module("msgspec").msgpack.decode
+    one_cache = all(getattr(scheduler.server_args, size, None) in (None, 1) for size in _REPLICAS)
+    if one_cache and importlib.import_module("torch.distributed").get_rank():
+        return ["a rank other than the first publishes KV events too"]
     while index.socket.poll(0):
         _, number, batch = index.socket.recv_multipart()
         if (got := int.from_bytes(number, "big")) != index.expected:
             index.wrong.append(f"batch {got} of its KV events came in place of {index.expected}")
         index.expected = got + 1
-        for event in decode(batch)[1]:
+        _, events, *rank = decode(batch)
+        if one_cache and any(rank[:1]):
+            index.wrong.append(f"its KV events name DP rank {rank[0]}, and it has only rank 0")
+        for event in events:
             met[f"KV event {event['type']}"] += 1
             index.take(event)
     cache, told = scheduler.tree_cache, sum(index.sizes.values())
