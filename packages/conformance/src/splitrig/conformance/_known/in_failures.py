@@ -7,7 +7,6 @@ from splitrig.conformance._fleets.lookout import (
 )
 from splitrig.conformance._known.entry import (
     NEWER,
-    OLDER,
     ROOM_STAYS,
     SINCE_0_5_23,
     TRANSFER_FAILED,
@@ -15,8 +14,7 @@ from splitrig.conformance._known.entry import (
     Known,
 )
 from splitrig.conformance._requests.draw import Draw
-from splitrig.conformance._requests.steps import MESSAGES, Gateway, Step, Wait
-from splitrig.conformance._scenarios.gateways import on_routes
+from splitrig.conformance._requests.steps import Gateway, Step, Wait
 from splitrig.conformance._scenarios.lone_aborts import alone
 
 
@@ -148,13 +146,5 @@ IN_FAILURES = (
         configuration="staging",
         triggers=["kv_write.fails"],
         releases=SINCE_0_5_23,
-    ),
-    Known(
-        "messages_route_drops_room",
-        "error",
-        [MESSAGES, "status 400"],
-        lambda d: on_routes(d, MESSAGES),
-        "bootstrap room",
-        releases=OLDER,
     ),
 )

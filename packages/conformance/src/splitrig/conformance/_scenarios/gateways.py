@@ -53,7 +53,10 @@ def rounds(draw: Draw, fleet: Configuration) -> Iterator[Round]:
     yield Round([*apart, *routed, probe, *again], triggers)
     if fleet.dp_attention:  # it is there for its ranks, which the rest does not test
         return
-    yield Round(on_routes(draw, RESPONSES, MESSAGES), [f"reply to {RESPONSES}"])
+    yield Round(
+        on_routes(draw, RESPONSES, MESSAGES),
+        [f"reply to {route}" for route in (RESPONSES, MESSAGES)],
+    )
     # Prefill knows of no grammar, so decode's refuses the first token.
     refused = draw.send(9, 5, regex="~{9}", direct=Gateway(prefill=_ONE_TOKEN, clashes=True))
     yield Round([draw.send(20, 8), refused, Wait(), draw.send(40, 2)])

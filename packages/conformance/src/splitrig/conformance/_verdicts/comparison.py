@@ -30,7 +30,8 @@ def compared(seen: Comparison) -> Finding:
     lines += [f"fixed: {text}" for text in seen.fixed[:_SHOWN]]
     lines += [f"and {len(seen.fixed) - _SHOWN} more are fixed"] if len(seen.fixed) > _SHOWN else []
     for state, names in seen.by_the_list.items():
-        lines += [f"listed as {state}, but not shown here: {', '.join(names)}"] if names else []
+        label = f"known of {'this release' if state == 'new' else 'the baseline'} alone"
+        lines += [f"{label}, and not compared: {', '.join(names)}"] if names else []
     lines += [f"the baseline does not serve in {seen.problem}"] if seen.problem else []
     counts = f"{len(seen.failing) + len(seen.new)} new and {len(seen.fixed)} fixed"
     summary = f"{counts}, in the {seen.compared} of {seen.rounds} rounds that were also played on "
