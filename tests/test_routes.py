@@ -17,6 +17,7 @@ ALLOWED = (
     "pdserver/_engines/sim/",  # it serves them
     "conformance/_scenarios/",  # their requests
     "conformance/_requests/",
+    "conformance/_follow_ups/script.py",  # it runs without splitrig
     "oracle/_readers/",  # of requests and replies
     "flows/_training/grpo/fleet.py",  # the trainer that stands alone
     "weightsync/_sglang_plugin.py",  # it adds a route to SGLang, and installs without pdserver

@@ -14,7 +14,7 @@ from report_support import FORMAT_1, USERS_FLOW, commit_all
 
 from splitrig.flows import _runner as runner
 from splitrig.flows._cli import perform as commands
-from splitrig.flows._cli.repeat import _options
+from splitrig.flows._cli.repeat import options_of
 from splitrig.flows._core import discovery
 from splitrig.flows._record import origin
 from splitrig.flows._record.differences import Differences
@@ -165,7 +165,7 @@ def test_a_released_record_is_repeated_under_the_profile_that_it_had(calls, reco
 def test_an_attached_run_gets_no_profile_and_no_run_its_old_folder():
     options = {"attach": "http://127.0.0.1:1", "runs_dir": "/srv/ci"}
     start = Start(id="x", flow="pd_smoke", profile="attached", options=options)
-    assert _options(start, None) == {"attach": "http://127.0.0.1:1"}
+    assert options_of(start, None) == {"attach": "http://127.0.0.1:1"}
 
 
 @pytest.mark.parametrize(("answers", "imported", "ran"), [("n", 0, 0), ("yn", 1, 0), ("yy", 1, 1)])

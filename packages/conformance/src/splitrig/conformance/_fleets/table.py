@@ -55,7 +55,10 @@ _CHOOSY = (
         fields={"decode_tp": 2},
         other_backend=True,
     ),
-    Configuration("pipeline", (*_RANKS, "prefixes"), fields=_STAGES | {"prefill_tp": 2}),
+    Configuration("pipeline", (*_RANKS, "prefixes"), fields=_STAGES),
+    Configuration(
+        "pipeline_2_by_2", ["lengths"], fields=_STAGES | {"prefill_tp": 2}, usual_on=["cpu"]
+    ),
     Configuration(
         "staging",
         (*_RANKS, "prefixes", "known_faults"),

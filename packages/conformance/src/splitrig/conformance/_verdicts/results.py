@@ -155,8 +155,9 @@ def _judge(name: str, own: list[Outcome], seen: Results) -> Finding:
 
 def _cut_short(seen: Results) -> Finding:
     """Return the finding of a check whose rounds were not all played."""
-    why = "--fail-fast ended the run" if seen.halted else "the run ended early"
-    return Finding(False, f"not run: {why}", {"reached": False})
+    if seen.halted:
+        return Finding.skipped("--fail-fast ended the run", {"reached": False})
+    return Finding(False, "not run: the run ended early", {"reached": False})
 
 
 def failure_of(outcome: Outcome) -> str:

@@ -28,9 +28,10 @@ def rows_of(result: Result) -> list[Row]:
             rows.append(Row(check.name, check.ok, summary, details))
         else:
             prevented.setdefault(summary, []).append(check.name)
-    blamed = result.error or any(row.ok is False for row in rows)
-    ok = None if blamed else False  # with nothing else to blame, missing evidence is the failure
+    # With no error to blame, missing evidence is the failure, unless a check says otherwise.
+    failed = {c.evidence["summary"] for c in result.checks if c.ok is False and not result.error}
     for why, names in prevented.items():
+        ok = False if why in failed else None
         if len(names) == 1:
             rows.append(Row(names[0], ok, why))
         else:
