@@ -64,7 +64,11 @@ def test_against_a_baseline_only_what_is_new_fails(tmp_path):
     env = plant(tmp_path / "plugin", "first_token_counted_twice")  # both trees have this one
     flags = ["--only=lengths,openai", "--shrink=0", "--sglang-src", fork, "--against", INSTALLED]
     run = finished(tmp_path, *FLOW, *flags, env=env)
-    kinds = {failure["kind"] for evidence in red(run).values() for failure in evidence["failures"]}
+    kinds = {
+        failure["kind"]
+        for evidence in red(run).values()
+        for failure in evidence.get("failures", ())
+    }
     assert "logprob" in kinds
     assert "usage" not in kinds
     assert any("usage" in outcome["in_baseline"] for outcome in run.seen("outcomes"))

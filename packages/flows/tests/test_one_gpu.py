@@ -58,7 +58,7 @@ def test_a_host_that_is_too_small_keeps_its_cpu(monkeypatch, card, host, flow, p
         (2, {"profile": "gpu"}, 2, 0),
         (3, {"profile": "gpu"}, 3, 1),
         (8, {"profile": "gpu"}, 4, 2),
-        (8, {"profile": "gpu", "thorough": True}, 4, 2),
+        (8, {"profile": "gpu", "thorough": True}, 5, 3),
         (1, {"profile": "gpu1"}, 1, 0),
         (1, {"profile": "gpu1", "thorough": True}, 1, 2),
     ],

@@ -82,7 +82,7 @@ def symptom(
         # A request that kills or hangs an engine may be fixed by refusing it, with a status of 4xx.
         return {"look_for": look_for, "may_refuse": may_refuse or kind in ("died", "hang")}
     expected = [
-        {path: due.get(path) for path in {**due, **own} if due.get(path) != own.get(path)}
+        {path: due.get(path, "absent") for path in {**due, **own} if due.get(path) != own.get(path)}
         for own, due in zip(map(outline, got), map(outline, right or ()), strict=False)
     ]
     found = {"look_for": "other fields", "may_refuse": may_refuse, "expected": expected}

@@ -148,7 +148,7 @@ def outline(value: Any, path: str = "") -> dict[str, Any]:
     exact = path.endswith(
         ("prompt_tokens", "completion_tokens", "finish_reason", ".type", ".matched")
     )
-    return {} if value is None else {path: value if exact else "something"}
+    return {} if value is None else {path: value if exact else "present"}
 
 
 @cache
@@ -209,7 +209,11 @@ def faults(case: Any, dtype: str, replies: list[Any]) -> list[str]:
             )
         else:
             got, due = outline(reply), case["expected"][number].items()
-            wrong = "; ".join(f"{p} is {got.get(p)}, not {v}" for p, v in due if got.get(p) != v)
+            wrong = "; ".join(
+                f"{p} is {got.get(p, 'absent')}, not {v}"
+                for p, v in due
+                if got.get(p, "absent") != v
+            )
         found += [f"request {number}: {wrong}"] if wrong else []
     return found
 
