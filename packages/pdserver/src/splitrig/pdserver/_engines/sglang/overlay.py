@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import shutil
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -57,7 +58,9 @@ def write_overlay(folder: Path, plugins: Sequence[Plugin], *, foreign: bool = Tr
     Files and folders of splitrig keep their module names, so they import each other as they do
     here. Only a ``foreign`` interpreter gets copies of them.
     """
-    info = folder / "splitrig_overlay-0.dist-info"
+    # Of two distributions with one name, Python would find only the first.
+    name = f"splitrig_overlay_{zlib.crc32(' '.join(plugin.name for plugin in plugins).encode())}"
+    info = folder / f"{name}-0.dist-info"
     info.mkdir(parents=True, exist_ok=True)
     groups = defaultdict(list)
     for plugin in plugins:
@@ -66,7 +69,7 @@ def write_overlay(folder: Path, plugins: Sequence[Plugin], *, foreign: bool = Tr
             _copy(plugin.file, folder, module)
         for group, function in plugin.groups.items():
             groups[group].append(f"{plugin.name} = {module}:{function}\n")
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: splitrig-overlay\nVersion: 0\n")
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
     (info / "entry_points.txt").write_text(
         "".join(f"[{group}]\n{''.join(lines)}" for group, lines in groups.items())
     )
