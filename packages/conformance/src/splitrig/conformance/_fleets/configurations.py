@@ -145,7 +145,6 @@ def engine_env(device: str) -> dict[str, str]:
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
     on_cpu = {
         "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * 8),  # or no second rank starts
-        "TORCH_COMPILE_DISABLE": "1",  # each engine would take longer to compile than to serve
     }
     return {
         **(on_cpu if device == "cpu" else {}),

@@ -55,7 +55,12 @@ _MEMORY_A_COMPILER = 7 * 2**30  # a compiler takes 2.5 GiB, and both roles compi
 
 _ALWAYS = {"MC_TCP_ENABLE_CONNECTION_POOL": "true"}
 # These are the same for every model, so that all can fork from one import of SGLang.
-_ON_A_CPU = {"OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1", "SGLANG_MAMBA_CONV_DTYPE": "float32"}
+_ON_A_CPU = {
+    "OMP_NUM_THREADS": "1",
+    "TRITON_INTERPRET": "1",
+    "SGLANG_MAMBA_CONV_DTYPE": "float32",
+    "TORCH_COMPILE_DISABLE": "1",  # an engine would take longer to compile than to serve
+}
 _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", loopback.VARIABLE: "1"}
 
 # The router's own defaults suit production: it takes minutes to notice a change.

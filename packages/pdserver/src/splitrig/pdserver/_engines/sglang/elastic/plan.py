@@ -211,7 +211,6 @@ def _for_the_cpu(spec: FleetSpec, host: Host) -> tuple[list[str], dict[str, str 
     return args, {
         **cores_for(MAX_EP_SIZE, host),
         kernels.VARIABLE: needed,
-        "TORCH_COMPILE_DISABLE": "1",  # each rank would take longer to compile than to serve
         "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",  # each measures at another time
     }
 
