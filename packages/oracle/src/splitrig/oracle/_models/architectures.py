@@ -113,6 +113,8 @@ ARCHITECTURES = {
         _config(
             "Qwen3MoeForCausalLM",
             "qwen3_moe",
+            **_SERVED,
+            rope_theta=10000.0,
             num_experts=4,
             num_experts_per_tok=2,
             norm_topk_prob=True,

@@ -26,6 +26,7 @@ _TEXT_OR_IMAGES = (
     "{% endfor %}{% endif %}{{ '' }}"  # or Jinja would trim the line feed that follows
 )
 _PEAKED_GAINS = {"lm_head": 3.0, "q_proj": 1.3, "k_proj": 1.3, "q_b_proj": 1.7}
+_ROUTER_BIAS = "correction_bias"
 _END_GAIN = 1.3  # so that prompts can be found which are answered by the end token
 _TIED_GAIN = 2.0  # peaked enough to end a reply rarely, and flat enough to explore
 
@@ -46,7 +47,11 @@ def write_model(
     with torch.no_grad():
         _seed(model, peaked, norm_spread, len(special))
         routing.make_choices_clear(model)
-    model.to(getattr(torch, config["dtype"])).save_pretrained(folder)
+    model.to(getattr(torch, config["dtype"]))
+    for name, buffer in model.named_buffers():
+        if name.endswith(_ROUTER_BIAS):  # as real checkpoints store it, and as trainers export it
+            buffer.data = buffer.float()
+    model.save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     file, text = folder / "model.safetensors", config.get("text_config", config)
     if eagle:
@@ -68,7 +73,7 @@ def _seed(model: Any, peaked: bool, norm_spread: float, special: int) -> None:
     import torch
 
     of_matrices, of_vectors = np.random.default_rng(0), np.random.default_rng(1)
-    biases = [(name, b) for name, b in model.named_buffers() if name.endswith("correction_bias")]
+    biases = [(name, b) for name, b in model.named_buffers() if name.endswith(_ROUTER_BIAS)]
     for name, weight in [*model.named_parameters(), *biases]:
         (*_, owner, own), shape = name.split("."), tuple(weight.shape)
         if own == "A_log":  # some heads remember a few tokens, and some hundreds
