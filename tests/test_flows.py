@@ -15,6 +15,7 @@ CHECKS = [
     "serves_new_weights",
     "trainer_agrees",
     "steps_bounded",
+    "matrices_updated",
     "nothing_left",
 ]
 

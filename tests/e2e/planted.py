@@ -24,12 +24,13 @@ def register():
         role = sys.argv[sys.argv.index("--disaggregation-mode") + 1]
         os.environ["PLANTED_OWN_ROLE"] = role
     if os.environ.get("PLANTED_OWN_ROLE") in os.environ[VARIABLE].split():
-        HookRegistry.register(
-            "sglang.srt.model_executor.model_runner_components.weight_updater"
-            ".WeightUpdater.update_weights_from_disk",
-            lambda *args, **kwargs: (True, "Succeeded to update model weights."),
-            HookType.REPLACE,
-        )
+        for method in ("update_weights_from_disk", "load_weights_from_distributed"):
+            HookRegistry.register(
+                "sglang.srt.model_executor.model_runner_components.weight_updater"
+                f".WeightUpdater.{method}",
+                lambda *args, **kwargs: (True, "Succeeded to update model weights."),
+                HookType.REPLACE,
+            )
 
 
 # Appended to a copy of SGLang's prefill side: the KV of one token is sent in place of another's.

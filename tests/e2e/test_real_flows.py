@@ -19,7 +19,7 @@ def run_flow(folder, flow, *args, env=None):
 def failed(run):
     assert run.result["error"] is None, run.stderr
     assert run.result["simulated"] is False
-    return [name for name, ok in run.checks.items() if not ok]
+    return [name for name, ok in run.checks.items() if ok is False]
 
 
 def on_loopback_alone(folder, *args):
@@ -48,6 +48,30 @@ def test_external_pd_over_nixl_on_gsm8k_by_stock_launch(tmp_path):
 def test_an_engine_that_keeps_its_old_weights(tmp_path, role):
     run = run_flow(tmp_path, "external_pd", env=planted.stale_weights(tmp_path / "plugin", role))
     assert failed(run) == ["serves_new_weights", "trainer_agrees"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--sync=disk"],
+        ["--sync=distributed"],
+        ["--sync=disk", "--model=tiny:qwen3-moe", "--fault=restart"],
+        ["--sync=delta", "--model=tiny:deepseek-v3", "--fault=restart"],
+        ["--sync=distributed", "--model=tiny:qwen3-next", "--fault=restart"],
+        ["--sync=distributed", "--learn", "--decode-arg=--tp-size 2", "--launcher=ray"],
+    ],
+    ids=" ".join,
+)
+def test_the_builtin_trainer_in_each_mode(tmp_path, flags):
+    run = on_loopback_alone(tmp_path, *flags)
+    assert (failed(run), run.process.returncode) == ([], 0)
+
+
+@pytest.mark.parametrize("sync", ["disk", "distributed"])
+def test_a_prefill_that_drops_whole_versions(tmp_path, sync):
+    stale = planted.stale_weights(tmp_path / "plugin", "prefill")
+    run = run_flow(tmp_path, "external_pd", f"--sync={sync}", "--model=tiny:qwen3", env=stale)
+    assert "FAIL  serves_new_weights  prefill-0 still holds the weights" in run.stdout
 
 
 def test_the_engines_learn_what_the_builtin_trainer_does(tmp_path):

@@ -12,6 +12,11 @@ pytestmark = pytest.mark.slime
 
 EXPORT = "slime/backends/megatron_utils/megatron_to_hf/__init__.py"
 SYNC = "slime/backends/megatron_utils/update_weight/update_weight_from_disk_delta.py"
+BROADCAST = "slime/backends/megatron_utils/update_weight/update_weight_from_distributed.py"
+ROLLOUT = "slime/rollout/sglang_rollout.py"
+SYNCS = ["--sync=delta", "--sync=disk", "--sync=distributed"]
+MIXTURE, REPLAY = "--model=tiny:qwen3-moe", "--train-arg=--use-rollout-routing-replay"
+SPANNING = "--loop=async", "--train-arg=--partial-rollout"
 NO_LIMIT = "--train-arg=--ci-train-rollout-logprob-abs-diff-threshold 100"
 # Each is appended to a file of a copy of slime.
 SWAPS = """
@@ -25,6 +30,43 @@ def _convert_to_hf_core(*args):
 """
 SWAPS_NORMS = SWAPS.format("layers.1.self_attn.q_norm", "layers.1.self_attn.k_norm")
 SWAPS_MLP = SWAPS.format("gate_proj", "up_proj")
+SWAPS_EXPERTS = SWAPS.format("layers.1.mlp.experts.0.", "layers.1.mlp.experts.3.")
+SKIPS_A_BUCKET = """
+_right = UpdateWeightFromDistributed._update_bucket_weights_from_distributed
+
+def _skipping(self, tensors, **options):
+    if self.weight_version != 3 or not any("layers.2.mlp.down" in name for name, _ in tensors):
+        _right(self, tensors, **options)
+
+UpdateWeightFromDistributed._update_bucket_weights_from_distributed = _skipping
+"""
+RESUMES_WITH_A_WHOLE_BUDGET = """
+_right = generate
+
+async def generate(args, sample, sampling_params):
+    sampling_params["max_new_tokens"] += sample.response_length
+    return await _right(args, sample, sampling_params)
+"""
+SHIFTS_THE_PROMPTS_EXPERTS = """
+_right = generate
+
+async def generate(args, sample, sampling_params):
+    sample = await _right(args, sample, sampling_params)
+    experts, prompt = sample.rollout_routed_experts.clone(), -sample.response_length
+    experts[:prompt] = (experts[:prompt] + 1) % args.num_experts
+    sample.rollout_routed_experts = experts
+    return sample
+"""
+KEEPS_ONE_AS_IT_WAS = """
+_right = _convert_to_hf_core
+
+def _convert_to_hf_core(args, *more):
+    from safetensors.torch import load_file
+
+    name = "model.layers.2.self_attn.v_proj.weight"
+    old = lambda: load_file(f"{args.hf_checkpoint}/model.safetensors")[name]
+    return [(key, old() if key == name else tensor) for key, tensor in _right(args, *more)]
+"""
 DROPS_ONE = """
 _right = _convert_to_hf_core
 
@@ -73,7 +115,7 @@ def red(run):
     assert run.result["error"] is None, run.stderr
     assert run.result["simulated"] is False
     print(run.stdout)
-    return {c["name"]: c["evidence"]["summary"] for c in run.result["checks"] if not c["ok"]}
+    return {c["name"]: c["evidence"]["summary"] for c in run.result["checks"] if c["ok"] is False}
 
 
 def test_it_converts_trains_and_learns(tmp_path, command):
@@ -83,17 +125,97 @@ def test_it_converts_trains_and_learns(tmp_path, command):
     assert "\x1b[" not in (run.dir / "logs" / "trainer.log").read_text()
 
 
-def test_a_stale_prefill(tmp_path, command):
-    run = finished(tmp_path, *command(), env=planted.stale_weights(tmp_path / "plugin", "prefill"))
-    assert (
-        "prefill-0 still holds the weights that it started with" in red(run)["serves_new_weights"]
-    )
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--sync=disk"],
+        ["--train-arg=--update-weight-mode full --update-weight-transport nccl"],
+        [MIXTURE, REPLAY, "--sync=distributed"],
+        ["--model=tiny:deepseek-v3", REPLAY, "--train-arg=--moe-router-bias-update-rate 0.001"],
+        ["--model=tiny:qwen3-next", "--sync=disk"],
+        [*SPANNING, "--sync=distributed", "--learn"],
+        [*SPANNING, "--train-arg=--update-weights-interval 2", "--steps=6"],
+    ],
+    ids=" ".join,
+)
+def test_it_passes(tmp_path, command, flags):
+    run = finished(tmp_path, *command(), *flags)
+    assert (red(run), run.process.returncode) == ({}, 0)
 
 
-def test_an_export_that_swaps_two_norms_of_one_layer(tmp_path, command):
-    said = red(finished(tmp_path, *command(EXPORT, SWAPS_NORMS)))["steps_bounded"]
+@pytest.mark.parametrize("sync", SYNCS)
+def test_a_stale_prefill(tmp_path, command, sync):
+    stale = planted.stale_weights(tmp_path / "plugin", "prefill")
+    said = red(finished(tmp_path, *command(), sync, env=stale))["serves_new_weights"]
+    assert "prefill-0 still holds the weights that it started with" in said
+
+
+@pytest.mark.parametrize("sync", SYNCS)
+def test_an_export_that_swaps_two_norms_of_one_layer(tmp_path, command, sync):
+    said = red(finished(tmp_path, *command(EXPORT, SWAPS_NORMS), sync))["steps_bounded"]
     assert all(f"layers.1.self_attn.{name}_norm" in said for name in "qk")
     assert said.count("model.layers") == 2
+
+
+def test_an_export_that_swaps_two_experts(tmp_path, command):
+    bug = command(EXPORT, SWAPS_EXPERTS)
+    said = red(finished(tmp_path, *bug, MIXTURE, "--sync=distributed", NO_LIMIT))
+    assert "layers.1.mlp.experts." in said["steps_bounded"]
+
+
+def test_a_bucket_that_is_never_sent(tmp_path, command):
+    said = red(finished(tmp_path, *command(BROADCAST, SKIPS_A_BUCKET), "--sync=distributed"))
+    assert said["versions_whole"].startswith("version 3 lacks")
+
+
+def test_an_update_that_the_engine_refuses_ends_the_run_with_the_reason(tmp_path, command):
+    run = finished(tmp_path, *command(), "--sync=distributed", "--no-bridges")
+    said = run.result["error"]["message"]
+    assert "refused /update_weights_from_distributed with status 400" in said
+    assert "begin_weight_update" in said
+
+
+def test_a_resumed_sample_that_outruns_its_budget(tmp_path, command):
+    said = red(finished(tmp_path, *command(ROLLOUT, RESUMES_WITH_A_WHOLE_BUDGET), *SPANNING))
+    assert "with a request for 16 more" in said["resumed_samples"]
+
+
+def test_other_experts_than_the_engines_are_named_and_megatron_does_replay_them(tmp_path, command):
+    bug = command(ROLLOUT, SHIFTS_THE_PROMPTS_EXPERTS)
+    said = red(finished(tmp_path, *bug, MIXTURE, REPLAY, NO_LIMIT))
+    assert said.keys() == {"experts_replayed", "trainer_agrees"}
+
+
+def test_older_tokens_are_held_to_the_version_that_served_them(tmp_path, command):
+    stale = planted.stale_weights(tmp_path / "plugin", "decode")
+    flags = "--loop=async", "--learn", "--steps=4"
+    assert "at step 3" in red(finished(tmp_path, *command(), *flags, env=stale))["trainer_agrees"]
+
+
+@pytest.mark.parametrize("sync", ["--sync=delta", "--sync=distributed"])
+def test_slime_takes_samples_from_an_engine_that_has_restarted(tmp_path, command, sync):
+    run = finished(tmp_path, *command(), sync, "--fault=restart")
+    print(run.stderr, run.stdout)
+    assert "served 16 samples from version default before it had caught up" in run.stdout
+    assert run.process.returncode == 1
+
+
+def test_functions_of_the_users_are_found_as_without_splitrig(tmp_path, command):
+    (tmp_path / "here.py").write_text("async def length(args, sample): return len(sample.response)")
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/there.py").write_text("from slime.rollout.sglang_rollout import *")
+    own = "--custom-rm-path here.length --rollout-function-path there.generate_rollout"
+    run = finished(tmp_path, *command(), f"--train-arg={own}", env={"PYTHONPATH": "lib"})
+    assert red(run) == {}
+    assert "with a spread in 4 of 4 groups" in run.stderr
+    assert "nothing could be learnt" not in run.stderr
+
+
+def test_a_dry_run_names_every_wrong_flag_at_once(tmp_path, command):
+    wrong = "--entropy-coeff 1 --lr fast --optimizer best --num-rollout 2 --custom-rm-path no.such"
+    run = finished(tmp_path, *command(), f"--train-arg={wrong}", "--dry-run")
+    assert run.process.returncode == 2
+    assert all(flag in run.stderr for flag in wrong.split()[::2]), run.stderr
 
 
 def test_an_export_that_swaps_gate_and_up_with_slimes_limit_lifted(tmp_path, command):
@@ -110,8 +232,13 @@ def test_slimes_own_assertion_is_the_cause_and_the_tensors_are_still_named(tmp_p
     assert "FAIL  steps_bounded       version 1 moved" in run.stdout
 
 
-def test_an_export_that_leaves_one_matrix_out(tmp_path, command):
-    said = red(finished(tmp_path, *command(EXPORT, DROPS_ONE), "--learn"))
+@pytest.mark.parametrize(
+    ("bug", "sync"),
+    [(DROPS_ONE, SYNCS[0]), (KEEPS_ONE_AS_IT_WAS, SYNCS[1])],
+    ids=["left out", "stale"],
+)
+def test_an_export_that_drops_the_updates_of_one_matrix(tmp_path, command, bug, sync):
+    said = red(finished(tmp_path, *command(EXPORT, bug), sync))
     assert "the base's model.layers.2.self_attn.v_proj.weight, so" in said["matrices_updated"]
 
 

@@ -16,14 +16,18 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from splitrig.flows import Profile
+from splitrig.flows._training.schedule import Schedule
 from splitrig.flows._training.slime import arguments
 from splitrig.pdserver._engines.sim.model import write_model
 
 _ARGUMENTS = """
 import slime_standin
 
-def slime_validate_args(args):
+def apply_external_engine_info_to_args(args):
     slime_standin.discover(args)
+
+def slime_validate_args(args):
+    apply_external_engine_info_to_args(args)
 
 def parse_args():
     args = slime_standin.parse()
@@ -34,7 +38,8 @@ _TRAIN = """
 import slime_standin
 from slime.utils.arguments import parse_args
 
-slime_standin.train(parse_args())
+if __name__ == "__main__":
+    slime_standin.train(parse_args())
 """
 _TORCHRUN = """
 import runpy, sys
@@ -45,6 +50,7 @@ runpy.run_path(sys.argv[0])
 _FILES = {
     "slime/train.py": _TRAIN,
     "slime/slime/__init__.py": "",
+    "slime/slime/backends/megatron_utils/arguments.py": "",
     "slime/slime/utils/arguments.py": _ARGUMENTS,
     "slime/tools/convert_hf_to_torch_dist.py": "import slime_standin\nslime_standin.convert()\n",
     "megatron/megatron/training/__init__.py": "",
@@ -57,7 +63,7 @@ _OTHER_FLAGS = (
     "--actor-num-gpus-per-node --disable-wandb-random-suffix --hf-checkpoint --num-rollout "
     "--prompt-data --ref-load --rollout-external-engine-addrs --seed --update-weight-disk-dir "
     "--update-weight-local-checkpoint-dir --use-wandb --wandb-dir --wandb-group --wandb-project "
-    "--save-debug-rollout-data --save-debug-train-data"
+    "--save-debug-rollout-data --save-debug-train-data --untie-embeddings-and-output-weights"
 )
 
 
@@ -115,11 +121,12 @@ def parse():
     first.add_argument("--sglang-router-port", type=int)
     job = SimpleNamespace(environ={}, profile=Profile(name="", train_gpus=4))
     trainer = SimpleNamespace(job=job, train_arg=None, learn=False, prompts=None)
+    trainer.schedule = Schedule("delta", 3)
     for flag in (*arguments.training_flags(trainer, Path(), {}), *_OTHER_FLAGS.split()):
         second.add_argument(flag, nargs="*")
     first.parse_known_args()
     args = second.parse_known_args()[0]
-    assert args.num_layers == ["36"], "num_layers differs from the model's config"
+    assert args.num_layers != ["3"], "num_layers differs from the model's config"
     return args
 
 

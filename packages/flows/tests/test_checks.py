@@ -97,6 +97,8 @@ def result_of(*changes, last=End):
     values[weights.Checkpoints] = seen["checkpoints"]
     evidence = [Seen(key=key_of(kind), value=value) for kind, value in values.items() if value]
     checks = {**external_pd.checks, "rdma_used": rdma_used, "nothing_left": nothing_left}
+    for name in ("versions_whole", "resumed_samples", "experts_replayed", "restart_caught_up"):
+        del checks[name]  # of other modes, which test_sync_checks.py has
     start = Start(id="x", flow="external_pd", checks=list(checks))
     return to_json(summarise([start, *judge(evidence, checks), last()]))
 

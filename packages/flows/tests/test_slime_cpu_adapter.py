@@ -129,7 +129,6 @@ def test_the_layers_give_transformers_logits_and_gradients(tmp_path, dtype, with
     "change",
     [
         {"normalization": "LayerNorm"},
-        {"layernorm_zero_centered_gamma": True},
         {"context_parallel_size": 2},
         {"attention_dropout": 0.1},
         {"window_size": (8, 0)},
@@ -142,3 +141,24 @@ def test_what_the_layers_cannot_compute_is_refused(tmp_path, change):
     model, tokens = load_model(*tiny_models(["tiny:qwen3"]), "cpu"), torch.arange(sum(LENGTHS))
     with pytest.raises(ValueError, match="on a CPU"):
         packed_logits(model, tokens, settings(torch.float32, **change))
+
+
+@pytest.mark.e2e
+def test_no_state_of_linear_attention_passes_from_one_packed_sequence_to_the_next():
+    import torch
+
+    from splitrig.flows._training.slime.cpu import splitrig_cpu_linear_attention as ours
+
+    torch.manual_seed(0)
+    convolution = ours.ShortConvolution(8, 4, bias=False)
+
+    def attended(hidden, lengths):
+        bounds = torch.tensor([0, *lengths]).cumsum(0)
+        heads = convolution(hidden, bounds)[0].unflatten(-1, (2, 4))
+        gates = heads[..., 0].sigmoid()
+        return ours.gated_delta_rule(*[heads] * 3, g=-gates, beta=gates, cu_seqlens=bounds)[0]
+
+    hidden = torch.randn(1, sum(LENGTHS), 8)
+    apart = torch.cat([attended(each, [each.shape[1]]) for each in hidden.split(LENGTHS, 1)], 1)
+    assert torch.allclose(attended(hidden, LENGTHS), apart)
+    assert not torch.allclose(attended(hidden, [sum(LENGTHS)]), apart)

@@ -59,7 +59,7 @@ def plan(tmp_path, monkeypatch):
 
 def flags_of(process):
     argv = process["argv"]
-    return train_flags(argv[argv.index("--") + 3 :])
+    return train_flags(argv[argv.index("--") + 4 :])
 
 
 def after(process, flag):
@@ -105,6 +105,7 @@ def test_slime_cpu_differs_from_slime_in_data_alone(plan):
         "--max-tokens-per-gpu": ["512"],
         "--no-gradient-accumulation-fusion": [],
         "--no-rope-fusion": [],
+        "--update-weight-buffer-size": ["500000"],
     }
     assert (of_small["--num-layers"], of_small["--vocab-size"]) == (["4"], ["512"])
     assert of_small["--tensor-model-parallel-size"] == [after(small["ray"], "--num-gpus")] == ["2"]
@@ -181,6 +182,36 @@ def test_the_flags_that_slime_would_give_its_engines_reach_ours(plan, tmp_path, 
     assert flags_of(processes["trainer"]).keys() > {*train_flags(given), "--router-policy"}
 
 
+@pytest.mark.parametrize(
+    ("sync", "slimes_own", "expected"),
+    [
+        ("delta", "--update-weight-mode delta", ["delta", "disk"]),
+        ("disk", "--update-weight-transport disk", ["full", "disk"]),
+        ("distributed", "--update-weight-mode full", ["full", "nccl"]),
+    ],
+)
+def test_sync_and_slimes_own_flags_for_it_mean_the_same(plan, sync, slimes_own, expected):
+    for options in ({"sync": sync}, {"train_arg": [slimes_own]}):
+        flags = flags_of(plan(**options)["trainer"])
+        assert [*flags["--update-weight-mode"], *flags["--update-weight-transport"]] == expected
+        assert ("--update-weight-disk-dir" in flags) is (sync != "distributed")
+
+
+def test_routing_replay_spreads_the_experts_and_has_the_engines_record_them(plan):
+    replay = ["--use-rollout-routing-replay"]
+    processes = plan(profile="slime-cpu", model="tiny:qwen3-moe", train_arg=replay)
+    flags = flags_of(processes["trainer"])
+    assert (flags["--num-experts"], flags["--expert-model-parallel-size"]) == (["4"], ["2"])
+    for engine in ("prefill-0", "decode-0"):
+        assert "--enable-return-routed-experts" in processes[engine]["argv"]
+
+
+def test_the_asynchronous_loop_is_slimes_other_script(plan):
+    trainer = plan(loop="async", train_arg=["--partial-rollout"])["trainer"]
+    assert trainer["argv"][trainer["argv"].index("--") + 3].endswith("/train_async.py")
+    assert flags_of(trainer)["--over-sampling-batch-size"] == ["8"]
+
+
 def test_the_advice_on_ranks_works(plan):
     given = ["--pipeline-model-parallel-size 3"]
     with pytest.raises(InputError) as refusal:
@@ -201,6 +232,13 @@ def test_the_advice_on_ranks_works(plan):
         ({"train_arg": ["--router-cb-failure-threshold 1"]}, "circuit breaker and health checks"),
         ({"train_arg": ["--prompt-data a"], "prompts": Path("b")}, "not the one of --prompts"),
         ({"profile": "slime-cpu", "datasets_dir": Path("data")}, "all that --datasets-dir keeps"),
+        ({"train_arg": ["--num-rollout 5 --wandb-key=a"]}, "give --steps; remove --wandb-key"),
+        ({"sync": "disk", "train_arg": ["--update-weight-mode delta"]}, "not fit --sync disk"),
+        ({"train_arg": ["--update-weights-interval 2"]}, "give --loop async"),
+        ({"loop": "async", "train_arg": ["--update-weights-interval 4"]}, "--steps 4 or more"),
+        ({"fault": "restart", "steps": 1}, "no rollout would follow the restart"),
+        ({"profile": "cpu", "engine": "sim", "fault": "restart"}, "needs real engines"),
+        ({"profile": "cpu", "engine": "sim", "sync": "distributed"}, "takes no broadcast"),
         ({"train_arg": ["lr=1"]}, "must begin with a flag"),
         ({"train_arg": ["--num-rollout 5"]}, "give --steps"),
         ({"learn": True, "model": "Qwen/Qwen3-8B"}, "leave --model out"),

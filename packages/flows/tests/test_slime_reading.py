@@ -7,7 +7,7 @@ import pytest
 
 from splitrig.flows._training.slime import dumps
 from splitrig.flows._training.slime.failure import cause_in
-from splitrig.flows._training.slime.read_dumps import joined
+from splitrig.flows._training.slime.read_dumps import found, joined
 
 THROUGH_RAY = """\
 (Actor pid=7) Traceback (most recent call last):
@@ -37,6 +37,10 @@ THROUGH_TORCHRUN = """\
 [rank0]:   File "/m/megatron/build.py", line 3, in build
 [rank0]:     layer()
 [rank0]: some.where.ShapeError: 3 is not 4
+[rank1]: Traceback (most recent call last):
+[rank1]:   File "/torch/c10d.py", line 5, in barrier
+[rank1]:     work.wait()
+[rank1]: RuntimeError: Connection closed by peer [127.0.0.1]:14217
 Traceback (most recent call last):
   File "/torch/api.py", line 386, in launch
     raise ChildFailedError(
@@ -66,14 +70,15 @@ def test_tokens_that_no_engine_generated_are_left_out():
     rolled = {"prompt": "p", "response": "r", "reward": 1, "weight_versions": ["2"]}
     rolled |= {"tokens": [5, 6, 7, 8], "response_length": 3, "rollout_log_probs": [-1, 0, -3]}
     trained = {"loss_masks": np.array([1, 0, 1]), "log_probs": np.array([-1.5, -9, -3.5])}
-    sample = joined(rolled, trained)
+    sample = joined(rolled, trained, 1.0)
     assert (sample["engine_logprobs"], sample["trainer_logprobs"]) == ([-1, -3], [-1.5, -3.5])
+    assert sample["places"] == [0, 2]
 
 
 def test_the_dumps_are_found_where_the_user_sends_them(tmp_path):
     ours = dumps.flags(tmp_path / "{odd} [name]")
-    assert dumps.paths(ours, 2)[0] == tmp_path / "{odd} [name]" / "rollout_data" / "2.pt"
+    assert dumps.patterns(ours, 2)[0] == f"{tmp_path}/{{odd}} [name]/rollout_data/2.pt"
     (tmp_path / "2_3.pt").touch()
     own = {"--save-debug-train-data": [f"{tmp_path}/{{rollout_id}}_{{rank}}.pt"]}
-    assert dumps.paths(ours | own, 2)[1] == tmp_path / "2_3.pt"
-    assert dumps.paths(ours | {"--dump-details": ["/d"]}, 0)[1] == Path("/d/train_data/0.pt")
+    assert found(dumps.patterns(ours | own, 2)[1]) == tmp_path / "2_3.pt"
+    assert dumps.patterns(ours | {"--dump-details": ["/d"]}, 0)[1] == "/d/train_data/0.pt"

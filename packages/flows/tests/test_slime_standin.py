@@ -74,7 +74,7 @@ def test_the_flag_check_tells_bad_arguments_from_a_bad_installation(
 ):
     slime_standin.write(tmp_path)
     done = subprocess.run(
-        [sys.executable, flag_check.__file__, "--num-layers", "2"],
+        [sys.executable, flag_check.__file__, "--num-layers", "3"],
         env={**os.environ, "PYTHONPATH": str(tmp_path / path)},
         capture_output=True,
         text=True,

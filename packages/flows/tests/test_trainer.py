@@ -31,7 +31,7 @@ class Fleet:
         self.root = root
         self.base = write_model(root / "base")
         self.urls, self.faults, self.calls, self.paused = {}, {}, [], set()
-        self.version = "default"
+        self.versions = dict.fromkeys(("prefill", "decode"), "default")
         self.over = threading.Event()
         rows = (f'{{"question": "What is {n}?", "label": {n}}}\n' for n in range(1, 7))
         (root / "prompts.jsonl").write_text("".join(rows))
@@ -50,12 +50,14 @@ class Fleet:
         elif route == RESUME:
             self.paused.discard(server)
         elif route == "update_weights_from_disk":
-            self.version = body["weight_version"]
+            self.versions[server] = body["weight_version"]
+        elif route == "model_info":
+            reply = {"weight_version": self.versions[server]}
         elif route == "generate":
             meta = {
                 "finish_reason": {"type": "stop"},
                 "output_token_logprobs": [[-0.5, 7, None]],
-                "weight_version": self.version,
+                "weight_version": self.versions["decode"],
             }
             reply = {"text": "\\boxed{3}", "meta_info": meta}
         return 200, json.dumps(reply).encode(), {}
@@ -105,9 +107,27 @@ def test_three_rollouts_leave_the_engines_with_the_last_export(fleet, monkeypatc
     assert local == last != before
 
     update = [route for route in (*PHASES, RESUME) for _ in ("prefill", "decode")]
-    expected = ["pull_weights"] * 2 + (["generate"] * 16 + update) * 3
+    step = ["generate"] * 16 + update
+    expected = ["pull_weights"] * 2 + step + (["model_info"] * 2 + step) * 2
     assert [route for _, route, _ in fleet.calls] == expected
     assert fleet.calls[0][2]["target_version"] == 0
+
+
+def test_on_disk_each_version_is_whole_and_the_first_is_untrained(fleet):
+    assert main(fleet.argv("--sync", "disk", "--rollouts", 2)) == 0
+    assert [each["weight_versions"][0] for each in fleet.events("rollout")] == ["1", "2"]
+    loaded = [body["model_path"] for *call, body in fleet.calls if call == ["decode", PHASES[3]]]
+    first, *others = map(weightsync.checkpoint_digests, loaded)
+    assert first == weightsync.checkpoint_digests(fleet.base) != others[0] != others[1]
+    assert "pull_weights" not in [route for _, route, _ in fleet.calls]
+
+
+def test_an_engine_that_has_restarted_gets_the_weights_before_the_next_rollout(fleet):
+    restarts, served = [{"prefill": "default"}], []
+    fleet.faults["prefill", RESUME] = lambda: restarts and fleet.versions.update(restarts.pop())
+    fleet.faults["router", "generate"] = lambda: served.append(fleet.versions["prefill"])
+    assert main(fleet.argv("--rollouts", 2)) == 0
+    assert served == ["default"] * 16 + ["1"] * 16
 
 
 def test_a_rollout_is_sixteen_requests_at_once_in_slimes_form(fleet):
@@ -147,7 +167,7 @@ def test_a_call_that_hangs_times_out_and_the_engines_resume(fleet, monkeypatch):
     for name in ("prefill", "decode"):
         fleet.faults[name, PHASES[3]] = lambda: fleet.over.wait() and None
     with pytest.raises(RequestError, match="from_disk got no answer in 2 s"):
-        calls.RemoteFleet("", urls, fleet.root, fleet.root, 2).update(1)
+        calls.RemoteFleet("", urls, fleet.root, fleet.root, 2).update(1, fleet.root)
     assert not fleet.paused
 
 

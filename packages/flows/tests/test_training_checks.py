@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from flow_support import write_checkpoint
+from safetensors.numpy import save_file
 
-from splitrig import weightsync
 from splitrig.flows import Adam, Sample, Training
 from splitrig.flows._builtin._weight_checks import Trained, engines_at_version
 from splitrig.flows._training.checks import Move, Moved
@@ -59,21 +59,53 @@ def versions(tmp_path):
     return base, shutil.copytree(base, tmp_path / "new")
 
 
-def judged(base, new, check=steps_bounded):
+def judged(base, new):
     reach, decay = ADAM.reach(1)
-    return check(Moved([Move(**moves(base, new, "bfloat16", decay), reach=reach)]))
+    return steps_bounded(Moved([Move(**moves(base, new, "bfloat16", decay), reach=reach)]))
 
 
-def test_a_matrix_that_never_changed_is_named(versions):
-    first, *others = (
-        name for name in weightsync.checkpoint_digests(versions[0]) if "norm" not in name
-    )
-    for name in others:
-        words(versions[1], name)[0] ^= 1
-    assert f"the base's {first}, so" in judged(*versions, matrices_updated).summary
-    assert not judged(*versions, matrices_updated).ok
-    words(versions[1], first)[0] ^= 1
-    assert judged(*versions, matrices_updated).ok
+EXPERT = "model.layers.0.mlp.experts.{}.{}_proj.weight"
+NAMES = ["a.weight", "b.weight", *(EXPERT.format(n, kind) for n in "01" for kind in ("up", "down"))]
+
+
+def stepped(folder, kept, scale=0.02, names=NAMES, shift=1e-6, **options):
+    """Judges a step on float16 tensors that moves all but the kept ones."""
+    rng = np.random.default_rng(0)
+    base = {name: rng.normal(0, scale, (64, 64)) for name in names}
+    new = {name: values + shift * (name not in kept) for name, values in base.items()}
+    for label, tensors in (("base", base), ("new", new)):
+        (folder / label).mkdir()
+        halves = {name: values.astype("float16") for name, values in tensors.items()}
+        save_file(halves, folder / label / "model.safetensors")
+    found = moves(folder / "base", folder / "new", "float16", 0, lr=1e-6, trained=names, **options)
+    return Moved([Move(**found, reach=1e-6)])
+
+
+@pytest.mark.parametrize("dropped", [NAMES[0], NAMES[2]])
+def test_a_tensor_whose_updates_are_dropped_is_named(tmp_path, dropped):
+    finding = matrices_updated(stepped(tmp_path, [dropped]))
+    assert (finding.ok, finding.details) == (False, {"unmoved": [dropped]})
+
+
+def test_an_expert_that_no_token_chose_need_not_change(tmp_path):
+    finding = matrices_updated(stepped(tmp_path, NAMES[2:4]))
+    assert (finding.ok, finding.details) == (True, {"changed": 4, "hidden": 2})
+
+
+def test_steps_that_rounding_hides_are_no_pass(tmp_path):
+    assert not matrices_updated(stepped(tmp_path, NAMES, scale=1000)).ran
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "ok"),
+    [
+        ("gate.e_score_correction_bias", 1e-3, True),
+        ("gate.e_score_correction_bias", 1e-4, False),
+        ("gate.weight", 1e-3, False),
+    ],
+)
+def test_only_a_routers_bias_may_move_at_its_own_rate(tmp_path, name, rate, ok):
+    assert steps_bounded(stepped(tmp_path, [], names=[name], shift=1e-3, bias=rate)).ok is ok
 
 
 def test_rounding_is_no_move(versions):

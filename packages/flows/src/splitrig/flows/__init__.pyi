@@ -7,6 +7,7 @@ from ._core.profiles import Profile
 from ._core.run import Run
 from ._training.base import Trainer
 from ._training.reports import Adam, Sample, Training
+from ._training.schedule import Schedule
 
 __all__ = [
     "Adam",
@@ -17,6 +18,7 @@ __all__ = [
     "Profile",
     "Run",
     "Sample",
+    "Schedule",
     "Trainer",
     "Training",
     "flow",

@@ -24,6 +24,7 @@ from splitrig.flows._checks.traffic import (
 )
 from splitrig.flows._gsm8k.part import Gsm8k
 from splitrig.flows._gsm8k.scoring import Score, clears, holds_up
+from splitrig.flows._training.by_version import experts_replayed, review_samples
 from splitrig.flows._training.checks import (
     Agreement,
     Moved,
@@ -36,6 +37,9 @@ from splitrig.flows._training.checks import (
     task_rewards,
     trainer_agrees,
 )
+from splitrig.flows._training.origins import Origin, origins_of, resumed_samples
+from splitrig.flows._training.restart import Restart, restart_caught_up
+from splitrig.flows._training.versions import begun_versions, read_back, versions_whole
 from splitrig.oracle import Exchange, Review, Version, write_tiny
 from splitrig.oracle._siblings import FLOAT32_WORST_GAP
 
@@ -49,9 +53,11 @@ __all__ = [
     "Gaps",
     "Gsm8k",
     "Moved",
+    "Origin",
     "Probed",
     "Reference",
     "Request",
+    "Restart",
     "Review",
     "Rewards",
     "Score",
@@ -60,21 +66,29 @@ __all__ = [
     "Version",
     "agreement_of",
     "answers_right",
+    "begun_versions",
     "clears",
     "describe_engines",
     "dtype_of",
+    "experts_replayed",
     "gaps",
     "holds_up",
     "kv_transfer",
     "learns",
     "matrices_updated",
+    "origins_of",
     "probe",
+    "read_back",
     "replay",
     "replies_right",
+    "restart_caught_up",
+    "resumed_samples",
+    "review_samples",
     "same_answers",
     "steady_traffic",
     "steps_bounded",
     "task_rewards",
     "trainer_agrees",
+    "versions_whole",
     "write_tiny",
 ]

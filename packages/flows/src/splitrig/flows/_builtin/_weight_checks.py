@@ -2,13 +2,13 @@
 
 import statistics
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any
 
 from splitrig.flows import Finding
 from splitrig.flows.checks import (
     FLOAT32_WORST_GAP,
     EngineFacts,
+    Origin,
     Probed,
     Review,
     gaps,
@@ -33,6 +33,12 @@ class Trained:
     probes_after: list[Generation]
     rollout_versions: list[list[str | None]]  # by rollout, the version of each reply
     last_version: int
+    due: list[int] | None = None  # by rollout; by default the one of the step before
+    older_allowed: bool = False  # whether a rollout may also carry versions before the due one
+    # As the engines themselves noted, which the simulator does not:
+    origins: list[list[Origin]] | None = None  # by rollout
+    loaded: dict[str, list[str]] | None = None  # the versions that each engine took
+    untraced: int = 0  # tokens of the samples that no engine noted
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class Published:
 
     deltas: dict[str, dict[str, Any]]  # by version: the fields of a DeltaInfo, or "error"
     last_version: int
+    sync: str = "delta"
 
 
 @dataclass(frozen=True)
@@ -51,28 +58,33 @@ class Checkpoints:
     """
 
     error: str = ""
-    local_dir: str = ""
+    local_dir: str = ""  # that the engines must have loaded; empty after a broadcast
     hosts: dict[str, dict[str, str]] | None = None  # "" is this host
     expected: dict[str, str] | None = None
     expected_from: str = ""
+    sole: bool = False  # whether the trainer wrote no other copy of what it sent
 
 
 @dataclass(frozen=True)
 class Served:
     """Evidence of which weights the engines serve after training.
 
-    The engines' own checksums are taken only where logprobs cannot tell two versions apart.
+    The version "before" is scored only where logprobs can tell it from the last.
     """
 
     reference_after: dict[str, list[list[float]]]  # by the "last" version, and the one "before"
     review: Review  # of the last probes, by the last version
     sums_first: Sums | None = None
     sums_last: Sums | None = None
-    sums_fresh: Sums | None = None  # after loading a replay of the deltas
+    sums_fresh: Sums | None = None  # after loading the last version as splitrig rebuilt it
 
 
 def deltas_published(seen: Published) -> Finding:
     """Check that every training step published a whole delta that changes some tensor."""
+    if seen.sync != "delta":
+        return Finding.skipped(
+            f"--sync {seen.sync} makes no deltas; versions_whole takes its place"
+        )
     deltas = seen.deltas
     for version in range(1, seen.last_version + 1):
         delta = deltas.get(str(version), {"error": "it was not looked for"})
@@ -103,29 +115,60 @@ def final_versions(first: Probed, seen: Trained) -> Finding:
 
 
 def engines_at_version(first: Probed, seen: Trained) -> Finding:
-    """Check the engines' last version, and that each rollout was served by the one before it."""
+    """Check the engines' last version, and that each rollout was served by the one that was due."""
     final = final_versions(first, seen)
-    rollouts = [sorted(set(map(str, replies))) for replies in seen.rollout_versions]
+    origins = seen.origins or [[] for _ in seen.rollout_versions]
+    rollouts = [
+        sorted({*map(str, said), *(origin.version for origin in noted)})
+        for said, noted in zip(seen.rollout_versions, origins, strict=True)
+    ]
     summary, details = final.summary, {**final.details, "rollouts": rollouts}
     if not final.ok:
         return Finding(False, summary, details)
-    expected = [_FIRST_VERSION, *map(str, range(1, seen.last_version))]
+    labels = [_FIRST_VERSION, *map(str, range(1, seen.last_version + 1))]
     carried = ["+".join(versions) or "nothing" for versions in rollouts]
-    for number, (got, wanted) in enumerate(zip_longest(carried, expected, fillvalue="nothing"), 1):
-        if got != wanted:
-            summary = f"the replies of rollout {number} carried version {got}, not {wanted}"
+    for number, due in enumerate(seen.due or range(seen.last_version)):
+        got = rollouts[number] if number < len(rollouts) else []
+        if not got or not {*got} <= {*labels[0 if seen.older_allowed else due : due + 1]}:
+            summary = f"the replies of rollout {number + 1} carried version "
+            summary += f"{'+'.join(got) or 'nothing'}, not {labels[due]}"
             return Finding(False, f"{summary}, so the engines had not loaded it", details)
+    if fault := _by_the_engines(seen):
+        return Finding(False, fault, details)
+    if seen.untraced:
+        details["left_out"] = [f"prefill's version for {seen.untraced} tokens that no engine noted"]
     return Finding(True, f"{summary}; rollouts carried {_listed(carried)}", details)
+
+
+def _by_the_engines(seen: Trained) -> str | None:
+    """Return a fault that only the engines' own notes show, since a reply has decode's version."""
+    for number, origins in enumerate(seen.origins or (), 1):
+        for origin in (each for each in origins if each.prefill_version != each.version):
+            return (
+                f"in rollout {number}, {origin.prefill} computed prompts with version "
+                f"{origin.prefill_version} while {origin.decode} served version {origin.version}"
+            )
+    for name, loaded in (seen.loaded or {}).items():
+        for version in (v for v in range(1, seen.last_version + 1) if str(v) not in loaded):
+            return f"{name} was never given version {version}"
+    return None
 
 
 def checkpoint_exact(seen: Trained, found: Checkpoints) -> Finding:
     """Check that the checkpoint which the engines loaded equals the trainer's, byte for byte."""
-    if not (hosts := found.hosts):
+    if not ((hosts := found.hosts or {}) or found.sole):
         return Finding(False, found.error)
     expected, source = found.expected or {}, found.expected_from
     for name, engine in seen.engines_after.items():
-        if engine.model_path != found.local_dir:
-            return Finding(False, f"{name} loaded {engine.model_path}, not the local checkpoint")
+        if found.local_dir and engine.model_path != found.local_dir:
+            return Finding(False, f"{name} loaded {engine.model_path}, not {found.local_dir}")
+    if found.sole and found.local_dir:
+        return Finding(True, "every engine loaded the very checkpoint that the trainer published")
+    if found.sole:
+        return Finding.skipped(
+            "the trainer writes no checkpoint to compare with; serves_new_weights holds every "
+            "engine to the tensors that were read back"
+        )
     details = {"tensors": len(expected), "differing": [], "compared_with": source}
     for host, local in hosts.items():
         wrong = sorted(key for key in {*local, *expected} if local.get(key) != expected.get(key))
@@ -143,6 +186,8 @@ def serves_new_weights(trained: Trained, seen: Served) -> Finding:
     version, probes = trained.last_version, [probe.logprobs for probe in trained.probes_after]
     found = {label: gaps(probes, right) for label, right in seen.reference_after.items()}
     held = _by_logprobs(found, version) if seen.sums_first is None else _by_checksums(seen)
+    if held.ok and "before" in found:
+        held = _by_logprobs(found, version)
     # Checksums miss a loader that spoils a tensor in a fresh load too, so the replies must match.
     if held.ok and not (replies := replies_right(seen.review)).ok:
         return Finding(False, f"by version {version}, {replies.summary}", replies.details)
@@ -166,10 +211,7 @@ def _by_logprobs(found: dict[str, list[float]], version: int) -> Finding:
 
 
 def _by_checksums(seen: Served) -> Finding:
-    """Check that each engine's tensor checksums changed, and equal those of a fresh load.
-
-    This is for models whose rounding hides one small training step in the logprobs.
-    """
+    """Check that each engine's tensor checksums changed, and equal those of a fresh load."""
     first, last, fresh = seen.sums_first or {}, seen.sums_last or {}, seen.sums_fresh or {}
     changed = {}
     for name in first:
@@ -178,10 +220,12 @@ def _by_checksums(seen: Served) -> Finding:
         if not changed[name]:
             return Finding(False, f"{name} still holds the weights that it started with", details)
         if last[name] != fresh[name]:
-            summary = f"{name} held other weights than a fresh load of the replayed deltas gives"
+            wrong = [key for key, value in last[name].items() if fresh[name].get(key) != value]
+            summary = f"{name} held other weights than a fresh load of the last version gives"
+            summary += f", in {_listed([key.partition('/')[2] for key in wrong])}"
             return Finding(False, summary, details)
     summary = (
         "each engine's own checksums differ from its first ones, and equal those after "
-        "a fresh load of the replayed deltas, which the replies match"
+        "a fresh load of the last version, which the replies match"
     )
     return Finding(True, summary, details)

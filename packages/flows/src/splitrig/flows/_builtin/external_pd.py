@@ -13,90 +13,129 @@ from splitrig.flows._builtin import _weight_checks as checks
 from splitrig.flows.checks import (
     Probed,
     Reference,
+    Restart,
     Rewards,
-    agreement_of,
+    begun_versions,
     describe_engines,
     dtype_of,
+    experts_replayed,
     kv_transfer,
     learns,
     matrices_updated,
+    origins_of,
     probe,
+    read_back,
     replay,
+    restart_caught_up,
+    resumed_samples,
+    review_samples,
     steps_bounded,
     task_rewards,
     trainer_agrees,
+    versions_whole,
 )
-from splitrig.pdserver import Client, Fleet, FleetError
+from splitrig.pdserver import Client, Fleet, FleetError, Generation
 
 T = TypeVar("T")
 
 _WEIGHTS_SECONDS = 1800
+_NO_SPREAD = (
+    "in no group did the samples' rewards differ, so every advantage was 0 and nothing could be "
+    "learnt from them. Use --learn, or a model and a reward that tell replies apart"
+)
 
 
-@flow(fleet={}, uses=[Trainer, Reference], minutes=30)
+@flow(fleet={}, uses=[Trainer, Reference, Restart], minutes=30)
 def external_pd(run: Run) -> None:
-    """Train by RL against a prefill/decode fleet, and test that the weight deltas arrive."""
+    """Train by RL against a prefill/decode fleet, and test that the new weights arrive."""
     trainer, reference = run.use(Trainer), run.use(Reference)
-    exports, steps, sums = trainer.exports, trainer.rollouts, []
+    exports, versions = trainer.exports, trainer.schedule.last
     with run.fleet() as fleet:
         run.step("probing the first weights")
         engines, first = describe_engines(run, fleet), probe(run, fleet)
         run.see(Probed(engines, first))
         untaught = task_rewards(run, fleet, reference.model) if trainer.learn else []
-        # Logprobs hide a step that is rounded, or that is taken on a task already learnt.
-        if trainer.learn or not (exports and dtype_of(engines) == "float32"):
-            sums.append(_weight_sums(run, fleet))
+        sums = [_weight_sums(run, fleet)]
 
-        training = trainer.train(run)
-        if training.failure:
-            with contextlib.suppress(FleetError):  # what it had published may show why it failed
-                if published := len([*trainer.deltas.glob(f"weight_v*/{weightsync.INDEX}")]):
-                    _replay(run, training, published)
-            raise training.failure
+        training = _train(run, fleet)
 
         run.step("probing the last weights")
         last = probe(run, fleet, like=first)
-        carried = [
-            [v for s in each for v in s.weight_versions or [None]] for each in training.rollouts
-        ]
-        run.see(checks.Trained(describe_engines(run, fleet), last, carried, steps))
+        run.see(_trained(run, fleet, training, last))
         if trainer.learn:
             run.see(Rewards(untaught, task_rewards(run, fleet, reference.model)))
-        deltas = {
-            str(version): _inspect(trainer.deltas, version) for version in range(1, steps + 1)
-        }
-        run.see(checks.Published(deltas, steps))
-        if exports:
-            run.see(_compare(run, exports / f"v{steps}", "the trainer's last export"))
-        trained = {"last": _replay(run, training, steps)}
-        if not exports:
-            source = "the base plus the published deltas, replayed against their checksums"
-            run.see(_compare(run, trained["last"], source))
-        if exports and not sums:
-            trained["before"] = exports / f"v{steps - 1}" if steps > 1 else run.model
-        else:
-            sums.append(_weight_sums(run, fleet))
-            load = partial(Client.update_weights, checkpoint=trained["last"])
-            _ask_engines(run, fleet, load, "load the last checkpoint")
-            sums.append(_weight_sums(run, fleet))
+        sums.append(_weight_sums(run, fleet))
+        by_deltas = trainer.schedule.sync == "delta"
+        run.step("replaying the deltas" if by_deltas else "reading the versions back")
+        trained = {"last": _replay(run, training, versions)}
+        run.see(_compare(run, trained["last"]))
+        load = partial(Client.update_weights, checkpoint=trained["last"])
+        _ask_engines(run, fleet, load, "load the last checkpoint")
+        sums.append(_weight_sums(run, fleet))
 
     run.step("asking the reference model")
-    dtype = dtype_of(engines)
-    run.see(reference.review(first, dtype))
-    run.see(agreement_of(training, reference.model, dtype))
+    run.see(reference.review(first, dtype := dtype_of(engines)))
+    review_samples(run, training, dtype)
+    # Logprobs hide a step that is rounded, or that is taken on a task already learnt.
+    if exports and dtype == "float32" and not trainer.learn:
+        trained["before"] = exports / f"v{versions - 1}" if versions > 1 else run.model
     right = reference.logprobs_by(trained, last)
     run.see(checks.Served(right, reference.review(last, dtype, trained["last"]), *sums))
 
 
 external_pd.check(kv_transfer)
 external_pd.check(checks.deltas_published)
+external_pd.check(versions_whole)
 external_pd.check(checks.engines_at_version)
 external_pd.check(checks.checkpoint_exact)
 external_pd.check(checks.serves_new_weights)
 external_pd.check(trainer_agrees)
 external_pd.check(steps_bounded)
 external_pd.check(learns, when="learn")
-external_pd.check(matrices_updated, when="learn")
+external_pd.check(matrices_updated)
+external_pd.check(resumed_samples)
+external_pd.check(experts_replayed)
+external_pd.check(restart_caught_up, when="fault")
+
+
+def _train(run: Run, fleet: Fleet) -> Training:
+    """Train, and record what stood in for SGLang. If training fails, raise its failure."""
+    trainer = run.use(Trainer)
+    try:
+        with run.use(Restart).during(run, fleet):
+            training = trainer.train(run)
+    finally:
+        if stand_ins := trainer.journal(run).stand_ins:
+            run.note("stand-ins", "; ".join(stand_ins))
+    if training.failure:
+        with contextlib.suppress(FleetError):  # what it had sent may show why it failed
+            if begun := begun_versions(run):
+                _replay(run, training, begun)
+        raise training.failure
+    if not training.has_spread:
+        run.warn(_NO_SPREAD)
+    return training
+
+
+def _trained(run: Run, fleet: Fleet, training: Training, last: list[Generation]) -> checks.Trained:
+    """Return which versions served the rollouts, as the trainer says and as the engines do."""
+    trainer = run.use(Trainer)
+    schedule, journal, rollouts = trainer.schedule, trainer.journal(run), training.rollouts
+    said = [[v for sample in each for v in sample.weight_versions or [None]] for each in rollouts]
+    # A rollout that runs on by itself may also have tokens of the version made meanwhile.
+    newest = schedule.newest_after if schedule.carries_over else schedule.due
+    seen = checks.Trained(
+        describe_engines(run, fleet),
+        last,
+        said,
+        schedule.last,
+        due=list(map(newest, range(schedule.rollouts))),
+        older_allowed=schedule.carries_over,
+    )
+    if not journal.answers["decode"]:  # the simulator keeps no journal
+        return seen
+    origins, untraced = origins_of(run, training)
+    return dataclasses.replace(seen, origins=origins, loaded=journal.loaded, untraced=untraced)
 
 
 def _inspect(source: Path, version: int) -> dict[str, Any]:
@@ -115,16 +154,32 @@ def _digests(folder: Path) -> dict[str, str] | str:
         return str(error)
 
 
-def _compare(run: Run, expected: Path, source: str) -> checks.Checkpoints:
-    """Return the tensor digests of each host's local checkpoint, and of the expected one."""
-    local, hosts = run.use(Trainer).local, {}
-    for host, found in run.placement.on_engine_hosts(_digests, local, _WEIGHTS_SECONDS).items():
-        if isinstance(found, str):
-            return checks.Checkpoints(f"on {host}, {found}" if host else found)
-        hosts[host] = found
+def _compare(run: Run, replayed: Path) -> checks.Checkpoints:
+    """Return the tensor digests of the checkpoint that the engines got, and of the expected one."""
+    trainer = run.use(Trainer)
+    sync, last = trainer.schedule.sync, trainer.schedule.last
+    expected, source = (
+        replayed,
+        "the base plus the published deltas, replayed against their checksums",
+    )
+    if trainer.exports:
+        expected, source = trainer.exports / f"v{last}", "the trainer's last export"
+    if sync == "delta":
+        loaded = str(trainer.local)
+        found = run.placement.on_engine_hosts(_digests, trainer.local, _WEIGHTS_SECONDS)
+    else:
+        loaded = str(trainer.deltas / f"weight_v{last:06}") if sync == "disk" else ""
+        if not trainer.exports:
+            return checks.Checkpoints(local_dir=loaded, sole=True)
+        found = {"": _digests(replayed)}
+    hosts = {}
+    for host, digests in found.items():
+        if isinstance(digests, str):
+            return checks.Checkpoints(f"on {host}, {digests}" if host else digests)
+        hosts[host] = digests
     if isinstance(wanted := _digests(expected), str):
         return checks.Checkpoints(wanted)
-    return checks.Checkpoints("", str(local), hosts, wanted, source)
+    return checks.Checkpoints("", loaded, hosts, wanted, source)
 
 
 def _ask_engines(run: Run, fleet: Fleet, ask: Callable[..., T], what: str) -> dict[str, T]:
@@ -145,14 +200,17 @@ def _weight_sums(run: Run, fleet: Fleet) -> checks.Sums:
 
 
 def _replay(run: Run, training: Training, versions: int) -> Path:
-    """Apply the published deltas to the base model, and return the resulting checkpoint.
+    """Rebuild each version from what was published or received, and return the last checkpoint.
 
-    How far each version moved the weights is recorded as evidence.
+    Whether each is whole, and how far it moved the weights, is recorded as evidence.
     """
-    run.step("replaying the deltas")
-    folder = run.work / "replay"
+    trainer, folder = run.use(Trainer), run.work / "replay"
+    schedule = trainer.schedule
+    published = range(1, versions + 1) if schedule.sync == "delta" else ()
+    deltas = {str(version): _inspect(trainer.deltas, version) for version in published}
+    run.see(checks.Published(deltas, versions, schedule.sync))
     try:
-        run.see(replay(run, run.use(Trainer).deltas, folder, versions, training))
+        run.see(replay(run, read_back(run, versions), folder, versions, training, schedule.steps))
     except FleetError as error:
         run.see(checks.Checkpoints(str(error)))
         raise

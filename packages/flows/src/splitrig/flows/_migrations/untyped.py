@@ -46,6 +46,7 @@ _CHECKS: dict[str, dict[str, Check]] = {"up": {}} | {flow.name: flow.checks for 
 _SHARED: dict[str, Check] = shared_checks.EXPECTABLE | {"nothing_left": shared_checks.nothing_left}
 _ADDED_SINCE = (
     *("trainer_agrees", "steps_bounded", "learns", "matrices_updated"),
+    *("versions_whole", "resumed_samples", "experts_replayed", "restart_caught_up"),
     *("experts_in_place", "experts_moved", "new_ranks_work", "joiner_dies", "known_faults"),
 )
 _NESTED: dict[type, str] = {

@@ -1,5 +1,6 @@
 """Shows a run on the terminal: its progress on stderr, and its verdict on stdout."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -85,6 +86,12 @@ class ProgressDisplay:
                 self._say(f"{'':10} {event.text}")
             case ev.Note():
                 self._say(f"{'':10}{'' if terminal else ' '}{event.topic}: {event.text}", "dim")
+            case ev.TrainerReport(kind="rollout", data={"spreads": [_, *_] as spreads} as data):
+                self._say(
+                    f"{'':10}{'' if terminal else ' '}rollout {data['index'] + 1}: mean reward "
+                    f"{statistics.fmean(data['rewards']):.3g}, with a spread in "
+                    f"{sum(map(bool, spreads))} of {len(spreads)} groups"
+                )
             case ev.Warned():
                 self._say(f"warning: {event.text}", "yellow")
         if self._remarks:

@@ -1,7 +1,8 @@
-"""Defines ``Trainer``, through which a flow runs a training program that publishes deltas."""
+"""Defines ``Trainer``, through which a flow runs a training program that updates engines."""
 
 import contextlib
 import importlib.metadata
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,8 +25,9 @@ from splitrig.flows._training.prompts.generate import generate_prompts
 from splitrig.flows._training.prompts.read import PromptFile, read_prompts
 from splitrig.flows._training.prompts.rows import Prompt
 from splitrig.flows._training.reports import Training
+from splitrig.flows._training.schedule import Schedule, Sync
 from splitrig.pdserver import MemberDied
-from splitrig.pdserver.seams import Plugin, engine_of, placement_of
+from splitrig.pdserver.seams import Journal, Plugin, engine_of, placement_of
 from splitrig.weightsync._siblings import plugin_file
 
 TrainFlags = dict[str, Sequence[object]]  # flag -> its values
@@ -70,19 +72,29 @@ class Trainer(Part):
     keep_weights: Annotated[
         bool, Option("--keep-weights", help="Keep a failed run's checkpoints, beside its deltas.")
     ] = False
+    sync: Annotated[
+        Sync | None,
+        "How weights reach the engines: as deltas (default), whole on disk, or by broadcast.",
+    ] = None
 
     needs = frozenset({"weights"})
     _trains = True
     _knows_the_task: ClassVar = False  # whether it supports --learn
+    syncs: ClassVar[tuple[Sync, ...]] = ("delta",)  # the values of --sync that it supports
 
     @property
     def rollouts(self) -> int:
-        """Return the number of training rounds. Each publishes one version of the weights."""
+        """Return the number of training rounds, each a rollout and a step."""
         return self.steps or (task.STEPS if self.learn else 3)
 
     @property
+    def schedule(self) -> Schedule:
+        """Return which versions the trainer makes, and which of them serves each rollout."""
+        return Schedule(self.sync or "delta", self.rollouts)
+
+    @property
     def deltas(self) -> Path:
-        """Return the directory in which the trainer must publish its deltas."""
+        """Return the directory in which the trainer must publish its deltas or checkpoints."""
         return self.job.work / "deltas"
 
     @property
@@ -97,8 +109,13 @@ class Trainer(Part):
 
     def fleet(self) -> dict[str, Any]:
         """Tell the engines which directories to pull weights from and to, and set the model."""
-        env = weightsync.plugin_environment(self.deltas, self.local, self.job.environ)
-        return {"prefill_env": env, "decode_env": env} | ({"model": TINY} if self.learn else {})
+        pull = weightsync.plugin_environment(self.deltas, self.local, self.job.environ)
+        fields: dict[str, Any] = {"model": TINY} if self.learn else {}
+        for role in ("prefill", "decode"):
+            fields[f"{role}_env"] = pull | Journal.environment(
+                self._journal_dir, role, bridges=self._bridges, experts=self._replays_experts
+            )
+        return fields
 
     def gpus(self) -> dict[str, int]:
         """Ask for the profile's training GPUs."""
@@ -111,6 +128,10 @@ class Trainer(Part):
                 f"the trainer would lack the engines' {_ADMIN_KEY}; export it to splitrig, or "
                 "leave it out, since the run's own hosts need no key"
             )
+        if (sync := self.schedule.sync) not in self.syncs:
+            raise InputError(f"{self._about()} cannot sync by {sync}; leave --sync out")
+        if sync == "distributed" and engine_of(self.job.spec).simulated:
+            raise InputError("the simulator takes no broadcast; give --engine sglang")
         if self.learn:
             if not self._knows_the_task:
                 raise InputError(
@@ -126,14 +147,51 @@ class Trainer(Part):
         if self._file is None and (self.input_key, self.label_key) != (None, None):
             raise InputError("--input-key and --label-key name columns of --prompts; give that too")
 
+    def unchosen_checks(self) -> list[str]:
+        """Leave out the checks of features that this run does not turn on."""
+        unchosen = {"resumed_samples", "experts_replayed"} - {*self.named_checks()}
+        return [*unchosen, *["versions_whole"] * (self.schedule.sync == "delta")]
+
     def plugins(self) -> list[Plugin]:
-        """Return the plugin that lets the engines pull weight deltas."""
-        groups = {"sglang.srt.plugins": "register"}
-        return [Plugin("splitrig_pull_weights", plugin_file(), groups)]
+        """Return the plugins with which the engines keep a journal, and pull weight deltas."""
+        pull = Plugin("splitrig_pull_weights", plugin_file(), Journal.plugin.groups)
+        return [Journal.plugin, *[pull] * self._bridges]
 
     def train(self, run: Run) -> Training:
         """Train against the running fleet, and return what the checks need to know of it."""
         raise NotImplementedError(f"{type(self).__name__} must define train")
+
+    def journal(self, run: Run) -> Journal:
+        """Return what the engines have noted so far of the trainer's calls and of its samples."""
+        return Journal(self._journal_dir, run.plan.engines).read()
+
+    @property
+    def _journal_dir(self) -> Path:
+        """Return the directory into which the engines write their journal."""
+        return self.job.work / "journal"
+
+    @property
+    def _bridges(self) -> bool:
+        """Tell whether the engines get stand-ins for what slime needs and stock SGLang lacks."""
+        return True
+
+    @property
+    def _replays_experts(self) -> bool:
+        """Tell whether the trainer routes each token to the experts that the engines chose."""
+        return False
+
+    def _require_room(self, run: Run) -> None:
+        """Raise ``UnfitError`` if the disk cannot hold each version of a whole sync."""
+        if self.schedule.sync == "delta":
+            return
+        copies = len([e for e in run.plan.engines if e.role == "decode"])
+        copies = self.schedule.last * (copies if self.schedule.sync == "distributed" else 1)
+        need = copies * sum(file.stat().st_size for file in run.model.glob("*.safetensors"))
+        if need > (free := shutil.disk_usage(run.work).free):
+            raise UnfitError(
+                f"the checks keep {copies} whole checkpoints, which take {need / 1e9:.0f} GB, and "
+                f"{run.work} has {free / 1e9:.0f} GB; give fewer --steps, or another --runs-dir"
+            )
 
     @cached_property
     def _file(self) -> PromptFile | None:
@@ -155,11 +213,11 @@ class Trainer(Part):
     def _after_failure(self) -> None:
         """Delete a failed run's whole checkpoints, unless ``--keep-weights`` was given.
 
-        The base model and the deltas stay, from which any version can be rebuilt.
+        The base model stays, and so do deltas, from which any version can be rebuilt.
         """
         if self.keep_weights:
             return
-        kept = (self.deltas, Path(self.job.spec.model))
+        kept = [Path(self.job.spec.model), *[self.deltas] * (self.schedule.sync == "delta")]
         for shard in list(self.job.work.rglob("*.safetensors")):
             if not any(map(shard.is_relative_to, kept)):
                 with contextlib.suppress(OSError):

@@ -4,6 +4,7 @@ import json
 import math
 import statistics
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from splitrig.flows._core.evidence import Finding
 from splitrig.flows._core.run import Run
 from splitrig.flows._training.learning import splitrig_task as task
 from splitrig.flows._training.reports import Adam, Sample, Training
+from splitrig.flows._training.versions import first_few, trained_tensors
 from splitrig.oracle import Limits, Model
 from splitrig.oracle._siblings import FALSE_ALARM, Scored, calibrate
 from splitrig.pdserver import Fleet, FleetError
@@ -23,7 +25,6 @@ _SECONDS = 1800
 _FINEST_FIRST = ("float32", "float16", "bfloat16")
 _ARITHMETIC = 1.01  # a margin on Adam's reach, as its own arithmetic is rounded
 _CALIBRATED_TOKENS = 96  # of a reply: the reference runs on a CPU, even for a large model
-_NAMED = 4  # tensors that a failure names
 _EXAM = range(1000, 1128)  # questions that no trainer is given
 _AT_ONCE = 16
 
@@ -36,6 +37,12 @@ class StepGap:
     mean: float
     worst: float
 
+    @classmethod
+    def of(cls, found: Sequence[float], temperature: float) -> "StepGap":
+        """Sum up a step's gaps, scaled to a temperature of 1."""
+        scaled = [gap * min(1.0, temperature or 1) for gap in found]
+        return cls(len(scaled), statistics.fmean(scaled or [0]), max(scaled, default=0))
+
 
 @dataclass(frozen=True)
 class Agreement:
@@ -43,6 +50,9 @@ class Agreement:
 
     trainer_gaps: list[StepGap]  # at a temperature of 1
     trainer_limits: Limits
+    # A token of older weights than the trainer's has two gaps: each side's, to the reference.
+    older: int = 0  # such tokens
+    unjudged: int = 0  # of those, too many for the reference or of weights that nobody was sent
 
 
 @dataclass(frozen=True)
@@ -51,8 +61,10 @@ class Move:
 
     tensors: int  # that were compared
     furthest: dict[str, float]  # from the base, beyond rounding and weight decay
-    unmoved: list[str]  # matrices that are still the base's, bit for bit
+    unmoved: list[str]  # that are still the base's, although their steps should show
     reach: float | None  # the furthest that Adam can have moved; None for another optimizer
+    changed: int | None = None  # of the tensors that are trained
+    hidden: int = 0  # that are still the base's, as they would be after right steps too
 
 
 @dataclass(frozen=True)
@@ -79,11 +91,10 @@ def agreement_of(training: Training, model: Model, dtype: str) -> Agreement:
     samples = [sample for rollout in training.rollouts for sample in rollout]
     coarser = max(dtype, training.dtype, key=_FINEST_FIRST.index)
     limits = calibrate(model, coarser, [_beginning(sample) for sample in samples])
-    scale, steps = min(1.0, training.temperature or 1), []
+    steps = []
     for rollout in training.rollouts:
         found = gaps((s.engine_logprobs for s in rollout), (s.trainer_logprobs for s in rollout))
-        found = [gap * scale for gap in found]
-        steps.append(StepGap(len(found), statistics.fmean(found or [0]), max(found, default=0)))
+        steps.append(StepGap.of(found, training.temperature))
     return Agreement(steps, limits)
 
 
@@ -96,7 +107,7 @@ def _beginning(sample: Sample) -> Scored:
 def trainer_agrees(seen: Agreement) -> Finding:
     """Check that at every step the trainer's logprobs match the engines' within the limits."""
     steps, limits = seen.trainer_gaps, seen.trainer_limits
-    details = {"steps": steps, "limit": limits.worst, "mean_limit": limits.mean}
+    details: dict[str, object] = {"steps": steps, "limit": limits.worst, "mean_limit": limits.mean}
     for number, step in enumerate(steps or [StepGap(0, 0, 0)], 1):
         if not step.tokens:
             return Finding(False, f"the trainer showed no logprobs at step {number}", details)
@@ -113,20 +124,39 @@ def trainer_agrees(seen: Agreement) -> Finding:
     summary += f"worst gap {worst:.1e} (limit {limits.worst:.2g})"
     if limits.mean != limits.worst:
         summary += f", mean {mean:.1e} (limit {limits.mean:.2g})"
+    if seen.older:
+        summary += f"; {seen.older} tokens of older weights were judged by the version that served"
+    if seen.unjudged:
+        details["left_out"] = [f"the logprobs of {seen.unjudged} tokens of older weights"]
     return Finding(True, summary, details)
 
 
-def replay(run: Run, deltas: Path, local: Path, versions: int, training: Training) -> Moved:
-    """Apply ``versions`` deltas to the base model in ``local``, and measure each version's move.
+def replay(
+    run: Run,
+    deltas: Path,
+    local: Path,
+    versions: int,
+    training: Training,
+    steps: Sequence[int] | None = None,
+) -> Moved:
+    """Bring the base model to each of ``versions`` in ``local``, and measure each version's move.
 
-    Raise ``FleetError`` if the deltas do not apply.
+    ``steps`` says how many training steps each version has had: by default, its number. Raise
+    ``FleetError`` if the deltas do not apply.
     """
-    optimizer, out = training.optimizer, run.work / "moves.json"
-    reaches = [(optimizer or Adam(0, (0, 0.5), 0)).reach(n) for n in range(1, versions + 1)]
-    flags = {"base": run.model, "source": deltas, "local": local, "out": out}
-    argv = [sys.executable, "-P", "-m", f"{__package__}.moves", f"--dtype={training.dtype}"]
+    optimizer, out, asked = training.optimizer, run.work / "moves.json", run.work / "versions.json"
+    adam, counts = optimizer or Adam(0, (0, 0.5), 0), (steps or range(1, versions + 1))[:versions]
+    reaches = [adam.reach(count) for count in counts]
+    options: list[dict[str, object]] = [
+        {"dtype": training.dtype, "decay": share, "bias": adam.bias_rate * adam.per_rollout * count}
+        for count, (_, share) in zip(counts, reaches, strict=True)
+    ]
+    if counts[-1] and not training.frozen:
+        options[-1] |= {"lr": adam.lr, "trained": trained_tensors(run.model)}
+    asked.write_text(json.dumps(options))
+    flags = {"base": run.model, "source": deltas, "local": local, "out": out, "versions": asked}
+    argv = [sys.executable, "-P", "-m", f"{__package__}.moves"]
     argv += [f"--{name}={value}" for name, value in flags.items()]
-    argv += ["--decay", *(str(share) for _, share in reaches)]
     process = run.start(ProcessPlan("replay", tuple(argv), run.placement.env()))
     run.watch.excuse(process)  # its failure means bad deltas, and is reported below
     if run.watch.wait(process.exited, _SECONDS * versions, "the replay"):
@@ -146,7 +176,7 @@ def steps_bounded(seen: Moved) -> Finding:
             why = "the optimizer is not Adam" if move.tensors else "every tensor is quantised"
             return Finding.skipped(f"no bound on a step is known, as {why}", details)
         if far := [item for item in move.furthest.items() if item[1] > _ARITHMETIC * move.reach]:
-            named = _first_few([f"{name} by {moved:.2g}" for name, moved in far])
+            named = first_few([f"{name} by {moved:.2g}" for name, moved in far])
             return Finding(
                 False,
                 f"version {version} moved {named}; the "
@@ -160,23 +190,21 @@ def steps_bounded(seen: Moved) -> Finding:
     return Finding(True, summary, details)
 
 
-def _first_few(items: list[str]) -> str:
-    """Join the first few items with commas, and say if there are more."""
-    shown = ", ".join(items[:_NAMED])
-    return f"{shown} and more" if len(items) > _NAMED else shown
-
-
 def matrices_updated(seen: Moved) -> Finding:
-    """Check that training changed every weight matrix.
-
-    The task of ``--learn`` has a gradient for each. Norms are left out, as their steps may all be
-    rounded away.
-    """
-    if unmoved := seen.moves[-1].unmoved:
-        named = _first_few(unmoved)
+    """Check that training changed every tensor in which its steps cannot all be rounded away."""
+    move = seen.moves[-1]
+    if move.unmoved:
+        named = first_few(move.unmoved)
         summary = f"the last version still has the base's {named}, so the export drops updates"
-        return Finding(False, summary, {"unmoved": unmoved})
-    return Finding(True, "every matrix of the last version differs from the base's")
+        return Finding(False, summary, {"unmoved": move.unmoved})
+    if move.changed is None:
+        return Finding(True, "every matrix of the last version differs from the base's")
+    if not move.changed:
+        return Finding.skipped("some weights are frozen, or no step is large enough to show")
+    summary = f"{move.changed} tensors of the last version differ from the base's"
+    if move.hidden:
+        summary += f"; right steps would not show in the other {move.hidden}"
+    return Finding(True, summary, {"changed": move.changed, "hidden": move.hidden})
 
 
 def task_rewards(run: Run, fleet: Fleet, model: Model) -> list[float]:

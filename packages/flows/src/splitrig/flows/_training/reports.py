@@ -1,6 +1,8 @@
 """Defines what a trainer reports of its work, for the checks to judge."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -16,6 +18,16 @@ class Sample:
     generated: int  # how many of them are the reply
     engine_logprobs: list[float]
     trainer_logprobs: list[float]  # of the same tokens, before it learnt from them
+    places: list[int] | None = None  # of those tokens in the reply, if some have no logprobs
+    experts: list[int] | None = None  # that the trainer replays: by token, layer and choice
+
+
+def spreads(samples: Iterable[Sample]) -> list[float]:
+    """Return, for the samples of each question, how far the best reward is above the worst."""
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[sample.question].append(sample.reward)
+    return [max(rewards) - min(rewards) for rewards in groups.values()]
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,7 @@ class Adam:
     betas: tuple[float, float]
     weight_decay: float
     per_rollout: int = 1  # updates
+    bias_rate: float = 0.0  # how far each update may shift a router's bias, beside the optimizer
 
     def reach(self, rollouts: int) -> tuple[float, float]:
         """Return the furthest that Adam can move a weight in this many rollouts, on any gradients.
@@ -53,3 +66,10 @@ class Training:
     dtype: str  # that the trainer computes in
     optimizer: Adam | None  # None for another kind, whose steps are then not judged
     failure: Exception | None = None  # that ended it early; what it had published is still judged
+    budget: int | None = None  # the most tokens that a reply may have
+    frozen: bool = False  # whether some weights are left untrained on purpose
+
+    @property
+    def has_spread(self) -> bool:
+        """Tell whether the rewards of any question's samples differed, in any rollout."""
+        return any(any(spreads(rollout)) for rollout in self.rollouts)

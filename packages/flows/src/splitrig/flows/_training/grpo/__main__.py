@@ -1,10 +1,11 @@
-"""Train by GRPO against a running fleet, and update its engines by deltas after each step."""
+"""Train by GRPO against a running fleet, and update its engines after each step."""
 
 import argparse
 import math
 import signal
 import sys
 import time
+import typing
 from pathlib import Path
 
 from splitrig.envhelpers import InputError, UnfitError
@@ -13,6 +14,7 @@ from splitrig.flows._training.grpo.fleet import RemoteFleet
 from splitrig.flows._training.grpo.loop import Loop
 from splitrig.flows._training.grpo.policy import Policy, SimPolicy
 from splitrig.flows._training.prompts.read import read_prompts
+from splitrig.flows._training.schedule import Sync
 from splitrig.pdserver import FleetError, RequestError
 from splitrig.weightsync import DeltaError
 
@@ -32,6 +34,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--local-checkpoint-dir", type=path, required=True, help="where the engines apply them")
     add("--export-dir", type=path, required=True, help="gets v<N>/; the last two are kept")
     add("--events", type=path, required=True, help="a JSONL file to append to")
+    add("--sync", choices=typing.get_args(Sync), default="delta")
+    add("--backend", choices=("gloo", "nccl"), default="gloo", help="of --sync distributed")
+    add("--address", default="127.0.0.1", help="at which the engines reach this host")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--offload", action="store_true", help="keep the optimizer in host memory")
     add("--policy", choices=("torch", "sim"), default="torch")
@@ -63,11 +68,15 @@ def train(args: argparse.Namespace) -> None:
     prompts = read_prompts(args.prompts).rows
     base = prepare_model(args.model)
     args.events.parent.mkdir(parents=True, exist_ok=True)
-    fleet = RemoteFleet(
-        args.router, args.engine, args.delta_dir, args.local_checkpoint_dir, args.timeout
-    )
+    policy, broadcaster = _policy(args, base), None
+    if args.sync == "distributed":
+        from splitrig.flows._training.grpo.broadcast import Broadcaster
+
+        broadcaster = Broadcaster(args.address, args.backend, args.device, args.timeout)
+    folders = args.delta_dir, args.local_checkpoint_dir
+    fleet = RemoteFleet(args.router, args.engine, *folders, args.timeout, args.sync, broadcaster)
     trainer = Loop(
-        _policy(args, base),
+        policy,
         base,
         fleet,
         args.export_dir,

@@ -1,6 +1,7 @@
-"""Runs the training loop: roll out, step, export, publish a delta, and update the engines."""
+"""Runs the training loop: roll out, step, export, publish, and update the engines."""
 
 import json
+import os
 import random
 import shutil
 import time
@@ -16,6 +17,8 @@ from splitrig.flows._training.grpo.policy import Group, Policy
 from splitrig.flows._training.grpo.reward import INSTRUCTION, boxed_reward
 from splitrig.flows._training.learning import splitrig_task as task
 from splitrig.flows._training.prompts.rows import Prompt
+from splitrig.flows._training.schedule import Schedule
+from splitrig.weightsync._siblings import version_dir
 
 PROMPTS_PER_ROLLOUT = 4
 SAMPLES_PER_PROMPT = 4
@@ -60,20 +63,40 @@ class Loop:
 
     def run(self, batches: list[Batch]) -> None:
         """Train on each batch in turn, and update the engines after each step."""
+        schedule = Schedule(self.fleet.sync, len(batches))
         self.fleet.delta_dir.mkdir(parents=True, exist_ok=True)
-        self._emit("step", text="copying the base checkpoint")
-        self.fleet.pull(0)
-        for version, batch in enumerate(batches, 1):
-            of = f"{version}/{len(batches)}"
+        self._emit("step", text="preparing the engines")
+        self.fleet.prepare()
+        if schedule.due(0):
+            self._update(1, "before training")
+        for index, batch in enumerate(batches):
+            of, version = f"{index + 1}/{len(batches)}", schedule.due(index)
+            if version and (behind := self.fleet.behind(version)):
+                self._emit(
+                    "step", text=f"bringing {' and '.join(behind)} back to version {version}"
+                )
+                self.fleet.prepare()
+                self.fleet.update(version, self._published(version))
             self._emit("step", text=f"rollout {of}")
-            groups = self._roll_out(version - 1, batch)
+            groups = self._roll_out(index, batch)
             self._emit("step", text=f"training step {of}")
-            self._step(version, groups, batch)
-            self._emit("step", text=f"publishing delta {of}")
-            self._publish(version)
-            self._emit("step", text=f"updating the engines {of}")
-            self.fleet.update(version)
-            self._emit("updated", version=version)
+            self._step(version + 1, groups, batch)
+            self._update(version + 1, of)
+
+    def _update(self, version: int, when: str) -> None:
+        """Publish the current weights as this version, and have the engines load it."""
+        what = "delta" if self.fleet.sync == "delta" else "the weights"
+        self._emit("step", text=f"publishing {what} {when}")
+        self._publish(version)
+        self._emit("step", text=f"updating the engines {when}")
+        self.fleet.update(version, self._published(version))
+        self._emit("updated", version=version)
+
+    def _published(self, version: int) -> Path:
+        """Return the whole checkpoint from which the engines get a version."""
+        if self.fleet.sync == "disk":
+            return version_dir(self.fleet.delta_dir, version)
+        return self.export_dir / f"v{version}"
 
     def _roll_out(self, index: int, batch: Batch) -> list[Group]:
         """Sample several responses to each prompt of a batch from the fleet, and reward them."""
@@ -94,6 +117,7 @@ class Loop:
             weight_versions=[sample.weight_version for sample in samples],
             rewards=[row["reward"] for row in rows],
             samples=rows,
+            spreads=[max(group.rewards) - min(group.rewards) for group in groups],
         )
         return groups
 
@@ -123,14 +147,18 @@ class Loop:
         self._emit("scored", lr=self.policy.lr, samples=[asdict(sample) for sample in samples])
 
     def _publish(self, version: int) -> None:
-        """Export the current weights, and publish their change from the last version."""
+        """Export the current weights, and publish them whole or as a delta, if by files."""
         old = self.export_dir / f"v{version - 1}" if version > 1 else self.base
         new = self.export_dir / f"v{version}"
         if version > KEPT_EXPORTS:
             shutil.rmtree(self.export_dir / f"v{version - KEPT_EXPORTS}")
         self.policy.export(new)
-        delta = weightsync.write_delta(old, new, self.fleet.delta_dir, version)
-        self._emit("published", version=version, tensors=delta.tensors, wire_bytes=delta.wire_bytes)
+        if self.fleet.sync == "disk":
+            shutil.copytree(new, self._published(version), copy_function=os.link)
+        elif self.fleet.sync == "delta":
+            delta = weightsync.write_delta(old, new, self.fleet.delta_dir, version)
+            sizes = {"tensors": delta.tensors, "wire_bytes": delta.wire_bytes}
+            self._emit("published", version=version, **sizes)
 
     def _emit(self, event: str, **fields: object) -> None:
         """Append an event to the file that the run follows, and print it to the log."""

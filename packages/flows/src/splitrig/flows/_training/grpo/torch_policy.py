@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers import AutoTokenizer
+from transformers.core_model_loading import revert_weight_conversion
 
 from splitrig.envhelpers import InputError, UnfitError
 from splitrig.flows._training.grpo.export import export_checkpoint
@@ -43,8 +44,12 @@ class TorchPolicy:
             self._model = load_model(base, device)
         except (OSError, ValueError) as error:
             raise InputError(f"Transformers cannot load {base}: {error}") from error
-        self._stored = _stored_parameters(self._model, base)
-        self._dtypes = dict(self._stored.values())
+        self._dtypes = _stored_dtypes(self._model, base)
+        kinds = getattr(self._model.config.get_text_config(), "layer_types", None) or ()
+        # A recurrent state or a window would run on from one response into the next.
+        self._shares_prompts = {*kinds} <= {
+            "full_attention"
+        } and "vision_config" not in self._model.config
         home = "cpu" if offload else device
         self._masters = {weight: weight.detach().to(home, copy=True) for weight in self._dtypes}
         self.lr = lr or _default_lr(list(self._masters.values()))
@@ -75,7 +80,8 @@ class TorchPolicy:
         own = []
         for group in groups:
             advantage = advantages(group.rewards)
-            for pack in _packs([len(sample.token_ids) for sample in group.samples]):
+            lengths = [len(sample.token_ids) for sample in group.samples]
+            for pack in _packs(lengths, PACK_TOKENS * self._shares_prompts):
                 responses = [group.samples[i].token_ids for i in pack]
                 losses = []
                 scores = self._score(group.prompt_ids, responses)
@@ -93,12 +99,16 @@ class TorchPolicy:
     def export(self, target: Path) -> None:
         """Write the current weights as a checkpoint that is laid out like the base."""
 
+        weights = self._model.named_parameters(remove_duplicate=False)
+        tensors = _as_stored(self._model, self._base, {name: w.detach() for name, w in weights})
+        types = read_checkpoint(self._base).types
+
         def new_bytes(name: str, original: memoryview) -> memoryview | None:
             """Return a trained tensor's bytes in its stored dtype, or None for an untrained one."""
-            if name not in self._stored:
+            if name not in tensors:
                 return None
-            weight, dtype = self._stored[name]
-            return memoryview(weight.detach().to(dtype).cpu().flatten().view(torch.uint8).numpy())
+            stored = tensors[name].to("cpu", _DTYPES[types[name].partition("[")[0]])
+            return memoryview(stored.flatten().view(torch.uint8).numpy())
 
         export_checkpoint(self._base, target, new_bytes)
 
@@ -110,12 +120,10 @@ class TorchPolicy:
         tokens, positions, mask, predictors = (x.to(device) for x in _pack(prompt, responses))
         if len(tokens) > RECOMPUTE_ABOVE and not self._model.is_gradient_checkpointing:
             self._model.gradient_checkpointing_enable()
+        packed = {"position_ids": positions[None], "attention_mask": mask[None, None]}
+        options = {"logits_to_keep": predictors, "use_cache": False}
         logits = self._model(
-            tokens[None],
-            position_ids=positions[None],
-            attention_mask=mask[None, None],
-            logits_to_keep=predictors,
-            use_cache=False,
+            tokens[None], **options, **packed if self._shares_prompts else {}
         ).logits[0]
         logprobs, entropy = logprobs_and_entropy(logits, tokens[len(prompt) :], TEMPERATURE)
         lengths = [len(response) for response in responses]
@@ -150,33 +158,43 @@ def _default_lr(weights: list[torch.Tensor]) -> float:
     return math.sqrt(squares / sum(matrix.numel() for matrix in matrices)) / 5000
 
 
-def _stored_parameters(model: Any, base: Path) -> dict[str, tuple[torch.Tensor, torch.dtype]]:
-    """Map each trainable tensor of the checkpoint to the model's parameter and its stored dtype.
+def _as_stored(model: Any, base: Path, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Give tensors that are named as the model's parameters the names and shapes of the checkpoint.
 
-    Tied tensors share a parameter. A parameter that could not be exported raises ``InputError``.
+    Transformers renames some as it loads them, and stacks a layer's experts into one.
     """
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    stored = {}
-    for tensor, kind in read_checkpoint(base).types.items():
-        dtype = _DTYPES.get(kind.partition("[")[0])
-        for name in (tensor, f"{model.base_model_prefix}.{tensor}"):
-            if name in parameters and dtype is not None:
-                stored[tensor] = (parameters[name], dtype)
-    exported = {weight for weight, _ in stored.values()}
-    for name, weight in parameters.items():
-        if weight not in exported:
+    found, stored = revert_weight_conversion(model, tensors), read_checkpoint(base).types
+    names = ((name, (name, f"{model.base_model_prefix}.{name}")) for name in stored)
+    return {name: found[key] for name, keys in names for key in keys if key in found}
+
+
+def _stored_dtypes(model: Any, base: Path) -> dict[torch.Tensor, torch.dtype]:
+    """Return the dtype in which the checkpoint stores each parameter.
+
+    A parameter that could not be exported raises ``InputError``.
+    """
+    named, types = list(model.named_parameters(remove_duplicate=False)), read_checkpoint(base).types
+    # Each parameter is followed to its tensors as a stand-in that is filled with its number.
+    marks = {name: torch.tensor(n).expand(weight.shape) for n, (name, weight) in enumerate(named)}
+    dtypes = {
+        named[int(mark[(0,) * mark.ndim])][1]: dtype
+        for tensor, mark in _as_stored(model, base, marks).items()
+        if (dtype := _DTYPES.get(types[tensor].partition("[")[0]))
+    }
+    for name, weight in named:
+        if weight not in dtypes:
             raise InputError(
                 f"the built-in trainer cannot export {name}: {base} stores it quantised or under "
-                "another name. Use a dense model in bfloat16, float16 or float32."
+                "another name. Use a model in bfloat16, float16 or float32."
             )
-    return stored
+    return dtypes
 
 
-def _packs(lengths: list[int]) -> Iterator[list[int]]:
-    """Split the indices of a group's responses into passes of about PACK_TOKENS."""
+def _packs(lengths: list[int], most: int) -> Iterator[list[int]]:
+    """Split the indices of a group's responses into passes of about ``most`` tokens."""
     pack: list[int] = []
     for index, length in enumerate(lengths):
-        if pack and sum(lengths[i] for i in pack) + length > PACK_TOKENS:
+        if pack and sum(lengths[i] for i in pack) + length > most:
             yield pack
             pack = []
         pack.append(index)

@@ -6,6 +6,7 @@ import json
 import math
 import sys
 import time
+import typing
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,10 @@ from splitrig.flows._training.grpo.policy import BETAS, TEMPERATURE, WEIGHT_DECA
 from splitrig.flows._training.learning import splitrig_task as task
 from splitrig.flows._training.ray_job import RayHead
 from splitrig.flows._training.reports import Adam, Sample, Training
+from splitrig.flows._training.schedule import Sync
 from splitrig.oracle._siblings import TORCH_ENV
 from splitrig.pdserver import FleetError
+from splitrig.pdserver._siblings import is_loopback
 from splitrig.pdserver.seams import ProcessPlan, engine_of
 from splitrig.weightsync import DeltaError
 from splitrig.weightsync._siblings import read_checkpoint
@@ -37,6 +40,7 @@ class Grpo(Trainer):
     """
 
     _knows_the_task = True
+    syncs = typing.get_args(Sync)
 
     @property
     def exports(self) -> Path:
@@ -99,7 +103,14 @@ class Grpo(Trainer):
             "--rollouts": self.rollouts,
             "--device": run.spec.device,
             "--policy": engine_of(run.spec).policy,
+            "--sync": self.schedule.sync,
         }
+        env: dict[str, str | None] = {**TORCH_ENV}
+        if self.schedule.sync == "distributed":
+            address = run.placement.host.address
+            named |= {"--backend": self._backend, "--address": address}
+            env |= {"NCCL_CUMEM_ENABLE": "0"}  # as SGLang sets it; all of a group must agree
+            env |= {"GLOO_SOCKET_IFNAME": "lo"} if is_loopback(address) else {}
         argv += [item for pair in named.items() for item in pair]
         if self.learn:
             argv.append("--learn")
@@ -107,7 +118,7 @@ class Grpo(Trainer):
             argv.append("--offload")
         command = (*map(str, argv), *as_argv(self._tuning()))
         gpus = run.placement.gpus.get("train", ())
-        env = run.placement.env(gpus) | TORCH_ENV
+        env = run.placement.env(gpus) | env
         self._head = RayHead(run, sys.executable, env, gpus) if self.launcher == "ray" else None
         if self._head:
             return [self._head.plan, self._head.job(command, {})]
@@ -120,6 +131,10 @@ class Grpo(Trainer):
         prompts = self._questions(run, "")
         rows = ({"question": prompt.question, "label": prompt.label} for prompt in prompts)
         (run.work / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        self._require_room(run)
+        if self.schedule.sync == "distributed":
+            why = ", as NCCL takes only one rank on a card" * bool(run.spec.share_gpus)
+            run.note("broadcast", f"over {self._backend}{why}")
         if not self._on_torch():
             run.simulated("trainer")
         with refusals("trainer"), self._head.running() if self._head else contextlib.nullcontext():
@@ -142,6 +157,11 @@ class Grpo(Trainer):
             else:
                 run.watch.emit("trainer", kind=kind, data=event)
         return Training(rollouts, TEMPERATURE, "float32", Adam(lr, BETAS, WEIGHT_DECAY))
+
+    @property
+    def _backend(self) -> str:
+        """Return torch's backend for the broadcast of weights."""
+        return "gloo" if self.job.spec.device == "cpu" or self.job.spec.share_gpus else "nccl"
 
     def _tuning(self) -> TrainFlags:
         """Return the trainer's extra flags, from the profile, ``--learn`` and ``--train-arg``."""

@@ -1,5 +1,6 @@
 """Builds the arguments of slime's ``train.py``."""
 
+import contextlib
 import math
 import shlex
 from collections.abc import Mapping
@@ -10,39 +11,11 @@ from splitrig.flows._assets.models import read_config
 from splitrig.flows._training.base import Trainer, TrainFlags, as_argv, train_flags
 from splitrig.flows._training.learning import splitrig_task as task
 from splitrig.flows._training.reports import Adam
+from splitrig.flows._training.schedule import Schedule, Sync
+from splitrig.flows._training.slime.shapes import shape_flags
 from splitrig.pdserver import FleetSpec
 
 # A flag's value is "" when it takes none.
-_MODEL = {
-    "--swiglu": "",
-    "--num-layers": "36",
-    "--hidden-size": "2560",
-    "--ffn-hidden-size": "9728",
-    "--num-attention-heads": "32",
-    "--group-query-attention": "",
-    "--num-query-groups": "8",
-    "--use-rotary-position-embeddings": "",
-    "--disable-bias-linear": "",
-    "--normalization": "RMSNorm",
-    "--norm-epsilon": "1e-6",
-    "--rotary-base": "1000000",
-    "--vocab-size": "151936",
-    "--kv-channels": "128",
-    "--qk-layernorm": "",
-}
-# The key in a Qwen3's config.json for each flag of the shape.
-_SHAPE = {
-    "--num-layers": "num_hidden_layers",
-    "--hidden-size": "hidden_size",
-    "--ffn-hidden-size": "intermediate_size",
-    "--num-attention-heads": "num_attention_heads",
-    "--num-query-groups": "num_key_value_heads",
-    "--norm-epsilon": "rms_norm_eps",
-    "--rotary-base": "rope_theta",
-    "--vocab-size": "vocab_size",
-    "--kv-channels": "head_dim",
-}
-_WITHOUT_CUDA = {"--no-rope-fusion": "", "--no-gradient-accumulation-fusion": ""}
 _ROLLOUT = {
     "--input-key": "messages",
     "--label-key": "label",
@@ -85,11 +58,12 @@ _PERFORMANCE = {
     "--recompute-method": "uniform",
     "--recompute-num-layers": "1",
 }
-_DELTA = {
-    "--update-weight-mode": "delta",
-    "--update-weight-transport": "disk",
-    "--update-weight-delta-encoding": "xor",
-    "--update-weight-disk-keep-files": "",
+_MODE, _TRANSPORT = "--update-weight-mode", "--update-weight-transport"
+_KEEP = {"--update-weight-disk-keep-files": ""}  # or slime deletes a whole version once loaded
+_SYNCS: dict[Sync, dict[str, str]] = {
+    "delta": {_MODE: "delta", _TRANSPORT: "disk", "--update-weight-delta-encoding": "xor", **_KEEP},
+    "disk": {_MODE: "full", _TRANSPORT: "disk", **_KEEP},
+    "distributed": {_MODE: "full", _TRANSPORT: "nccl"},  # slime takes gloo where it has no GPU
 }
 _MISC = {
     "--ci-test": "",
@@ -107,6 +81,10 @@ _LEARN = {
     "--custom-rm-path": "splitrig_task.reward_for_slime",
 }
 
+OF_LEARN = set(_LEARN)
+PARTIAL, REPLAY = "--partial-rollout", "--use-rollout-routing-replay"
+_BIAS_RATE = 1e-3  # Megatron's default
+_INTERVAL = "--update-weights-interval"
 _REMOVABLE = ("--ci-test", "--sequence-parallel")  # by a --no-... flag, which slime itself lacks
 _SPLITS = (
     "--tensor-model-parallel-size",
@@ -121,10 +99,8 @@ _OWNED = {
     "--rollout-external-engine-addrs": "the run starts the engines",
     "--sglang-router-ip": "slime starts its own router; SLIME_HOST_IP says where",
     "--sglang-router-port": "ports are leased",
-    "--update-weight-mode": "the checks read deltas",
-    "--update-weight-transport": "the checks read deltas from disk",
     "--update-weight-disk-dir": "slime empties it, so it lies in the run's directory",
-    "--update-weight-local-checkpoint-dir": "it starts empty in the run's directory",
+    "--update-weight-local-checkpoint-dir": "the run sets it, for deltas, and it starts empty",
     "--actor-num-nodes": "the job runs on this host",
     "--actor-num-gpus-per-node": "the profile sets the ranks",
     "--wandb-key": "set WANDB_API_KEY, which reaches no log",
@@ -156,24 +132,82 @@ _OF_SLIME = ("--sglang-router-", "--sglang-server-concurrency")
 _NOT_FOR = {"prefill": "--load-balance-method", "decode": "--enable-hierarchical-cache"}
 
 
-def overrides(trainer: Trainer) -> TrainFlags:
-    """Return the flags that the profile, ``--learn`` and ``--train-arg`` give to slime.
-
-    A flag that the run must set itself raises ``InputError``.
-    """
+def _given(trainer: Trainer) -> TrainFlags:
+    """Return the flags that the profile, ``--learn`` and ``--train-arg`` give to slime."""
     given = train_flags(trainer.job.profile.train_args) | _flags(_LEARN if trainer.learn else {})
-    given |= train_flags(trainer.train_arg)
+    return given | train_flags(trainer.train_arg)
+
+
+def overrides(trainer: Trainer) -> TrainFlags:
+    """Return the given flags that slime gets as they are: all but those that ``refused`` names."""
+    taken = {_MODE, _TRANSPORT, *_objections(trainer)}
+    return {flag: values for flag, values in _given(trainer).items() if flag not in taken}
+
+
+def refused(trainer: Trainer, *, asynchronous: bool) -> list[str]:
+    """Return a sentence on each given flag that the run must set itself, or that does nothing."""
+    why, given, own = _objections(trainer), _given(trainer), train_flags(trainer.train_arg)
+    if _whole(given, _INTERVAL, 1) != 1 and not asynchronous:
+        why[_INTERVAL] = "only slime's asynchronous loop reads it; give --loop async"
+    chosen = _SYNCS[sync_of(trainer)]
+    for flag in (flag for flag in (_MODE, _TRANSPORT) if flag in (own if trainer.sync else given)):
+        if list(given[flag]) != [chosen[flag]]:
+            ways = (
+                f"{way[_MODE]} and {way[_TRANSPORT]} for {name}" for name, way in _SYNCS.items()
+            )
+            why[flag] = (
+                f"it does not fit --sync {sync_of(trainer)}. The pairs are {', '.join(ways)}"
+            )
+    return [
+        f"remove {flag} from {'--train-arg' if flag in own else 'the profile'}: {reason}"
+        for flag, reason in why.items()
+    ]
+
+
+def _objections(trainer: Trainer) -> dict[str, str]:
+    """Return each given flag that the run must set itself, with the way out."""
     owned = _OWNED | ({"--prompt-data": "--learn brings its own"} if trainer.learn else {})
     if trainer.prompts:
         owned["--prompt-data"] = "slime would read that file, and not the one of --prompts"
-    if flag := next((flag for flag in given if flag in owned), None):
-        raise InputError(f"remove {flag} from {_source(trainer, flag)}: {owned[flag]}")
-    return given
+    for flag, words in _of_engines(given := _given(trainer)).items():
+        try:
+            FleetSpec(model="", prefill_args=words)
+        except InputError as error:  # less the advice, which names the engines' flag
+            owned.setdefault(flag, str(error).rpartition(": ")[2])
+    return {flag: owned[flag] for flag in given if flag in owned}
 
 
-def _source(trainer: Trainer, flag: str) -> str:
-    """Return where the user gave this flag: in ``--train-arg`` or in the profile."""
-    return "--train-arg" if flag in train_flags(trainer.train_arg) else "the profile's train_args"
+def sync_of(trainer: Trainer) -> Sync:
+    """Return the way to sync that ``--sync`` names, or else slime's own two flags."""
+    given = _given(trainer)
+    mode, transport = (list(given.get(flag, ())) for flag in (_MODE, _TRANSPORT))
+    if trainer.sync or mode == ["delta"] or not (mode or transport):
+        return trainer.sync or "delta"
+    return "disk" if transport == ["disk"] else "distributed"
+
+
+def schedule_of(trainer: Trainer, *, asynchronous: bool) -> Schedule:
+    """Return the order of rollouts and updates that slime will follow with these flags."""
+    given = _given(trainer)
+    interval = _whole(given, _INTERVAL, 1) if asynchronous and "--release-train" not in given else 1
+    carries_over = bool(given.keys() & {PARTIAL, "--rollout-function-path"})
+    return Schedule(sync_of(trainer), trainer.rollouts, interval, asynchronous, carries_over)
+
+
+def _whole(flags: TrainFlags, flag: str, default: int) -> int:
+    """Return a flag's value if it is a positive whole number. slime refuses any other, later."""
+    with contextlib.suppress(LookupError, ValueError):
+        return max(1, int(str(flags[flag][0])))
+    return default
+
+
+def _of_engines(flags: TrainFlags) -> dict[str, list[str]]:
+    """Return those of slime's flags that it passes on to engines, with the words for an engine."""
+    return {
+        flag: as_argv({f"--{flag.removeprefix(_OF_ENGINES)}": values})
+        for flag, values in flags.items()
+        if flag.startswith(_OF_ENGINES) and not flag.startswith(_OF_SLIME)
+    }
 
 
 def engine_args(trainer: Trainer) -> dict[str, list[str]]:
@@ -182,50 +216,43 @@ def engine_args(trainer: Trainer) -> dict[str, list[str]]:
     slime would pass them itself, but starts no engine here. It still gets the flags, as its
     rollouts read some of them.
     """
-    fields: dict[str, list[str]] = {f"{role}_args": [] for role in _NOT_FOR}
-    for flag, values in overrides(trainer).items():
-        if not flag.startswith(_OF_ENGINES) or flag.startswith(_OF_SLIME):
-            continue
-        own = f"--{flag.removeprefix(_OF_ENGINES)}"
-        words = as_argv({own: values})
-        try:
-            FleetSpec(model="", prefill_args=words)
-        except InputError as error:
-            why = str(error).rpartition(": ")[2]  # less the advice, which names the engines' flag
-            raise InputError(f"remove {flag} from {_source(trainer, flag)}: {why}") from None
-        for role, unwanted in _NOT_FOR.items():
-            if own != unwanted:
-                fields[f"{role}_args"] += words
-    return fields
+    given = overrides(trainer)
+    uses = [*_of_engines(given).values(), *[["--enable-return-routed-experts"]] * (REPLAY in given)]
+    return {
+        f"{role}_args": [word for words in uses if words[0] != unwanted for word in words]
+        for role, unwanted in _NOT_FOR.items()
+    }
 
 
 def model_flags(trainer: Trainer, model: Path) -> TrainFlags:
-    """Return Megatron's flags for the model's shape, which conversion and training both get."""
-    flags, config = _flags(_MODEL), read_config(model)
-    if config.get("model_type") == "qwen3":
-        config = (config.get("rope_parameters") or {}) | config
-        for flag, key in _SHAPE.items():
-            if isinstance(value := config.get(key), int | float) and value != float(_MODEL[flag]):
-                flags[flag] = [str(value).removesuffix(".0")]
-        if not config.get("tie_word_embeddings"):
-            flags["--untie-embeddings-and-output-weights"] = []
+    """Return Megatron's flags for the model's shape, with the user's changes to them."""
+    flags = shape_flags(read_config(model), on_gpus=bool(trainer.job.profile.train_gpus))
     if base := trainer.job.environ.get("MODEL_ARGS_ROTARY_BASE"):
         flags["--rotary-base"] = [base]
-    if not trainer.job.profile.train_gpus:
-        flags |= _flags(_WITHOUT_CUDA)
     return flags | {flag: values for flag, values in overrides(trainer).items() if flag in flags}
 
 
 def training_flags(trainer: Trainer, model: Path, of_this_run: TrainFlags) -> TrainFlags:
     """Return all flags of ``train.py``: the model's, the fixed ones, this run's and the user's."""
-    fixed = _flags(_ROLLOUT | _OPTIMIZER | _GRPO | _PERFORMANCE | _DELTA | _MISC)
+    schedule, shape = trainer.schedule, model_flags(trainer, model)
+    fixed = _flags(_ROLLOUT | _OPTIMIZER | _GRPO | _PERFORMANCE | _SYNCS[schedule.sync] | _MISC)
     given, latest = overrides(trainer), train_flags(trainer.train_arg)
     for flag in _REMOVABLE:
         if given.pop(flag.replace("--", "--no-"), None) is not None:
             del fixed[flag]
             if flag not in latest:  # the profile's
                 given.pop(flag, None)
-    return model_flags(trainer, model) | fixed | of_this_run | given
+    if trainer.learn and schedule.lags:  # it would hold older weights' logprobs to the trainer's
+        fixed.pop("--ci-test", None)
+    if "--attention-output-gate" in shape and _whole(shape, "--num-query-groups", 1) == 1:
+        fixed["--tensor-model-parallel-size"] = [1]  # Megatron cannot split one KV head's gate
+    if experts := _whole(shape, "--num-experts", 0):
+        ranks = _whole(of_this_run, "--actor-num-gpus-per-node", 1)
+        ranks //= _whole(given, "--pipeline-model-parallel-size", 1)
+        fixed["--expert-model-parallel-size"] = [math.gcd(experts, ranks)]
+    if PARTIAL in given:  # or no sample would ever be cut off
+        fixed["--over-sampling-batch-size"] = [2 * _whole(fixed | given, "--rollout-batch-size", 1)]
+    return shape | fixed | of_this_run | given
 
 
 def require_ranks(trainer: Trainer, ranks: int) -> None:
@@ -250,12 +277,14 @@ def optimizer(flags: TrainFlags) -> Adam | None:
     if list(flags["--optimizer"]) != ["adam"]:
         return None
     rates = (number(flags, flag) for flag in ("--lr", "--decoupled-lr") if flag in flags)
+    bias = "--moe-router-bias-update-rate"
     samples = number(flags, "--rollout-batch-size") * number(flags, "--n-samples-per-prompt")
     return Adam(
         max(rates),
         (number(flags, "--adam-beta1"), number(flags, "--adam-beta2")),
         number(flags, "--weight-decay"),
         math.ceil(samples / number(flags, "--global-batch-size")),
+        number({bias: [_BIAS_RATE]} | flags, bias) * ("--moe-router-enable-expert-bias" in flags),
     )
 
 

@@ -171,7 +171,9 @@ def _run_converter(
 ) -> None:
     """Run slime's converter under a lease of its own, and raise ``UnfitError`` if it fails."""
     job, gpus = trainer.job, trainer.job.profile.train_gpus
-    ranks = gpus or job.profile.train_ranks
+    shape = arguments.model_flags(trainer, model)
+    # It gives each rank a pipeline stage, of at least one layer.
+    ranks = min(gpus or job.profile.train_ranks, int(arguments.number(shape, "--num-layers")))
 
     def listener(event: dict[str, Any]) -> None:
         """Pass on the progress of the wait for GPUs."""
@@ -184,16 +186,13 @@ def _run_converter(
         rig.reserve(None, gpus={"train": gpus}, lease_timeout=timeout, label=label) as placement,
     ):
         lease = placement.lease
-        flags = arguments.model_flags(trainer, model) | {
-            "--hf-checkpoint": [model],
-            "--save": [save],
-        }
+        flags = shape | {"--hf-checkpoint": [model], "--save": [save]}
         argv = (
             *(found.python, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)),
             *("--master-addr", "127.0.0.1", "--master-port", str(lease.add_ports())),
             *(str(found.slime / "tools/convert_hf_to_torch_dist.py"), *as_argv(flags)),
         )
-        env = {**lease.environment, **found.variables(job.environ.get("PYTHONPATH"))}
+        env = {**lease.environment, **found.variables()}
         env["TMPDIR"] = str(lease.scratch())
         log.unlink(missing_ok=True)
         progress(f"converting the model for Megatron on {ranks} ranks; the log is {log}")

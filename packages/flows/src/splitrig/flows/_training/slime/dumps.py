@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from splitrig.envhelpers._siblings import log_tail
+from splitrig.envhelpers._siblings import LogFollower, log_tail
 from splitrig.flows._core.run import Run
 from splitrig.flows._training.base import TrainFlags
-from splitrig.flows._training.reports import Sample
+from splitrig.flows._training.reports import Sample, spreads
 from splitrig.flows._training.slime.installation import Installation
 from splitrig.pdserver import FleetError
 from splitrig.pdserver.seams import ProcessPlan
@@ -24,37 +24,55 @@ def flags(folder: Path) -> TrainFlags:
     return {flag: [f"{escaped}/{kind}/{{rollout_id}}.pt"] for flag, kind in _KINDS.items()}
 
 
-def paths(given: TrainFlags, index: int) -> list[Path]:
-    """Return the dump files of one rollout and of its training step, as the flags place them."""
+def patterns(given: TrainFlags, index: int) -> list[str]:
+    """Return where the flags place the dumps of one rollout and of its training step."""
     if details := given.get("--dump-details"):
         given = flags(Path(str(details[0])))
-    names = (str(given[flag][0]).format(rollout_id=index, rank="*") for flag in _KINDS)
-    return [next(path.parent.glob(path.name), path) for path in map(Path, names)]
+    return [str(given[flag][0]).format(rollout_id=index, rank="*") for flag in _KINDS]
 
 
-def read(run: Run, found: Installation, given: TrainFlags, rollouts: int) -> list[list[Sample]]:
-    """Return the samples of each step that slime finished, and add them to the run's record."""
-    pairs = (paths(given, index) for index in range(rollouts))
-    files = [str(path) for pair in pairs if all(map(Path.exists, pair)) for path in pair]
-    if not files:
-        return []
-    run.step("reading slime's samples")
-    out, env = run.work / "samples.jsonl", {**run.placement.env(), **found.variables()}
-    process = run.start(ProcessPlan("samples", (found.python, str(_READER), str(out), *files), env))
-    run.watch.excuse(process)
-    if run.watch.wait(process.exited, _SECONDS, "slime's samples to be read"):
-        raise FleetError(f"splitrig cannot read this slime's dumps: {log_tail(process.log)}")
-    steps = [[Sample(**row) for row in json.loads(line)] for line in out.read_text().splitlines()]
-    for index, samples in enumerate(steps):
-        rows = [
-            {"question": s.question[:_SHOWN], "response": s.response[:_SHOWN], "reward": s.reward}
-            for s in samples
-        ]
-        data = {
-            "index": index,
-            "weight_versions": [version for s in samples for version in s.weight_versions],
-            "rewards": [sample.reward for sample in samples],
-            "samples": rows,
-        }
-        run.watch.emit("trainer", kind="rollout", data=data)
-    return steps
+class Samples:
+    """The samples of each step that slime has finished, which a process reads as they appear."""
+
+    def __init__(self, run: Run, found: Installation, given: TrainFlags, steps: int) -> None:
+        """Start the reader."""
+        self.rollouts: list[list[Sample]] = []
+        self._run, self._ended, self._unfinished = run, run.work / "slime.ended", b""
+        self._lines = LogFollower(run.work / "samples.jsonl")
+        argv = [found.python, str(_READER), str(self._lines.log), str(self._ended)]
+        argv += [pattern for index in range(steps) for pattern in patterns(given, index)]
+        env = {**run.placement.env(), **found.variables()}
+        self._reader = run.start(ProcessPlan("samples", tuple(argv), env))
+        run.watch.excuse(self._reader)  # `finish` reports its failure
+
+    def take_new(self) -> None:
+        """Take in the steps that have been read by now, and add them to the run's record."""
+        *lines, self._unfinished = b"".join([self._unfinished, *self._lines.pieces()]).split(b"\n")
+        for line in lines:
+            samples = [Sample(**row) for row in json.loads(line)]
+            rows = [
+                {
+                    "question": s.question[:_SHOWN],
+                    "response": s.response[:_SHOWN],
+                    "reward": s.reward,
+                }
+                for s in samples
+            ]
+            data = {
+                "index": len(self.rollouts),
+                "weight_versions": [version for s in samples for version in s.weight_versions],
+                "rewards": [sample.reward for sample in samples],
+                "samples": rows,
+                "spreads": spreads(samples),
+            }
+            self._run.watch.emit("trainer", kind="rollout", data=data)
+            self.rollouts.append(samples)
+
+    def finish(self) -> None:
+        """Take in the last steps of a slime that has ended."""
+        self._ended.touch()
+        if self._run.watch.wait(self._reader.exited, _SECONDS, "slime's samples to be read"):
+            raise FleetError(
+                f"splitrig cannot read this slime's dumps: {log_tail(self._reader.log)}"
+            )
+        self.take_new()

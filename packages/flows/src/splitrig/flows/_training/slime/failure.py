@@ -5,6 +5,7 @@ from pathlib import Path
 
 _TAIL_BYTES = 2**18
 _WIDTH = 300
+_OF_A_PEER = "by peer"  # what gloo tells the other ranks when one has failed
 _RANK = re.compile(r"^\[rank\d+\]: ", re.MULTILINE)
 # Lines from Ray's workers are dropped, since the exception that counts reaches the driver too.
 _ASIDE = re.compile(
@@ -23,7 +24,8 @@ def cause_in(log: Path, slime: Path) -> str | None:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
         text = _ASIDE.sub("", _RANK.sub("", file.read().decode(errors="replace")))
-    for raised in reversed([*_RAISED.finditer(text)]):
+    last_first = reversed([*_RAISED.finditer(text)])
+    for raised in sorted(last_first, key=lambda each: _OF_A_PEER in each[0]):
         frames, kind = [*_FRAME.finditer(raised["frames"])], raised["kind"]
         if frames and kind != "ChildFailedError":  # torchrun's, which says only that a rank failed
             where = f"{frames[-1]['file'].removeprefix(f'{slime}/')}:{frames[-1]['line']}"

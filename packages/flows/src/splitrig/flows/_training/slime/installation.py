@@ -59,9 +59,12 @@ class Installation:
     def variables(self, *folders: str | Path | None) -> dict[str, str]:
         """Return the environment of a process that runs slime, with ``folders`` on its path too.
 
-        On a CPU, the path also has the adapter that lets slime run without CUDA.
+        The user's own ``PYTHONPATH`` comes last. On a CPU, the path begins with the adapter that
+        lets slime run without CUDA.
         """
+        own = filter(None, self.environ.get("PYTHONPATH", "").split(os.pathsep))
         path = [_CPU_ADAPTER if self.on_cpu else None, self.pythonpath, *folders]
+        path += [Path(entry).absolute() for entry in own]
         return {
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
             "PYTHONDONTWRITEBYTECODE": "1",  # the checkouts are the user's

@@ -12,31 +12,40 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
-from splitrig.envhelpers import Device, InputError, Process
-from splitrig.flows._assets.models import TINY, prepare_model
+from typer import Option
+
+from splitrig.envhelpers import Device, InputError, Process, UnfitError
+from splitrig.flows._assets.models import locate_model, prepare_model
 from splitrig.flows._assets.shelf import Shelf
 from splitrig.flows._core.run import Run
 from splitrig.flows._training import learning
 from splitrig.flows._training.base import Trainer, TrainFlags, as_argv, refusals
 from splitrig.flows._training.ray_job import LOOPBACK, RayHead, job_plan
 from splitrig.flows._training.reports import Training
-from splitrig.flows._training.slime import arguments, dumps
+from splitrig.flows._training.schedule import Schedule, Sync
+from splitrig.flows._training.slime import arguments, dumps, launch
 from splitrig.flows._training.slime.assets import Assets
 from splitrig.flows._training.slime.failure import cause_in
 from splitrig.flows._training.slime.installation import Installation
+from splitrig.flows._training.slime.read_dumps import found as found_dump
+from splitrig.flows._training.slime.recipe import Recipe
+from splitrig.oracle._siblings import is_tiny
 from splitrig.pdserver import Client, FleetError, MemberDied
-from splitrig.pdserver.seams import ProcessPlan, engine_of
+from splitrig.pdserver.seams import Journal, ProcessPlan, engine_of
 from splitrig.weightsync import INDEX
+from splitrig.weightsync._siblings import version_dir
 
-_FLAG_CHECK = Path(__file__).with_name("flag_check.py")
 _TASK_FOLDER = Path(learning.__file__).parent
 _MOUNTS = (Path("/root/models"), Path("/root/datasets"))  # those of slime's CI
 _EXTERNAL_RAY, _SUBMIT = "SLIME_SCRIPT_EXTERNAL_RAY", "SLIME_SCRIPT_ENABLE_RAY_SUBMIT"
 _PROXIES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 _BOXED = "\nGive the final answer in \\boxed{}."  # slime's math reward reads nothing else
-_PROMPTS = "prompts.jsonl"
+_PROMPTS, _GO = "prompts.jsonl", "slime.go"
+_STARTING = "starting slime"
+# A forked worker would lack the threads that these libraries start as they are imported.
+_NO_THREADS = {"OMP_NUM_THREADS": "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
 _CHECK_SECONDS = 900
 _STAGE_SECONDS = 1800
 _LOOK_SECONDS = 0.1
@@ -46,8 +55,8 @@ _LOOK_SECONDS = 0.1
 class Slime(Trainer):
     """The part that trains with the user's slime, as a job on Ray.
 
-    Ray starts beside the engines. The job is submitted once they are up, because slime calls them
-    while it parses its arguments.
+    Ray and the job start beside the engines. The job stops after its imports until they are up,
+    because slime calls them while it parses its arguments.
     """
 
     slime_dir: Annotated[Path | None, "slime's checkout. Default: as in slime's image."] = None
@@ -63,8 +72,35 @@ class Slime(Trainer):
     datasets_dir: Annotated[
         Path | None, "A directory that keeps slime's data set between jobs."
     ] = None
+    loop: Annotated[
+        Literal["sync", "async"],
+        "With async, slime's train_async.py runs the next rollout while it takes a step.",
+    ] = "sync"
+    no_bridges: Annotated[
+        bool,
+        Option("--no-bridges", help="Add nothing that slime needs and your SGLang lacks."),
+    ] = False
 
     _knows_the_task = True
+    syncs = get_args(Sync)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """Return which versions slime makes, and which of them serves each rollout."""
+        return arguments.schedule_of(self, asynchronous=self.loop == "async")
+
+    @property
+    def _bridges(self) -> bool:
+        return not self.no_bridges
+
+    @property
+    def _replays_experts(self) -> bool:
+        return arguments.REPLAY in arguments.overrides(self)
+
+    def named_checks(self) -> list[str]:
+        """Ask for the checks of partial rollouts and of routing replay, if those are on."""
+        checks = {arguments.PARTIAL: "resumed_samples", arguments.REPLAY: "experts_replayed"}
+        return [check for flag, check in checks.items() if flag in arguments.overrides(self)]
 
     @cached_property
     def _found(self) -> Installation:
@@ -90,9 +126,9 @@ class Slime(Trainer):
     def _wants_dataset(self) -> bool:
         """Tell whether the run trains on slime's data set.
 
-        It does not with ``--prompts``, nor with the tiny model, which is meant to need no download.
+        It does not with ``--prompts``, nor with a tiny model, which is meant to need no download.
         """
-        return not self.prompts and self.job.spec.model != TINY
+        return not self.prompts and not is_tiny(self.job.spec.model)
 
     @property
     def _hub_model(self) -> bool:
@@ -117,6 +153,18 @@ class Slime(Trainer):
 
     def validate(self) -> None:
         """Raise ``InputError`` for flags that slime could not use, or that would do nothing."""
+        if refused := arguments.refused(self, asynchronous=self.loop == "async"):
+            try:
+                with contextlib.suppress(UnfitError):  # then the error has only our own objections
+                    self._found.require("ray")
+                    self._recipe.check()
+            except InputError as error:
+                refused.append(str(error))
+            raise InputError("; ".join(refused))
+        if self.schedule.interval > self.rollouts:
+            raise InputError(
+                f"no update would follow a step; give --steps {self.schedule.interval} or more"
+            )
         arguments.require_ranks(self, self._ranks)
         for shelf in (self._assets.models, self._assets.datasets):
             if shelf.named and shelf.folder.exists() and not shelf.folder.is_dir():
@@ -138,12 +186,21 @@ class Slime(Trainer):
         return ["engine", "slime-cpu"] if self._found.on_cpu and not self.slime_python else []
 
     def require(self) -> None:
-        """Raise ``UnfitError`` unless slime, Megatron-LM and Ray are ready to use."""
+        """Raise ``UnfitError`` unless slime, Megatron-LM and Ray are ready to use.
+
+        A dry run also has slime check its flags here.
+        """
         self._found.require("ray")
+        if self.job.dry:
+            self._recipe.check()
 
     def prepare(self, progress: Callable[[str], None]) -> None:
-        """Fetch the model and slime's data set, and convert the model for Megatron."""
+        """Fetch the model and slime's data set, check the flags, and convert the model."""
         model = prepare_model(self._model(str(self.job.spec.model), None))
+        with contextlib.suppress(UnfitError):  # it is asked again once it can be shown its GPUs
+            if not (self._found.lacks() or self._recipe.is_taken):
+                progress("asking slime about its flags")
+                self._recipe.check()
         self._assets.prepare(model, self._wants_dataset, progress)
 
     def _model(self, name: str, progress: Callable[[str], None] | None) -> str:
@@ -152,6 +209,23 @@ class Slime(Trainer):
             self._assets.models.stock_model(name, progress)
         place = self._assets.models.place_of(name)
         return str(place) if place and place.exists() else name
+
+    @cached_property
+    def _variables(self) -> dict[str, str]:
+        """Return the variables with which a process finds slime, and the functions to load."""
+        return self._found.variables(_TASK_FOLDER if self.learn else None)
+
+    @cached_property
+    def _recipe(self) -> Recipe:
+        """Return slime's flags as they can be checked before the run has a fleet or any file."""
+        model = locate_model(self._model(str(self.job.spec.model), None))
+        own = self._flags(Path("work"), [f"{LOOPBACK}:1"], 1) | {"--ref-load": ["."]}
+        if (model / "config.json").exists():  # slime compares it with the flags of the shape
+            own["--hf-checkpoint"] = [model]
+        flags = arguments.training_flags(self, model, own)
+        given = arguments.overrides(self).keys() - (arguments.OF_LEARN if self.learn else set())
+        names_files = any(flag.endswith(("-path", "-load", "-config")) for flag in given)
+        return Recipe(self._found, flags, self._variables, names_files)
 
     def plan(self, run: Run) -> list[ProcessPlan]:
         """Plan slime's processes: the check of its flags, the Ray head and the training job."""
@@ -162,7 +236,7 @@ class Slime(Trainer):
         direct = ",".join(dict.fromkeys([*str(env["no_proxy"]).split(","), master, router]))
         env |= {"no_proxy": direct, "NO_PROXY": direct}
         job_env = {
-            **found.variables(_TASK_FOLDER if self.learn else None),
+            **self._variables,
             "RAY_USE_UVLOOP": "0",
             "CUDA_DEVICE_MAX_CONNECTIONS": "1",
             "NCCL_NVLS_ENABLE": str(int(_has_nvlink(gpus, environ))),
@@ -170,13 +244,18 @@ class Slime(Trainer):
             "SLIME_HOST_IP": router,
             "no_proxy": direct,
             "NO_PROXY": direct,
+            launch.GO: str(run.work / _GO),
         }
-        self._given = arguments.training_flags(self, run.model, self._flags(run, router))
-        argv = as_argv(self._given)
-        check = (found.python, str(_FLAG_CHECK), *argv)
-        self._check = ProcessPlan("flag-check", check, env | job_env, gpus=gpus)
+        if found.on_cpu and run.spec.launch != "stock":
+            job_env |= {launch.FORKS: str(run.placement.lease.scratch() / "forks"), **_NO_THREADS}
+        engines = [str(engine.url).removeprefix("http://") for engine in run.plan.engines]
+        own = self._flags(run.work, engines, run.placement.lease.add_ports(host=router))
+        own |= {"--hf-checkpoint": [run.model], "--ref-load": [self._assets.converted(run.model)]}
+        self._given = arguments.training_flags(self, run.model, own | _wandb_flags(run))
+        self._check = ProcessPlan("flag-check", self._recipe.argv, env | job_env, gpus=gpus)
 
-        command = (found.python, str(found.slime / "train.py"), *argv)
+        script = found.slime / ("train_async.py" if self.loop == "async" else "train.py")
+        command = (found.python, launch.__file__, str(script), *as_argv(self._given))
         self._head = None
         if _is_on(environ, _EXTERNAL_RAY, default=False):
             url = environ.get("RAY_API_SERVER_ADDRESS") or f"http://{LOOPBACK}:8265"
@@ -187,38 +266,29 @@ class Slime(Trainer):
         self._submitted = job if _is_on(environ, _SUBMIT, default=True) else None
         return [p for p in (self._check, self._head and self._head.plan, self._submitted) if p]
 
-    def _flags(self, run: Run, router: str) -> TrainFlags:
-        """Return the flags of slime that depend on this run: paths, addresses, ranks and W&B."""
+    def _flags(self, work: Path, engines: Sequence[str], router_port: int) -> TrainFlags:
+        """Return the flags of slime that depend on the run: its files, addresses and ranks."""
         flags: TrainFlags = {
-            "--hf-checkpoint": [run.model],
-            "--ref-load": [self._assets.converted(run.model)],
-            "--prompt-data": [self._assets.dataset if self._wants_dataset else run.work / _PROMPTS],
+            "--prompt-data": [self._assets.dataset if self._wants_dataset else work / _PROMPTS],
             "--num-rollout": [self.rollouts],
-            "--rollout-external-engine-addrs": [
-                str(engine.url).removeprefix("http://") for engine in run.plan.engines
-            ],
-            "--sglang-router-port": [run.placement.lease.add_ports(host=router)],
-            "--update-weight-disk-dir": [self.deltas],
-            "--update-weight-local-checkpoint-dir": [self.local],
+            "--rollout-external-engine-addrs": engines,
+            "--sglang-router-port": [router_port],
             "--actor-num-gpus-per-node": [self._ranks],
-            **dumps.flags(run.work),
+            **dumps.flags(work),
         }
-        if run.job.environ.get("WANDB_API_KEY"):  # wandb reads it there; --wandb-key is printed
-            commit = run.job.environ.get("GITHUB_COMMIT_NAME")
-            flags |= {
-                "--use-wandb": [],
-                "--wandb-project": ["slime-test_qwen3_4B_external_pd"],
-                "--wandb-group": [run.dir.name if commit is None else f"{run.dir.name}_{commit}"],
-                "--wandb-dir": [run.dir],
-                "--disable-wandb-random-suffix": [],
-            }
+        if self.schedule.sync != "distributed":
+            flags["--update-weight-disk-dir"] = [work / self.deltas.name]
+        if self.schedule.sync == "delta":
+            local = self.local if work == self.job.work else work / "local"
+            flags["--update-weight-local-checkpoint-dir"] = [local]
         return flags
 
     @contextlib.contextmanager
     def started(self, run: Run) -> Iterator[None]:
-        """Write the prompts, and start Ray and the check of slime's flags beside the engines."""
+        """Write the prompts, and start Ray and slime's job, which imports beside the engines."""
         found = self._found
         self.plan(run)
+        self._require_room(run)
         run.note("slime", f"{found.slime} with {found.megatron}, run by {found.python}")
         if self._head is None:
             run.warn(
@@ -236,32 +306,53 @@ class Slime(Trainer):
             refusals("trainer"),
             self._head.running() if self._head else contextlib.nullcontext(),
         ):
-            self._checking = run.start(self._check)
+            if not self._recipe.is_taken:
+                run.step("checking slime's flags")
+                checking = run.start(self._check)
+                run.watch.wait(checking.exited, _CHECK_SECONDS, "slime to parse its arguments")
+                self._recipe.remember()
+            self._process = run.start(self._submitted) if self._submitted else None
             yield
 
     def train(self, run: Run) -> Training:
-        """Submit slime's job, follow it to its end, and return the samples from its dumps."""
-        run.step("checking slime's flags")
-        run.watch.wait(self._checking.exited, _CHECK_SECONDS, "slime to parse its arguments")
-        if self._submitted is None:
+        """Let slime's job go on, follow it to its end, and return the samples from its dumps."""
+        if (process := self._process) is None:
             raise FleetError(f"{_SUBMIT} is off, so no job was submitted and nothing was trained")
         self._seed_writable(run)
-        process, failure, flags = run.start(self._submitted), None, self._given
+        failure, flags, journal = None, self._given, self.journal(run)
+        (run.work / _GO).touch()
+        samples = dumps.Samples(run, self._found, flags, self.rollouts)
         try:
-            self._follow(run, process)
-        except MemberDied as died:
-            if died.name != process.name or died.status != 1:
+            self._follow(run, process, journal, samples)
+        except FleetError as error:
+            ended = isinstance(error, MemberDied) and (error.name, error.status) == (
+                process.name,
+                1,
+            )
+            if run.watch.death() and not ended:
                 raise
             run.watch.excuse(process)
-            died.cause = cause_in(run.logs / "trainer.log", self._found.slime) or died.cause
-            failure = died
+            process.stop(grace=0)
+            if isinstance(error, MemberDied):
+                error.cause = cause_in(run.logs / "trainer.log", self._found.slime) or error.cause
+            failure = error
+            try:
+                journal.require_accepted()
+            except FleetError as refusal:  # which tells more than slime's traceback
+                failure = refusal
         try:
-            rollouts = dumps.read(run, self._found, flags, self.rollouts)
+            samples.finish()
         except FleetError as error:
             raise failure or error from None
-        dtype = "float16" if "--fp16" in flags else "bfloat16"
-        temperature = arguments.number(flags, "--rollout-temperature")
-        return Training(rollouts, temperature, dtype, arguments.optimizer(flags), failure)
+        return Training(
+            samples.rollouts,
+            arguments.number(flags, "--rollout-temperature"),
+            "float16" if "--fp16" in flags else "bfloat16",
+            arguments.optimizer(flags),
+            failure,
+            budget=int(arguments.number(flags, "--rollout-max-response-len")),
+            frozen=any(flag.endswith("-params-name-list") for flag in flags),
+        )
 
     def _seed_writable(self, run: Run) -> None:
         """Have the engines copy a read-only model now, and make that copy writable.
@@ -269,7 +360,8 @@ class Slime(Trainer):
         slime's reader would copy the files with their modes, and then fail to open them for
         writing.
         """
-        if all(file.stat().st_mode & stat.S_IWUSR for file in run.model.glob("*.safetensors")):
+        modes = [file.stat().st_mode for file in run.model.glob("*.safetensors")]
+        if self.schedule.sync != "delta" or all(mode & stat.S_IWUSR for mode in modes):
             return
         run.step("copying the base checkpoint")
         for engine in run.plan.engines:
@@ -278,31 +370,56 @@ class Slime(Trainer):
             run.watch.call(call, _STAGE_SECONDS, f"{engine.name} to copy the model")
         run.placement.on_engine_hosts(make_writable, self.local, _STAGE_SECONDS)
 
-    def _follow(self, run: Run, process: Process) -> None:
+    def _stages(self, journal: Journal) -> Iterator[tuple[str, Callable[[], object]]]:
+        """Yield each stage of slime's work, with a probe that is true once it has ended."""
+
+        def sent(version: int) -> bool:
+            published = (version_dir(self.deltas, version) / INDEX).exists()
+            return published or any(str(version) in each for each in journal.loaded.values())
+
+        schedule = self.schedule
+        yield _STARTING, partial(sent, 1) if schedule.due(0) else self.deltas.exists
+        for index in range(self.rollouts):
+            rolled, trained = dumps.patterns(self._given, index)
+            of = f"{index + 1}/{self.rollouts}"
+            yield f"rollout {of}", partial(found_dump, rolled)
+            yield f"training step {of}", partial(found_dump, trained)
+            if index + 1 in schedule.steps:
+                what = "publishing delta" if schedule.sync == "delta" else "updating the engines"
+                yield f"{what} {of}", partial(sent, schedule.newest_after(index + 1))
+        yield "waiting for slime to finish", bool
+
+    def _follow(self, run: Run, process: Process, journal: Journal, samples: dumps.Samples) -> None:
         """Record slime's stages as steps of the run, and wait until it has finished.
 
-        A stage has ended when its file appears. The first is the deltas' folder, which slime makes
-        once it has started.
+        A call that an engine refuses ends the wait, since slime might then hang in a broadcast.
         """
-        stages = {"starting slime": self.deltas}
-        for index in range(self.rollouts):
-            rolled, trained = dumps.paths(self._given, index)
-            of = f"{index + 1}/{self.rollouts}"
-            published = self.deltas / f"weight_v{index + 1:06}" / INDEX
-            stages |= {f"rollout {of}": rolled, f"training step {of}": trained}
-            stages[f"publishing delta {of}"] = published
-        for stage, file in stages.items():
+        for stage, has_ended in self._stages(journal):
             run.step(stage)
-            # The first stage includes Ray's start.
-            limit = _STAGE_SECONDS + (run.spec.start_timeout if file == self.deltas else 0)
+            limit = _STAGE_SECONDS + run.spec.start_timeout * (stage == _STARTING)  # for Ray
             deadline = time.monotonic() + limit
-            while not file.exists():
-                if run.watch.done(process.exited, _LOOK_SECONDS) and not file.exists():
+            while not has_ended():
+                exited = run.watch.done(process.exited, _LOOK_SECONDS)
+                journal.require_accepted()
+                samples.take_new()
+                if exited and not has_ended():
                     return
                 if time.monotonic() > deadline:
                     raise FleetError(f"waited {limit:g} s at '{stage}': {process.log}")
-        run.step("waiting for slime to finish")
-        run.watch.wait(process.exited, _STAGE_SECONDS, "slime to finish")
+
+
+def _wandb_flags(run: Run) -> TrainFlags:
+    """Return the flags that turn W&B on, if its key is set. ``--wandb-key`` would be printed."""
+    if not run.job.environ.get("WANDB_API_KEY"):
+        return {}
+    commit = run.job.environ.get("GITHUB_COMMIT_NAME")
+    return {
+        "--use-wandb": [],
+        "--wandb-project": ["slime-test_qwen3_4B_external_pd"],
+        "--wandb-group": [run.dir.name if commit is None else f"{run.dir.name}_{commit}"],
+        "--wandb-dir": [run.dir],
+        "--disable-wandb-random-suffix": [],
+    }
 
 
 def make_writable(folder: Path) -> None:

@@ -3,3 +3,4 @@
 import importlib
 
 importlib.import_module("splitrig_cpu_adapter").install()
+importlib.import_module("splitrig_forks").hand_over()

@@ -57,7 +57,10 @@ class _Done:
     def __init__(self, *_args: Any, **_options: Any) -> None:
         pass
 
-    record = record_event = synchronize = wait = wait_event = wait_stream = _nothing
+    def record_event(self) -> "_Done":
+        return self
+
+    record = synchronize = wait = wait_event = wait_stream = _nothing
 
 
 @after("torch.distributed")
@@ -188,8 +191,9 @@ def build_the_model_without_a_stream(training: Any) -> None:
 
 @after("megatron.training.arguments")
 def answer_for_the_gpu_generation(arguments: Any) -> None:
-    """Tell Megatron that the GPU is a Hopper, as it asks whenever tensor parallelism is on."""
+    """Tell Megatron that the GPU is a Hopper, as it asks for tensor parallelism and experts."""
     replace(arguments, "get_device_arch_version", lambda: _HOPPER)
+    replace(arguments.torch.cuda, "get_device_capability", lambda device=None: (_HOPPER, 0))
 
 
 @after("megatron.core.models.gpt.gpt_layer_specs")
@@ -201,7 +205,10 @@ def stand_in_for_transformer_engine(specs: Any) -> None:
     """
     layers = importlib.import_module("splitrig_cpu_layers")
     linear = importlib.import_module("megatron.core.tensor_parallel").ColumnParallelLinear
+    experts = importlib.import_module("megatron.core.transformer.moe.experts")
+    grouped = specs.MLPSubmodules(linear_fc1=layers.GroupedLinear, linear_fc2=layers.GroupedLinear)
     answers = {
+        "grouped_mlp_modules": (experts.TEGroupedMLP, grouped),
         "fuse_layernorm_and_linear": True,
         "column_parallel_layer_norm_linear": layers.after_a_norm(linear),
         "layer_norm": layers.Norm,
@@ -210,9 +217,43 @@ def stand_in_for_transformer_engine(specs: Any) -> None:
     provider = type("CpuSpecProvider", (specs.LocalSpecProvider,), {"__init__": _nothing})
     for name, answer in answers.items():
         replace(provider, name, lambda *_args, _answer=answer, **_options: _answer)
-    specs.TESpecProvider = provider
+    provider.linear = provider.column_parallel_linear  # type: ignore[attr-defined]
+    specs.TESpecProvider, specs.TENorm = provider, layers.Norm
     block = importlib.import_module("megatron.core.transformer.transformer_block")
     replace(block, "LayerNormImpl", layers.Norm)
+
+
+@after("megatron.core.transformer.moe.moe_utils")
+def route_without_transformer_engine(utils: Any) -> None:
+    """Define a name that Megatron's router looks at, and that only Transformer Engine brings."""
+    vars(utils).setdefault("te_general_gemm", None)
+
+
+@after("megatron.core.transformer.moe.token_dispatcher")
+def count_tokens_in_numpy(dispatcher: Any) -> None:
+    """Give the all-to-all its sizes as arrays, which Megatron makes only of CUDA tensors."""
+
+    def moved(tensor: Any, as_numpy: bool = False, **_options: Any) -> Any:
+        return tensor.numpy() if as_numpy and dispatcher.torch.is_tensor(tensor) else tensor
+
+    replace(dispatcher, "maybe_move_tensor_to_cpu", moved)
+
+
+@after("megatron.core.transformer.multi_latent_attention")
+def attend_without_transformer_engine(attention: Any) -> None:
+    """Tell latent attention that Transformer Engine is absent: it finds Megatron's mocks of it."""
+    replace(attention, "HAVE_TE", False)
+
+
+@after("slime_plugins.models.qwen3_next")
+@after("slime_plugins.models.qwen3_5")
+def stand_in_for_linear_attention(model: Any) -> None:
+    """Give slime's hybrid models plain torch in place of flash-linear-attention's kernels."""
+    ours = importlib.import_module("splitrig_cpu_linear_attention")
+    replace(model, "get_chunk_gated_delta_rule", lambda _backend: ours.gated_delta_rule)
+    model.ShortConvolution, model.FusedRMSNormGated = ours.ShortConvolution, ours.GatedNorm
+    for name in ("Qwen3NextAttention", "Qwen3NextRMSNorm"):  # its import of them follows fla's
+        setattr(model, name, getattr(ours.hybrid, name))
 
 
 @after("slime.backends.megatron_utils.initialize")

@@ -1,5 +1,6 @@
-"""Implements three layers of Transformer Engine in plain torch, with names that slime exports."""
+"""Implements layers of Transformer Engine in plain torch, with the names that slime exports."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -7,17 +8,19 @@ from torch.nn import functional
 
 
 def _gain(config: Any, size: int) -> Any:
-    """Return a new RMSNorm weight of ones, and refuse any other kind of norm."""
-    if config.normalization != "RMSNorm" or config.layernorm_zero_centered_gamma:
-        raise ValueError("on a CPU, splitrig has only the plain RMSNorm")
-    weight = torch.nn.Parameter(torch.ones(size, dtype=config.params_dtype))
+    """Return a new RMSNorm weight that changes nothing, and refuse any other kind of norm."""
+    if config.normalization != "RMSNorm":
+        raise ValueError("on a CPU, splitrig has only the RMSNorm")
+    start = 0 if config.layernorm_zero_centered_gamma else 1
+    weight = torch.nn.Parameter(torch.full([size], start, dtype=config.params_dtype))
     weight.sequence_parallel = config.sequence_parallel  # Megatron then sums the ranks' gradients
     return weight
 
 
-def _normalised(hidden: Any, gain: Any, epsilon: float) -> Any:
+def _normalised(hidden: Any, gain: Any, epsilon: float, adds_one: bool) -> Any:
     """Apply RMSNorm in float32, and return the result in the input's dtype."""
-    return functional.rms_norm(hidden.float(), gain.shape, gain.float(), epsilon).to(hidden.dtype)
+    scale = gain.float() + adds_one
+    return functional.rms_norm(hidden.float(), gain.shape, scale, epsilon).to(hidden.dtype)
 
 
 class Norm(torch.nn.Module):  # type: ignore[misc]
@@ -25,10 +28,11 @@ class Norm(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.weight, self._epsilon = _gain(config, hidden_size), eps
+        self.weight = _gain(config, hidden_size)
+        self._settings = eps, config.layernorm_zero_centered_gamma
 
     def forward(self, hidden: Any) -> Any:
-        return _normalised(hidden, self.weight, self._epsilon)
+        return _normalised(hidden, self.weight, *self._settings)
 
 
 def after_a_norm(linear: Any) -> type:
@@ -40,12 +44,57 @@ def after_a_norm(linear: Any) -> type:
         def __init__(self, input_size: int, *args: Any, config: Any, **options: Any) -> None:
             super().__init__(input_size, *args, config=config, **options)
             self.layer_norm_weight = _gain(config, input_size)
-            self._epsilon = config.layernorm_epsilon
+            self._settings = config.layernorm_epsilon, config.layernorm_zero_centered_gamma
 
         def forward(self, hidden: Any) -> Any:
-            return super().forward(_normalised(hidden, self.layer_norm_weight, self._epsilon))
+            return super().forward(_normalised(hidden, self.layer_norm_weight, *self._settings))
 
     return NormLinear
+
+
+class GroupedLinear(torch.nn.Module):  # type: ignore[misc]
+    """A linear layer for each of this rank's experts, whose weights are ``weight0`` and so on."""
+
+    def __init__(
+        self,
+        experts: int,
+        inputs: int,
+        outputs: int,
+        *,
+        config: Any,
+        pg_collection: Any,
+        **more: Any,
+    ) -> None:
+        super().__init__()
+        if more["bias"] or pg_collection.expt_tp.size() > 1:
+            raise ValueError("on a CPU, splitrig's experts have no bias and no tensor parallelism")
+        self._groups = pg_collection
+        for expert in range(experts):
+            weight = torch.nn.Parameter(torch.zeros(outputs, inputs, dtype=config.params_dtype))
+            # Megatron then averages its gradient only over the ranks that have this expert.
+            weight.allreduce = config.expert_model_parallel_size == 1
+            self.register_parameter(f"weight{expert}", weight)
+
+    def forward(self, hidden: Any, tokens_per_expert: list[int]) -> tuple[Any, None]:
+        """Multiply each expert's tokens, which lie end to end, by its weight."""
+        pairs = zip(hidden.split(tokens_per_expert), self.parameters(), strict=True)
+        return torch.cat([functional.linear(*pair) for pair in pairs]), None
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
+        """Describe the weights to a checkpoint, as slices of one tensor of all ranks' experts."""
+        sharded = importlib.import_module("megatron.core.dist_checkpointing").ShardedTensor
+        weights, ranks, offsets = list(self.parameters()), self._groups.ep, sharded_offsets
+        return {
+            f"{prefix}weight{expert}": sharded.from_rank_offsets(
+                f"{prefix}weight",
+                weight,
+                *offsets,
+                (len(offsets), ranks.rank() * len(weights) + expert, ranks.size() * len(weights)),
+                replica_id=(0, 0, self._groups.expt_dp.rank()),
+                prepend_axis_num=len(offsets) + 1,
+            )
+            for expert, weight in enumerate(weights)
+        }
 
 
 class PackedAttention(torch.nn.Module):  # type: ignore[misc]
