@@ -69,14 +69,17 @@ def test_what_a_rollout_of_text_does_not_use_need_not_be_sent(tmp_path):
     assert trained_tensors(folder) == ["model.layers.1.a"]
 
 
-def traced(*requests, tokens):
-    """Each request is a prompt, a reply, a budget, and the versions of prefill and decode."""
+def traced(*requests, tokens, logprobs=()):
+    """Each request is a prompt, a reply, a budget, and the versions of prefill and decode.
+
+    Every logprob of version N is -N.
+    """
     journal = SimpleNamespace(answers={"prefill": [], "decode": []}, digest=Journal.digest)
     for room, (prompt, reply, budget, *versions) in enumerate(requests):
         for role, version in zip(journal.answers, versions, strict=True):
             facts = room, version, Journal.digest(prompt), len(prompt), budget, reply
-            journal.answers[role].append(Answer(f"{role}-0", *facts))
-    sample = Sample("", "", 0, ["2"], tokens, len(tokens) - 2, [], [])
+            journal.answers[role].append(Answer(f"{role}-0", *facts, [-int(version)] * len(reply)))
+    sample = Sample("", "", 0, ["2"], tokens, len(tokens) - 2, list(logprobs), [])
     training = Training([[sample]], 1, "bfloat16", None, budget=4)
     return training, trace(training, journal)
 
@@ -91,6 +94,14 @@ def test_a_resumed_sample_is_traced_to_both_versions_and_held_to_its_budget(aske
         (3, 1, "2"),
     ]
     assert resumed_samples(resumed_of(training, found)).ok is ok
+
+
+@pytest.mark.parametrize("sibling", [[3, 3], [3, 3, 3]])
+def test_a_sibling_that_has_the_same_tokens_is_not_taken_for_the_sample(sibling):
+    parts = ([1, 2], [3], 4, "1", "1"), ([1, 2, 3], [3, 3], 3, "2", "2")
+    other = [1, 2], sibling, 4, "1", "1"
+    _, found = traced(other, *parts, tokens=[1, 2, 3, 3, 3], logprobs=[-1, -2, -2])
+    assert [(s.tokens, s.origin.version) for s in found[0][0]] == [(1, "1"), (2, "2")]
 
 
 def test_tokens_of_a_tool_belong_to_no_request():

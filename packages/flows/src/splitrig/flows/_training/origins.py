@@ -1,7 +1,8 @@
 """Traces each token of a trainer's samples to the engines' own record of having generated it."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 from splitrig.flows._core.evidence import Finding
 from splitrig.flows._core.run import Run
@@ -30,6 +31,21 @@ class Stretch:
     origin: Origin
 
 
+@dataclass(frozen=True, order=True)
+class _Chain:
+    """Replies that follow one another in a sample. Of two chains, the greater fits it better."""
+
+    tokens: int = 0
+    same_logprobs: int = 0
+    brevity: int = 0
+    stretches: tuple[Stretch, ...] = field(default=(), compare=False)
+
+    def followed_by(self, stretch: Stretch, same_logprobs: int) -> "_Chain":
+        """Return the chain with one more reply."""
+        counts = self.tokens + stretch.tokens, self.same_logprobs + same_logprobs, self.brevity - 1
+        return _Chain(*counts, (*self.stretches, stretch))
+
+
 Trace = list[list[list[Stretch]]]  # by rollout and sample
 
 
@@ -41,31 +57,29 @@ def trace(training: Training, journal: Journal) -> Trace:
         decodes[answer.prompt].append(answer)
     lengths = {answer.prompt_tokens for answer in journal.answers["decode"]}
 
-    def answer_at(sample: Sample, at: int) -> Answer | None:
-        """Return the reply that went on from this token. Of equal ones, take the likeliest."""
-        ids = sample.token_ids
-        found = decodes.get(journal.digest(ids[:at]), ()) if at in lengths else ()
-        fitting = (a for a in found if a.output and a.output == ids[at : at + len(a.output)])
-        return max(
-            fitting,
-            key=lambda a: (len(a.output), a.version in sample.weight_versions),
-            default=None,
-        )
+    def stretch_of(decode: Answer, start: int) -> Stretch:
+        prefill = prefills.get(decode.room) or replace(decode, engine="")
+        origin = Origin(prefill.engine, str(prefill.version), decode.engine, str(decode.version))
+        return Stretch(start, len(decode.output), decode.budget, origin)
 
     def stretches(sample: Sample) -> list[Stretch]:
-        first = at = len(sample.token_ids) - sample.generated
-        found = []
-        while at < len(sample.token_ids):
-            if not (decode := answer_at(sample, at)):
-                at += 1  # such as a tool's output
-                continue
-            prefill = prefills.get(decode.room) or replace(decode, engine="")
-            origin = Origin(
-                prefill.engine, str(prefill.version), decode.engine, str(decode.version)
-            )
-            found.append(Stretch(at - first, len(decode.output), decode.budget, origin))
-            at += len(decode.output)
-        return found
+        """Return the chain of replies that explains the most of a sample's tokens.
+
+        Samples of one prompt may have the same tokens, so their logprobs decide between chains.
+        """
+        ids, first = sample.token_ids, len(sample.token_ids) - sample.generated
+        given = dict(zip(sample.places or count(), sample.engine_logprobs, strict=False))
+        best = {first: _Chain()}  # by where it ends
+        for at in range(first, len(ids)):
+            found = decodes.get(journal.digest(ids[:at]), ()) if at in lengths else ()
+            chain = best[at]
+            for reply in (a for a in found if a.output and a.output == ids[at:][: len(a.output)]):
+                same = sum(given.get(n) == lp for n, lp in enumerate(reply.logprobs, at - first))
+                longer = chain.followed_by(stretch_of(reply, at - first), same)
+                end = at + len(reply.output)
+                best[end] = max(best.get(end, longer), longer)
+            best[at + 1] = max(best.get(at + 1, chain), chain)  # as for a tool's output
+        return list(best[len(ids)].stretches)
 
     return [list(map(stretches, rollout)) for rollout in training.rollouts]
 

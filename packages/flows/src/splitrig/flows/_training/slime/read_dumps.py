@@ -50,7 +50,7 @@ def _step(patterns: tuple[str, str], ended: Path) -> list[dict[str, Any]] | None
                     torch.load(file, weights_only=False) for file in filter(None, files)
                 )
                 break
-            except (RuntimeError, EOFError, OSError):
+            except Exception:  # a file that is cut short raises errors of many kinds
                 if final:  # else slime is still writing
                     raise
         elif final:

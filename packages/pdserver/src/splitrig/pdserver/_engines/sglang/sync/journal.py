@@ -37,6 +37,7 @@ class Answer:
     prompt_tokens: int
     budget: int | None  # the most tokens that were asked for
     output: list[int]
+    logprobs: list[float]
 
 
 class Journal:

@@ -151,6 +151,7 @@ class Middleware:
             self._note(request, "bridged", gap="routed_experts")
             reply.body = json.dumps(said).encode()
         if meta:
+            entries = meta.get("output_token_logprobs") or ()
             self._note(
                 request,
                 self.role,
@@ -159,7 +160,8 @@ class Middleware:
                 prompt=digest(prompt),
                 prompt_tokens=len(prompt),
                 budget=(asked.get("sampling_params") or {}).get("max_new_tokens"),
-                output=[entry[1] for entry in meta.get("output_token_logprobs") or ()],
+                output=[entry[1] for entry in entries],
+                logprobs=[entry[0] for entry in entries],
             )
         return reply
 
