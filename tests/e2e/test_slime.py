@@ -229,7 +229,7 @@ def test_slimes_own_assertion_is_the_cause_and_the_tensors_are_still_named(tmp_p
     print(run.stderr, run.stdout)
     assert run.result["error"]["message"].startswith("slime's assertion failed at slime/")
     assert "'train/train_rollout_logprob_abs_diff': " in run.result["error"]["message"]
-    assert "FAIL  steps_bounded       version 1 moved" in run.stdout
+    assert "FAIL steps_bounded version 1 moved" in " ".join(run.stdout.split())
 
 
 @pytest.mark.parametrize(
