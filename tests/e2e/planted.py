@@ -7,14 +7,14 @@ from pathlib import Path
 VARIABLE = "PLANTED_STALE_ROLE"
 
 
-def stale_weights(folder, role):
-    """An environment in which these roles report each new version and keep their old weights."""
+def stale_weights(folder, role, refuses=False):
+    """An environment in which these roles keep their old weights, and report success or refuse."""
     from splitrig.pdserver._engines.sglang.overlay import write_overlay
     from splitrig.pdserver.seams import Plugin
 
     plugin = Plugin("planted_fault", Path(__file__), {"sglang.srt.plugins": "register"})
     write_overlay(folder, [plugin])
-    return {"PYTHONPATH": str(folder), VARIABLE: role}
+    return {"PYTHONPATH": str(folder), VARIABLE: role, "PLANTED_REFUSAL": "no" * refuses}
 
 
 def register():
@@ -24,11 +24,15 @@ def register():
         role = sys.argv[sys.argv.index("--disaggregation-mode") + 1]
         os.environ["PLANTED_OWN_ROLE"] = role
     if os.environ.get("PLANTED_OWN_ROLE") in os.environ[VARIABLE].split():
+        refusal = os.environ["PLANTED_REFUSAL"]
         for method in ("update_weights_from_disk", "load_weights_from_distributed"):
             HookRegistry.register(
                 "sglang.srt.model_executor.model_runner_components.weight_updater"
                 f".WeightUpdater.{method}",
-                lambda *args, **kwargs: (True, "Succeeded to update model weights."),
+                lambda *args, **kwargs: (
+                    not refusal,
+                    refusal or "Succeeded to update model weights.",
+                ),
                 HookType.REPLACE,
             )
 

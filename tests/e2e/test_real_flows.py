@@ -74,6 +74,15 @@ def test_a_prefill_that_drops_whole_versions(tmp_path, sync):
     assert "FAIL  serves_new_weights  prefill-0 still holds the weights" in run.stdout
 
 
+def test_an_engine_that_refuses_a_broadcast_ends_the_run_with_the_reason(tmp_path):
+    refusing = planted.stale_weights(tmp_path / "plugin", "prefill", refuses=True)
+    run = run_flow(
+        tmp_path, "external_pd", "--sync=distributed", "--model=tiny:qwen3", env=refusing
+    )
+    said = "prefill-0 refused /update_weights_from_distributed with status 400"
+    assert said in run.result["error"]["message"]
+
+
 def test_the_engines_learn_what_the_builtin_trainer_does(tmp_path):
     run = run_flow(tmp_path, "external_pd", "--learn")
     assert (failed(run), run.checks["learns"]) == ([], True)

@@ -57,15 +57,21 @@ async def generate(args, sample, sampling_params):
     sample.rollout_routed_experts = experts
     return sample
 """
-KEEPS_ONE_AS_IT_WAS = """
+KEEPS_AS_IT_WAS = """
 _right = _convert_to_hf_core
 
 def _convert_to_hf_core(args, *more):
     from safetensors.torch import load_file
 
-    name = "model.layers.2.self_attn.v_proj.weight"
-    old = lambda: load_file(f"{args.hf_checkpoint}/model.safetensors")[name]
-    return [(key, old() if key == name else tensor) for key, tensor in _right(args, *more)]
+    old = load_file(args.hf_checkpoint + "/model.safetensors")
+    return [(key, old[key] if {!r} in key else tensor) for key, tensor in _right(args, *more)]
+"""
+FREEZES_AFTER_A_STEP = """
+_right, _sent = _convert_to_hf_core, {}
+
+def _convert_to_hf_core(args, model, name, tensor):
+    _sent.setdefault(name, []).append(tensor.detach().clone())
+    return _right(args, model, name, _sent[name][:2][-1])
 """
 DROPS_ONE = """
 _right = _convert_to_hf_core
@@ -213,6 +219,7 @@ def test_functions_of_the_users_are_found_as_without_splitrig(tmp_path, command)
 
 def test_a_dry_run_names_every_wrong_flag_at_once(tmp_path, command):
     wrong = "--entropy-coeff 1 --lr fast --optimizer best --num-rollout 2 --custom-rm-path no.such"
+    wrong += " --seed"
     run = finished(tmp_path, *command(), f"--train-arg={wrong}", "--dry-run")
     assert run.process.returncode == 2
     assert all(flag in run.stderr for flag in wrong.split()[::2]), run.stderr
@@ -234,12 +241,29 @@ def test_slimes_own_assertion_is_the_cause_and_the_tensors_are_still_named(tmp_p
 
 @pytest.mark.parametrize(
     ("bug", "sync"),
-    [(DROPS_ONE, SYNCS[0]), (KEEPS_ONE_AS_IT_WAS, SYNCS[1])],
+    [(DROPS_ONE, SYNCS[0]), (KEEPS_AS_IT_WAS.format("layers.2.self_attn.v_proj"), SYNCS[1])],
     ids=["left out", "stale"],
 )
 def test_an_export_that_drops_the_updates_of_one_matrix(tmp_path, command, bug, sync):
     said = red(finished(tmp_path, *command(EXPORT, bug), sync))
     assert "the base's model.layers.2.self_attn.v_proj.weight, so" in said["matrices_updated"]
+
+
+def test_an_export_that_drops_the_updates_of_one_expert(tmp_path, command):
+    bug = command(EXPORT, KEEPS_AS_IT_WAS.format(".experts.3."))
+    assert ".experts.3." in red(finished(tmp_path, *bug, MIXTURE, SYNCS[2]))["matrices_updated"]
+
+
+def test_an_export_that_stops_following_the_trainer(tmp_path, command):
+    said = red(finished(tmp_path, *command(EXPORT, FREEZES_AFTER_A_STEP), SYNCS[1]))
+    assert said["versions_whole"].startswith("version 3 changes no tensor")
+
+
+def test_the_dumps_of_an_earlier_run_are_not_judged(tmp_path, command):
+    dumps = f"--train-arg=--dump-details {tmp_path}/dumps"
+    assert red(finished(tmp_path, *command(), dumps)) == {}
+    said = red(finished(tmp_path, *command(SYNC, SKIPS_RELOADS.format([2])), dumps))
+    assert "rollout 3 carried version 1, not 2" in said["engines_at_version"]
 
 
 def test_two_updates_for_each_rollout_are_within_the_bound(tmp_path, command):

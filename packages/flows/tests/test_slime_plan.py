@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import slime_standin
+from flow_support import write_checkpoint
 from guardian_support import own_environ
 
 from splitrig.envhelpers import InputError, UnfitError
@@ -296,3 +297,9 @@ def test_the_builtin_trainer_takes_slimes_path_to_ray(plan):
     assert builtin["trainer"]["argv"][1] == plan()["trainer"]["argv"][1]
     assert builtin["trainer"]["argv"][-2:] == ["--lr", "1e-5"]
     assert after(builtin["ray"], "--num-gpus") == "1"
+
+
+def test_routing_replay_needs_a_model_with_experts(plan, tmp_path):
+    model = write_checkpoint(tmp_path / "dense")
+    with pytest.raises(InputError, match="give a --model that has experts"):
+        plan(model=str(model), train_arg=["--use-rollout-routing-replay"])

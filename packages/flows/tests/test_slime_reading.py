@@ -80,5 +80,6 @@ def test_the_dumps_are_found_where_the_user_sends_them(tmp_path):
     assert dumps.patterns(ours, 2)[0] == f"{tmp_path}/{{odd}} [name]/rollout_data/2.pt"
     (tmp_path / "2_3.pt").touch()
     own = {"--save-debug-train-data": [f"{tmp_path}/{{rollout_id}}_{{rank}}.pt"]}
-    assert found(dumps.patterns(ours | own, 2)[1]) == tmp_path / "2_3.pt"
+    pattern, written = dumps.patterns(ours | own, 2)[1], (tmp_path / "2_3.pt").stat().st_mtime_ns
+    assert (found(pattern, 0), found(pattern, written)) == (tmp_path / "2_3.pt", None)
     assert dumps.patterns(ours | {"--dump-details": ["/d"]}, 0)[1] == "/d/train_data/0.pt"

@@ -47,6 +47,7 @@ def test_the_version_that_is_due_for_each_rollout(schedule, steps, due):
         (Arrival(4), "versions 1 to 2 have all 4 tensors"),
         (Arrival(3, 1, ["up"]), "version 2 lacks 1 of the model's tensors (up): no bucket"),
         (Arrival(5, foreign=["odd"]), "version 2 has odd, which the base model lacks"),
+        (Arrival(4, repeats=True), "version 2 changes no tensor, although the trainer took a step"),
         (Arrival(error="cut short"), "version 2 is not whole: cut short"),
     ],
 )
@@ -138,6 +139,7 @@ def test_the_engines_own_notes_count_beside_the_trainers_word(change, fault):
     finding = at_version(**change)
     assert finding.ok is (fault is None)
     assert (fault or "every engine reports 2") in finding.summary
+    assert ("left_out" in finding.details) is (finding.ok and "older_allowed" in change)
 
 
 def test_a_restarted_engine_must_have_caught_up_and_have_been_asked():

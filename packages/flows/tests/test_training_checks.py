@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 from splitrig.flows import Adam, Sample, Training
 from splitrig.flows._builtin._weight_checks import Trained, engines_at_version
 from splitrig.flows._training.checks import Move, Moved
+from splitrig.flows._training.experts import trained_experts
 from splitrig.flows._training.learning.splitrig_task import reward
 from splitrig.flows._training.moves import moves
 from splitrig.flows.checks import (
@@ -89,7 +90,23 @@ def test_a_tensor_whose_updates_are_dropped_is_named(tmp_path, dropped):
 
 def test_an_expert_that_no_token_chose_need_not_change(tmp_path):
     finding = matrices_updated(stepped(tmp_path, NAMES[2:4]))
-    assert (finding.ok, finding.details) == (True, {"changed": 4, "hidden": 2})
+    assert finding.ok
+    assert finding.details["left_out"] == [
+        "the updates of 1 experts that few tokens chose, or none"
+    ]
+
+
+@pytest.mark.parametrize(("rewards", "trained"), [([0, 0, 0], {0, 1}), ([0, 1, 1], {0})])
+def test_an_expert_is_trained_by_many_reply_tokens_that_have_a_gradient(rewards, trained):
+    # Token N goes to expert N // 100. Expert 2 has only the prompt, and expert 3 few tokens.
+    model = SimpleNamespace(chosen_experts=lambda ids: np.array(ids)[:, None, None] // 100)
+    replies = range(12), [300, 301] * 6, range(100, 112)
+    samples = [
+        Sample(question, "", reward, [], [*range(200, 220), *reply], 12, [], [])
+        for question, reward, reply in zip("aab", rewards, replies, strict=True)
+    ]
+    found = trained_experts(Training([samples], 1, "bfloat16", ADAM), model)
+    assert found == {(0, expert) for expert in trained}
 
 
 def test_steps_that_rounding_hides_are_no_pass(tmp_path):
@@ -130,6 +147,7 @@ def test_one_wrong_value_is_too_far(versions, change):
 
 def test_another_optimizer_is_not_judged():
     assert not steps_bounded(Moved([Move(3, {"a": 9.0}, [], None)])).ran
+    assert not matrices_updated(Moved([Move(3, {}, [], None, changed=2, hidden=1)])).ran
 
 
 def agreement(gaps, noise=0.01, dtype="bfloat16"):

@@ -127,16 +127,21 @@ def engines_at_version(first: Probed, seen: Trained) -> Finding:
         return Finding(False, summary, details)
     labels = [_FIRST_VERSION, *map(str, range(1, seen.last_version + 1))]
     carried = ["+".join(versions) or "nothing" for versions in rollouts]
+    left_out = []
     for number, due in enumerate(seen.due or range(seen.last_version)):
         got = rollouts[number] if number < len(rollouts) else []
         if not got or not {*got} <= {*labels[0 if seen.older_allowed else due : due + 1]}:
             summary = f"the replies of rollout {number + 1} carried version "
             summary += f"{'+'.join(got) or 'nothing'}, not {labels[due]}"
             return Finding(False, f"{summary}, so the engines had not loaded it", details)
+        if got != [labels[due]]:
+            left_out = ["a limit on the age of tokens that rollouts carried over"]
     if fault := _by_the_engines(seen):
         return Finding(False, fault, details)
     if seen.untraced:
-        details["left_out"] = [f"prefill's version for {seen.untraced} tokens that no engine noted"]
+        left_out.append(f"prefill's version for {seen.untraced} tokens that no engine noted")
+    if left_out:
+        details["left_out"] = left_out
     return Finding(True, f"{summary}; rollouts carried {_listed(carried)}", details)
 
 

@@ -210,7 +210,8 @@ def _replay(run: Run, training: Training, versions: int) -> Path:
     deltas = {str(version): _inspect(trainer.deltas, version) for version in published}
     run.see(checks.Published(deltas, versions, schedule.sync))
     try:
-        run.see(replay(run, read_back(run, versions), folder, versions, training, schedule.steps))
+        source, model = read_back(run, versions), run.use(Reference).model
+        run.see(replay(run, source, folder, versions, training, schedule.steps, model))
     except FleetError as error:
         run.see(checks.Checkpoints(str(error)))
         raise

@@ -5,7 +5,7 @@ import math
 import statistics
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from splitrig.envhelpers._siblings import log_tail
 from splitrig.flows._checks.probes import gaps
 from splitrig.flows._core.evidence import Finding
 from splitrig.flows._core.run import Run
+from splitrig.flows._training.experts import expert_of, trained_experts
 from splitrig.flows._training.learning import splitrig_task as task
 from splitrig.flows._training.reports import Adam, Sample, Training
 from splitrig.flows._training.versions import first_few, trained_tensors
@@ -65,6 +66,7 @@ class Move:
     reach: float | None  # the furthest that Adam can have moved; None for another optimizer
     changed: int | None = None  # of the tensors that are trained
     hidden: int = 0  # that are still the base's, as they would be after right steps too
+    idle: list[str] = field(default_factory=list)  # of experts that perhaps no token chose
 
 
 @dataclass(frozen=True)
@@ -138,11 +140,13 @@ def replay(
     versions: int,
     training: Training,
     steps: Sequence[int] | None = None,
+    model: Model | None = None,
 ) -> Moved:
     """Bring the base model to each of ``versions`` in ``local``, and measure each version's move.
 
-    ``steps`` says how many training steps each version has had: by default, its number. Raise
-    ``FleetError`` if the deltas do not apply.
+    ``steps`` says how many training steps each version has had: by default, its number. The
+    reference ``model`` tells which experts were trained. Raise ``FleetError`` if the deltas do not
+    apply.
     """
     optimizer, out, asked = training.optimizer, run.work / "moves.json", run.work / "versions.json"
     adam, counts = optimizer or Adam(0, (0, 0.5), 0), (steps or range(1, versions + 1))[:versions]
@@ -161,7 +165,11 @@ def replay(
     run.watch.excuse(process)  # its failure means bad deltas, and is reported below
     if run.watch.wait(process.exited, _SECONDS * versions, "the replay"):
         raise FleetError(f"the published deltas do not replay: {log_tail(process.log)}")
-    found = zip(json.loads(out.read_text()), reaches, strict=True)
+    *_, last = measured = json.loads(out.read_text())
+    if model and last["idle"]:
+        trained = trained_experts(training, model)
+        last["unmoved"] += [name for name in last["idle"] if expert_of(name) in trained]
+    found = zip(measured, reaches, strict=True)
     return Moved([Move(**each, reach=reach if optimizer else None) for each, (reach, _) in found])
 
 
@@ -201,10 +209,15 @@ def matrices_updated(seen: Moved) -> Finding:
         return Finding(True, "every matrix of the last version differs from the base's")
     if not move.changed:
         return Finding.skipped("some weights are frozen, or no step is large enough to show")
+    if move.hidden and move.reach is None:
+        return Finding.skipped("the optimizer is not Adam, so it is not known which steps show")
+    details: dict[str, object] = {"changed": move.changed, "hidden": move.hidden}
+    if idle := len({*map(expert_of, move.idle)}):
+        details["left_out"] = [f"the updates of {idle} experts that few tokens chose, or none"]
     summary = f"{move.changed} tensors of the last version differ from the base's"
     if move.hidden:
-        summary += f"; right steps would not show in the other {move.hidden}"
-    return Finding(True, summary, {"changed": move.changed, "hidden": move.hidden})
+        summary += f"; right steps would not show in another {move.hidden}"
+    return Finding(True, summary, details)
 
 
 def task_rewards(run: Run, fleet: Fleet, model: Model) -> list[float]:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from splitrig import weightsync
+from splitrig.flows._training.experts import expert_of
 from splitrig.weightsync._siblings import Checkpoint, read_checkpoint, read_version, version_dir
 
 _CHUNK = 2**22  # values
@@ -27,7 +28,6 @@ _SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
 _NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _LEAST_HALF = 2.0**-24  # float16 rounds by this much, however small the value
 _ROUTER_BIAS = re.compile(r"(e_score_correction|expert)_bias$")
-_EXPERT = re.compile(r".*\.experts\.\d+\.")
 _SURE = 20  # if so many values should have changed, chance spares all once in 500 million times
 _TOKENS_USED = 32  # different ones, at least: the other rows of an embedding get no gradient
 
@@ -79,18 +79,15 @@ def _dropped(changes: Mapping[str, _Change], sparse: Mapping[str, float]) -> lis
     """Return the tensors that did not change, although their steps could not all be rounded away.
 
     The tensors that did change show what share of fine values a step moves. ``sparse`` gives the
-    share of a tensor that has a gradient. An expert that no token chose has none at all.
+    share of a tensor that has a gradient.
     """
     moved = {name: each for name, each in changes.items() if each.furthest is not None}
     shares = [each.fine_changed / each.fine for each in moved.values() if each.fine >= _SURE]
     share = statistics.median(shares or [0])
-    chosen = {expert[0] for expert in map(_EXPERT.match, moved) if expert}
     return [
         name
         for name, each in changes.items()
-        if name not in moved
-        and each.fine * share * sparse.get(name, 1) >= _SURE
-        and not ((expert := _EXPERT.match(name)) and expert[0] not in chosen)
+        if name not in moved and each.fine * share * sparse.get(name, 1) >= _SURE
     ]
 
 
@@ -126,13 +123,15 @@ def moves(
         if "embed" in name and any("lm_head" in head for head in trained)
     }
     dropped = _dropped(judged, sparse)
-    changed = sum(each.furthest is not None for each in judged.values())
+    changed = [name for name, each in judged.items() if each.furthest is not None]
+    used = {None, *map(expert_of, changed)}
     return {
         "tensors": len(found),
         "furthest": dict(sorted(found.items(), key=lambda item: -item[1])[:_REPORTED]),
-        "unmoved": dropped[:_REPORTED],
-        "changed": changed,
-        "hidden": len(judged) - changed - len(dropped),
+        "unmoved": [name for name in dropped if expert_of(name) in used][:_REPORTED],
+        "idle": [name for name in dropped if expert_of(name) not in used],
+        "changed": len(changed),
+        "hidden": len(judged) - len(changed) - len(dropped),
     }
 
 

@@ -15,7 +15,7 @@ from splitrig.flows._core.evidence import Finding
 from splitrig.flows._core.run import Run
 from splitrig.flows._training.base import Trainer
 from splitrig.pdserver import FleetError
-from splitrig.weightsync import INDEX, DeltaError
+from splitrig.weightsync import INDEX, DeltaError, checkpoint_digests
 from splitrig.weightsync._siblings import (
     COMPUTED,
     Checkpoint,
@@ -33,13 +33,14 @@ _LAYER = re.compile(r"\.layers\.(\d+)\.")
 
 @dataclass(frozen=True)
 class Arrival:
-    """How one version differs from the base model in the names and shapes of its tensors."""
+    """Which of the base model's tensors one version brought, and whether any of them is new."""
 
     tensors: int = 0
     lacks: int = 0
     lacking: list[str] = field(default_factory=list)  # the first few
     foreign: list[str] = field(default_factory=list)  # that the base lacks, or has in another shape
     error: str = ""  # why it could not be read
+    repeats: bool = False  # whether every tensor is as in the version before
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ def _gather(run: Run, versions: int) -> Whole:
     trainer = run.use(Trainer)
     sync, journal = trainer.schedule.sync, trainer.journal(run)
     base, needed = read_checkpoint(run.model), trained_tensors(run.model)
+    digests: dict[int, dict[str, str]] = {}
 
     def take(version: int, before: Checkpoint) -> Arrival:
         """Make one version's checkpoint."""
@@ -122,14 +124,18 @@ def _gather(run: Run, versions: int) -> Whole:
         if sync == "disk":
             published = read_checkpoint(version_dir(trainer.deltas, version))
             pieces = [published.files[name] for name in published.shards]
-        new = assemble(before, pieces, version_dir(folder_of_versions(trainer), version))
+        new = assemble(before, pieces, folder := version_dir(folder_of_versions(trainer), version))
+        digests[version] = checkpoint_digests(folder)
         lacking = [name for name in needed if name not in new]
         foreign = [
             name
             for name, kind in new.items()
             if kind.partition("[")[2] != base.types.get(name, "").partition("[")[2]
         ]
-        return Arrival(len(new), len(lacking), lacking[:_RECORDED], foreign[:_RECORDED])
+        repeats = digests[version] == digests.get(version - 1)
+        return Arrival(
+            len(new), len(lacking), lacking[:_RECORDED], foreign[:_RECORDED], repeats=repeats
+        )
 
     arrivals, before = [], base
     for version in range(1, versions + 1):
@@ -142,7 +148,7 @@ def _gather(run: Run, versions: int) -> Whole:
 
 
 def versions_whole(seen: Whole) -> Finding:
-    """Check that every version brought each tensor that is trained, in the base model's shape."""
+    """Check that every version brought each trained tensor in its shape, and changed some."""
     broadcast = seen.sync == "distributed"
     for version, arrival in enumerate(seen.arrivals, 1):
         details = {"version": version, "lacking": arrival.lacking, "foreign": arrival.foreign}
@@ -155,6 +161,9 @@ def versions_whole(seen: Whole) -> Finding:
         if arrival.foreign:
             summary = f"version {version} has {first_few(arrival.foreign)}, which the base model "
             return Finding(False, f"{summary}lacks or has in another shape", details)
+        if arrival.repeats:
+            summary = f"version {version} changes no tensor, although the trainer took a step: it "
+            return Finding(False, f"{summary}sent old weights, or had no gradient", details)
     if not seen.arrivals:
         return Finding(False, "no version arrived")
     where = "as the engines received them" if broadcast else "as published"

@@ -100,6 +100,10 @@ class Server(Text):
         """Return for each token how far the request's experts were from being the best."""
         return self._forward(checkpoint, "float32", ids, 1)[1].shortfalls
 
+    def chosen_experts(self, ids: list[int]) -> Any:
+        """Return the experts that the base model's routers choose, by token and layer."""
+        return self._forward(str(self.base), "float32", ids, 1, experts=[])[1].chosen.tolist()
+
     def logits_with_short_window(self, checkpoint: str, ids: list[int], count: int) -> Any:
         """Return the logits if the last ``count - 1`` tokens see one less of a sliding window."""
         import torch

@@ -100,6 +100,10 @@ class Model(ABC):
         """Return for each token how far the given experts were from the router's own choice."""
         raise NotImplementedError
 
+    def chosen_experts(self, ids: Sequence[int]) -> Array:
+        """Return the routers' own choices by token and layer. A dense layer has -1."""
+        raise NotImplementedError
+
     @abstractmethod
     def encode(self, prompt: Prompt) -> list[int]:
         """Return the token ids of a text or a chat."""

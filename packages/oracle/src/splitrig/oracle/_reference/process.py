@@ -200,6 +200,9 @@ class Served(Model):
     def shortfalls(self, ids: Sequence[int], checkpoint: Path | None) -> Array:
         return np.frombuffer(self._ask("shortfalls", str(checkpoint or self.base), ids), np.float32)
 
+    def chosen_experts(self, ids: Sequence[int]) -> Array:
+        return np.array(json.loads(self._ask("chosen_experts", ids)))
+
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self._tokens("encode", prompt)

@@ -23,7 +23,7 @@ from splitrig.flows._training.schedule import Sync
 from splitrig.oracle._siblings import TORCH_ENV
 from splitrig.pdserver import FleetError
 from splitrig.pdserver._siblings import is_loopback
-from splitrig.pdserver.seams import ProcessPlan, engine_of
+from splitrig.pdserver.seams import Journal, ProcessPlan, engine_of
 from splitrig.weightsync import DeltaError
 from splitrig.weightsync._siblings import read_checkpoint
 
@@ -63,11 +63,10 @@ class Grpo(Trainer):
             raise InputError(
                 "the built-in trainer has one rank; take train_ranks out of the profile"
             )
-        for flag in self._tuning():
-            if flag not in _TUNABLE:
-                raise InputError(
-                    f"the built-in trainer takes {', '.join(_TUNABLE)}, and not {flag}"
-                )
+        if wrong := [flag for flag in self._tuning() if flag not in _TUNABLE]:
+            raise InputError(
+                f"the built-in trainer takes {', '.join(_TUNABLE)}, and not {', '.join(wrong)}"
+            )
         super().validate()
 
     def extras(self) -> list[str]:
@@ -146,8 +145,8 @@ class Grpo(Trainer):
         run.step("waiting for the trainer")
         (events := run.dir / "trainer.jsonl").touch()
         (run.work / "trainer.go").touch()
-        rollouts, lr = [], 0.0
-        for event in _follow(run, self._process, events):
+        rollouts, lr, broadcasts = [], 0.0, self.schedule.sync == "distributed"
+        for event in _follow(run, self._process, events, self.journal(run) if broadcasts else None):
             kind = event.pop("event")
             if kind == "step":
                 run.step(event["text"])
@@ -177,8 +176,13 @@ class Grpo(Trainer):
         return engine_of(self.job.spec).policy == "torch"
 
 
-def _follow(run: Run, process: Process, path: Path) -> Iterator[dict[str, Any]]:
-    """Yield the events that the trainer appends to a file, until it exits or falls silent."""
+def _follow(
+    run: Run, process: Process, path: Path, journal: Journal | None
+) -> Iterator[dict[str, Any]]:
+    """Yield the events that the trainer appends to a file, until it exits or falls silent.
+
+    A refusal in the ``journal`` ends it too, as it would wait in a broadcast for that engine.
+    """
     heard = time.monotonic() + run.spec.start_timeout  # Ray may take that long to start
     with path.open("rb") as file:
         pending = b""
@@ -188,6 +192,13 @@ def _follow(run: Run, process: Process, path: Path) -> Iterator[dict[str, Any]]:
             yield from map(json.loads, lines)
             if finished:
                 return
+            try:
+                if journal:
+                    journal.require_accepted()
+            except FleetError:
+                run.watch.excuse(process)
+                process.stop(grace=0)
+                raise
             if lines:
                 heard = time.monotonic()
             elif time.monotonic() - heard > _SILENCE_SECONDS:

@@ -250,6 +250,8 @@ def training_flags(trainer: Trainer, model: Path, of_this_run: TrainFlags) -> Tr
         ranks = _whole(of_this_run, "--actor-num-gpus-per-node", 1)
         ranks //= _whole(given, "--pipeline-model-parallel-size", 1)
         fixed["--expert-model-parallel-size"] = [math.gcd(experts, ranks)]
+    elif REPLAY in given and "--num-experts" not in given and read_config(model):
+        raise InputError(f"remove {REPLAY}, or give a --model that has experts")
     if PARTIAL in given:  # or no sample would ever be cut off
         fixed["--over-sampling-batch-size"] = [2 * _whole(fixed | given, "--rollout-batch-size", 1)]
     return shape | fixed | of_this_run | given

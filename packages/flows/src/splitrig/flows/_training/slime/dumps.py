@@ -7,11 +7,11 @@ from splitrig.envhelpers._siblings import LogFollower, log_tail
 from splitrig.flows._core.run import Run
 from splitrig.flows._training.base import TrainFlags
 from splitrig.flows._training.reports import Sample, spreads
+from splitrig.flows._training.slime import read_dumps
 from splitrig.flows._training.slime.installation import Installation
 from splitrig.pdserver import FleetError
 from splitrig.pdserver.seams import ProcessPlan
 
-_READER = Path(__file__).with_name("read_dumps.py")
 _KINDS = {"--save-debug-rollout-data": "rollout_data", "--save-debug-train-data": "train_data"}
 _SECONDS = 900
 _SHOWN = 2000  # characters of a question or a reply that the record keeps
@@ -35,15 +35,22 @@ class Samples:
     """The samples of each step that slime has finished, which a process reads as they appear."""
 
     def __init__(self, run: Run, found: Installation, given: TrainFlags, steps: int) -> None:
-        """Start the reader."""
+        """Start the reader, before slime has dumped anything."""
         self.rollouts: list[list[Sample]] = []
         self._run, self._ended, self._unfinished = run, run.work / "slime.ended", b""
         self._lines = LogFollower(run.work / "samples.jsonl")
-        argv = [found.python, str(_READER), str(self._lines.log), str(self._ended)]
-        argv += [pattern for index in range(steps) for pattern in patterns(given, index)]
+        every = [pattern for index in range(steps) for pattern in patterns(given, index)]
+        old = (file for pattern in every for file in read_dumps.matching(pattern))
+        self._after = max((file.stat().st_mtime_ns for file in old), default=0)
+        argv = [found.python, read_dumps.__file__, str(self._lines.log), str(self._ended)]
+        argv += [str(self._after), *every]
         env = {**run.placement.env(), **found.variables()}
         self._reader = run.start(ProcessPlan("samples", tuple(argv), env))
         run.watch.excuse(self._reader)  # `finish` reports its failure
+
+    def is_dumped(self, pattern: str) -> bool:
+        """Tell whether this run has made a dump. A user's folder may hold an earlier run's."""
+        return read_dumps.found(pattern, self._after) is not None
 
     def take_new(self) -> None:
         """Take in the steps that have been read by now, and add them to the run's record."""

@@ -47,10 +47,8 @@ def parse() -> tuple[set[str], list[str]]:
     """
     known: set[str] = set()
     wrong: list[str] = []
-    parse_known, get_values = (
-        argparse.ArgumentParser.parse_known_args,
-        argparse.ArgumentParser._get_values,
-    )
+    parse_known = argparse.ArgumentParser.parse_known_args
+    get_values, match = argparse.ArgumentParser._get_values, argparse.ArgumentParser._match_argument
 
     def spy(parser: argparse.ArgumentParser, *args: Any, **options: Any) -> Any:
         """Note the flags of a parser as it is used."""
@@ -64,6 +62,18 @@ def parse() -> tuple[set[str], list[str]]:
         except argparse.ArgumentError as error:
             wrong.append(f"slime refuses {error}")
             return action.default
+
+    def count(parser: argparse.ArgumentParser, action: argparse.Action, pattern: str) -> int:
+        """Return how many of the next words are a flag's. If too few are, note it and go on."""
+        try:
+            return match(parser, action, pattern)
+        except argparse.ArgumentError as error:
+            wrong.append(f"slime refuses {error}")
+            return 0
+
+    def give_up(_: argparse.ArgumentParser, message: str) -> NoReturn:
+        """Raise where a parser would exit."""
+        raise ValueError(message)
 
     try:
         arguments: Any = importlib.import_module("slime.utils.arguments")
@@ -79,7 +89,13 @@ def parse() -> tuple[set[str], list[str]]:
 
     try:
         with (
-            mock.patch.multiple(argparse.ArgumentParser, parse_known_args=spy, _get_values=go_on),
+            mock.patch.multiple(
+                argparse.ArgumentParser,
+                parse_known_args=spy,
+                _get_values=go_on,
+                _match_argument=count,
+                error=give_up,
+            ),
             mock.patch.object(arguments, "slime_validate_args", validate_and_stop),
             mock.patch.object(arguments, "apply_external_engine_info_to_args"),  # none is up yet
         ):

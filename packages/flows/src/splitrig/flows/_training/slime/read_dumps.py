@@ -1,8 +1,8 @@
 """Follow slime's dumps of its rollouts and training steps, and write a line of JSON for each step.
 
 This file is run by its path in slime's interpreter, which has the torch that wrote them. Its
-arguments are the file to write, the file whose presence says that slime has ended, and for each
-step the patterns of its two dumps.
+arguments are the file to write, the file whose presence says that slime has ended, the time up to
+which dumps are an earlier run's, and for each step the patterns of its two dumps.
 """
 
 import json
@@ -33,18 +33,23 @@ def joined(rolled: dict[str, Any], trained: dict[str, Any], reward: float) -> di
     }
 
 
-def found(pattern: str) -> Path | None:
-    """Return the dump that a pattern stands for, if it exists. Its name may have a wildcard."""
-    return next(Path(pattern).parent.glob(Path(pattern).name), None)
+def found(pattern: str, after: int) -> Path | None:
+    """Return the dump that a pattern stands for, if one was written ``after`` this time, in ns."""
+    return next((file for file in matching(pattern) if file.stat().st_mtime_ns > after), None)
 
 
-def _step(patterns: tuple[str, str], ended: Path) -> list[dict[str, Any]] | None:
+def matching(pattern: str) -> list[Path]:
+    """Return the files that a pattern stands for. Only its last part may have a wildcard."""
+    return list(Path(pattern).parent.glob(Path(pattern).name))
+
+
+def _step(patterns: tuple[str, str], ended: Path, after: int) -> list[dict[str, Any]] | None:
     """Wait for one step's dumps, and return its samples. Return None if slime ends without them."""
     import torch
 
     while True:
         final = ended.exists()
-        if all(files := list(map(found, patterns))):
+        if all(files := [found(pattern, after) for pattern in patterns]):
             try:
                 rolled, trained = (
                     torch.load(file, weights_only=False) for file in filter(None, files)
@@ -69,10 +74,10 @@ def _step(patterns: tuple[str, str], ended: Path) -> list[dict[str, Any]] | None
 def main() -> None:
     """Convert each step's dumps as they appear."""
     sys.path[:] = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
-    target, ended, *patterns = sys.argv[1:]
+    target, ended, after, *patterns = sys.argv[1:]
     with Path(target).open("w") as file:
         for pair in zip(patterns[::2], patterns[1::2], strict=True):
-            if (samples := _step(pair, Path(ended))) is None:
+            if (samples := _step(pair, Path(ended), int(after))) is None:
                 return
             print(json.dumps(samples), file=file, flush=True)
 

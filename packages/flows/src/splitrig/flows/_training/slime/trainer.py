@@ -29,7 +29,6 @@ from splitrig.flows._training.slime import arguments, dumps, launch
 from splitrig.flows._training.slime.assets import Assets
 from splitrig.flows._training.slime.failure import cause_in
 from splitrig.flows._training.slime.installation import Installation
-from splitrig.flows._training.slime.read_dumps import found as found_dump
 from splitrig.flows._training.slime.recipe import Recipe
 from splitrig.oracle._siblings import is_tiny
 from splitrig.pdserver import Client, FleetError, MemberDied
@@ -320,8 +319,8 @@ class Slime(Trainer):
             raise FleetError(f"{_SUBMIT} is off, so no job was submitted and nothing was trained")
         self._seed_writable(run)
         failure, flags, journal = None, self._given, self.journal(run)
-        (run.work / _GO).touch()
         samples = dumps.Samples(run, self._found, flags, self.rollouts)
+        (run.work / _GO).touch()
         try:
             self._follow(run, process, journal, samples)
         except FleetError as error:
@@ -370,7 +369,9 @@ class Slime(Trainer):
             run.watch.call(call, _STAGE_SECONDS, f"{engine.name} to copy the model")
         run.placement.on_engine_hosts(make_writable, self.local, _STAGE_SECONDS)
 
-    def _stages(self, journal: Journal) -> Iterator[tuple[str, Callable[[], object]]]:
+    def _stages(
+        self, journal: Journal, samples: dumps.Samples
+    ) -> Iterator[tuple[str, Callable[[], object]]]:
         """Yield each stage of slime's work, with a probe that is true once it has ended."""
 
         def sent(version: int) -> bool:
@@ -382,8 +383,8 @@ class Slime(Trainer):
         for index in range(self.rollouts):
             rolled, trained = dumps.patterns(self._given, index)
             of = f"{index + 1}/{self.rollouts}"
-            yield f"rollout {of}", partial(found_dump, rolled)
-            yield f"training step {of}", partial(found_dump, trained)
+            yield f"rollout {of}", partial(samples.is_dumped, rolled)
+            yield f"training step {of}", partial(samples.is_dumped, trained)
             if index + 1 in schedule.steps:
                 what = "publishing delta" if schedule.sync == "delta" else "updating the engines"
                 yield f"{what} {of}", partial(sent, schedule.newest_after(index + 1))
@@ -394,7 +395,7 @@ class Slime(Trainer):
 
         A call that an engine refuses ends the wait, since slime might then hang in a broadcast.
         """
-        for stage, has_ended in self._stages(journal):
+        for stage, has_ended in self._stages(journal, samples):
             run.step(stage)
             limit = _STAGE_SECONDS + run.spec.start_timeout * (stage == _STARTING)  # for Ray
             deadline = time.monotonic() + limit
