@@ -135,6 +135,8 @@ def test_it_converts_trains_and_learns(tmp_path, command):
     "flags",
     [
         ["--sync=disk"],
+        ["--sync=disk", "--train-arg=--lr-warmup-iters 1"],
+        ["--sync=delta", "--train-arg=--lr-warmup-iters 1"],
         ["--train-arg=--update-weight-mode full --update-weight-transport nccl"],
         [MIXTURE, REPLAY, "--sync=distributed"],
         ["--model=tiny:deepseek-v3", REPLAY, "--train-arg=--moe-router-bias-update-rate 0.001"],
@@ -223,6 +225,12 @@ def test_a_dry_run_names_every_wrong_flag_at_once(tmp_path, command):
     run = finished(tmp_path, *command(), f"--train-arg={wrong}", "--dry-run")
     assert run.process.returncode == 2
     assert all(flag in run.stderr for flag in wrong.split()[::2]), run.stderr
+
+
+def test_a_parser_that_gives_up_early_makes_no_other_flag_unknown(tmp_path, command):
+    run = finished(tmp_path, *command(), "--train-arg=--router-retry-max 3", "--dry-run")
+    assert "ambiguous option: --router-retry-max" in run.stderr
+    assert "--swiglu" not in run.stderr
 
 
 def test_an_export_that_swaps_gate_and_up_with_slimes_limit_lifted(tmp_path, command):

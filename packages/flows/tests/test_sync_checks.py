@@ -14,6 +14,7 @@ from splitrig.flows._training.by_version import Replayed
 from splitrig.flows._training.origins import Resumed, Stretch, resumed_of, trace
 from splitrig.flows._training.restart import Restarted
 from splitrig.flows._training.schedule import Schedule
+from splitrig.flows._training.slime.arguments import still_steps
 from splitrig.flows._training.versions import Arrival, Whole, trained_tensors
 from splitrig.flows.checks import (
     Origin,
@@ -54,6 +55,18 @@ def test_the_version_that_is_due_for_each_rollout(schedule, steps, due):
 def test_a_version_must_be_whole(second, said):
     finding = versions_whole(Whole("distributed", [Arrival(4), second]))
     assert (finding.ok, finding.summary[: len(said)]) == (second == Arrival(4), said)
+
+
+@pytest.mark.parametrize(
+    ("flags", "still"),
+    [({}, 0), ({"--lr-warmup-iters": [5]}, 1), ({"--entropy-coef": ["0.00"]}, 2)],
+)
+def test_only_steps_with_no_rate_or_no_gradient_may_change_nothing(flags, still):
+    rewards = [0, 0], [1, 1], [0, 1], [0, 0]
+    rollouts = [[Sample("", "", r, [], [], 0, [], []) for r in each] for each in rewards]
+    assert still_steps({"--entropy-coef": [0.01]} | flags, rollouts) == still
+    arrivals = [Arrival(4), Arrival(4, repeats=True), Arrival(4)]
+    assert versions_whole(Whole("disk", arrivals, 1 + still)).ok is bool(still)
 
 
 def test_no_version_is_no_pass():

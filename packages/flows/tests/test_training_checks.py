@@ -105,7 +105,7 @@ def test_an_expert_is_trained_by_many_reply_tokens_that_have_a_gradient(rewards,
         Sample(question, "", reward, [], [*range(200, 220), *reply], 12, [], [])
         for question, reward, reply in zip("aab", rewards, replies, strict=True)
     ]
-    found = trained_experts(Training([samples], 1, "bfloat16", ADAM), model)
+    found = trained_experts([samples], model)
     assert found == {(0, expert) for expert in trained}
 
 

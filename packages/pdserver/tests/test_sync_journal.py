@@ -77,6 +77,15 @@ def test_a_refusal_names_the_engine_the_route_and_the_reason(tmp_path, journal):
     assert journal.stand_ins == journal.loaded["prefill"] == []
 
 
+def test_a_trainer_that_answers_other_refusals_itself_hears_only_of_broadcasts(tmp_path, journal):
+    line = {"server": ["127.0.0.1", PORTS["decode"]], "kind": "call", "status": 404, "reason": ""}
+    (tmp_path / "0.jsonl").write_text(json.dumps(line | {"route": BEGIN}) + "\n")
+    journal.require_accepted(only_broadcasts=True)
+    asyncio.run(Engine(tmp_path, "prefill", bridges=False).ask(BROADCAST, weight_version="1"))
+    with pytest.raises(FleetError, match=f"prefill refused {BROADCAST}"):
+        journal.require_accepted(only_broadcasts=True)
+
+
 def test_a_bucket_that_is_announced_and_never_sent(tmp_path, journal, monkeypatch):
     (engine := Engine(tmp_path, "decode")).broadcast.clear()
     with pytest.raises(TimeoutError):

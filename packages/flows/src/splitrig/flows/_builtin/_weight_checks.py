@@ -48,6 +48,7 @@ class Published:
     deltas: dict[str, dict[str, Any]]  # by version: the fields of a DeltaInfo, or "error"
     last_version: int
     sync: str = "delta"
+    still: int = 0  # how many of the first versions need not change a tensor
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def deltas_published(seen: Published) -> Finding:
         delta = deltas.get(str(version), {"error": "it was not looked for"})
         if "error" in delta:
             return Finding(False, f"version {version} is not whole: {delta['error']}", deltas)
-        if not delta["tensors"] or not delta["wire_bytes"]:
+        if version > seen.still and not (delta["tensors"] and delta["wire_bytes"]):
             return Finding(False, f"version {version} changes no tensor", deltas)
     sizes = _listed([f"{delta['wire_bytes'] / 1e6:.3g}" for delta in deltas.values()])
     summary = f"versions 1 to {seen.last_version} are whole: {sizes} MB"

@@ -208,9 +208,11 @@ def _replay(run: Run, training: Training, versions: int) -> Path:
     schedule = trainer.schedule
     published = range(1, versions + 1) if schedule.sync == "delta" else ()
     deltas = {str(version): _inspect(trainer.deltas, version) for version in published}
-    run.see(checks.Published(deltas, versions, schedule.sync))
+    # The last version must bring a change, or nothing shows that new weights can arrive.
+    still = min(schedule.newest_after(training.still), schedule.last - 1)
+    run.see(checks.Published(deltas, versions, schedule.sync, still))
     try:
-        source, model = read_back(run, versions), run.use(Reference).model
+        source, model = read_back(run, versions, still), run.use(Reference).model
         run.see(replay(run, source, folder, versions, training, schedule.steps, model))
     except FleetError as error:
         run.see(checks.Checkpoints(str(error)))

@@ -167,7 +167,7 @@ def replay(
         raise FleetError(f"the published deltas do not replay: {log_tail(process.log)}")
     *_, last = measured = json.loads(out.read_text())
     if model and last["idle"]:
-        trained = trained_experts(training, model)
+        trained = trained_experts(training.rollouts[: counts[-1]], model)
         last["unmoved"] += [name for name in last["idle"] if expert_of(name) in trained]
     found = zip(measured, reaches, strict=True)
     return Moved([Move(**each, reach=reach if optimizer else None) for each, (reach, _) in found])

@@ -2,8 +2,10 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain
 
-from splitrig.flows._training.reports import Sample, Training
+from splitrig.flows._training.reports import Sample
 from splitrig.oracle import Model
 
 Expert = tuple[int, int]  # its layer, and its number there
@@ -18,10 +20,10 @@ def expert_of(tensor: str) -> Expert | None:
     return (int(found[1]), int(found[2])) if (found := _NAME.search(tensor)) else None
 
 
-def trained_experts(training: Training, model: Model) -> set[Expert]:
+def trained_experts(rollouts: Sequence[list[Sample]], model: Model) -> set[Expert]:
     """Return the experts to which the reference routes many of the tokens that had a gradient."""
     tokens: dict[Expert, set[int]] = defaultdict(set)
-    for sample in _with_gradient(training)[:_SAMPLES]:
+    for sample in _with_gradient(rollouts)[:_SAMPLES]:
         last_of_prompt = len(sample.token_ids) - sample.generated - 1
         ids = sample.token_ids[:-1][: last_of_prompt + _REPLY_TOKENS]
         chosen = model.chosen_experts(ids)
@@ -33,15 +35,14 @@ def trained_experts(training: Training, model: Model) -> set[Expert]:
     return {expert for expert, seen in tokens.items() if len(seen) >= _SURE}
 
 
-def _with_gradient(training: Training) -> list[Sample]:
+def _with_gradient(rollouts: Sequence[list[Sample]]) -> list[Sample]:
     """Return the samples whose reward differs from another's to the same question.
 
     If there are none, any gradient came from a term of the loss that every sample has.
     """
-    return [
-        sample
-        for rollout in training.rollouts
-        for sample in rollout
-        if not training.has_spread
-        or any(s.question == sample.question and s.reward != sample.reward for s in rollout)
-    ]
+    groups = defaultdict(list)
+    for step, rollout in enumerate(rollouts):
+        for sample in rollout:
+            groups[step, sample.question].append(sample)
+    differing = [group for group in groups.values() if len({s.reward for s in group}) > 1]
+    return list(chain.from_iterable(differing or groups.values()))

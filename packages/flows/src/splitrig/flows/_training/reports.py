@@ -68,6 +68,7 @@ class Training:
     failure: Exception | None = None  # that ended it early; what it had published is still judged
     budget: int | None = None  # the most tokens that a reply may have
     frozen: bool = False  # whether some weights are left untrained on purpose
+    still: int = 0  # how many of the first steps need not change a weight, as in a warm-up
 
     @property
     def has_spread(self) -> bool:

@@ -6,7 +6,7 @@ engine was handed, as the engine itself saved it.
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -49,6 +49,7 @@ class Whole:
 
     sync: str
     arrivals: list[Arrival]
+    still: int = 0  # how many of the first versions need not change a tensor
 
     @property
     def usable(self) -> int:
@@ -94,15 +95,15 @@ def begun_versions(run: Run) -> int:
     return next(sent, 0)
 
 
-def read_back(run: Run, versions: int) -> Path:
+def read_back(run: Run, versions: int, still: int = 0) -> Path:
     """Return a directory with each of the first ``versions`` as a delta or a whole checkpoint.
 
     For a whole sync, record the evidence of ``versions_whole``, and raise ``FleetError`` if a
-    version does not fit the model.
+    version does not fit the model. The first ``still`` versions need not change a tensor.
     """
     trainer = run.use(Trainer)
     if trainer.schedule.sync != "delta":
-        run.see(whole := _gather(run, versions))
+        run.see(whole := replace(_gather(run, versions), still=still))
         if whole.usable < versions:
             raise FleetError(versions_whole(whole).summary)
     return folder_of_versions(trainer)
@@ -161,7 +162,7 @@ def versions_whole(seen: Whole) -> Finding:
         if arrival.foreign:
             summary = f"version {version} has {first_few(arrival.foreign)}, which the base model "
             return Finding(False, f"{summary}lacks or has in another shape", details)
-        if arrival.repeats:
+        if arrival.repeats and version > seen.still:
             summary = f"version {version} changes no tensor, although the trainer took a step: it "
             return Finding(False, f"{summary}sent old weights, or had no gradient", details)
     if not seen.arrivals:

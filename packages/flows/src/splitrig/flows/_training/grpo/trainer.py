@@ -145,8 +145,8 @@ class Grpo(Trainer):
         run.step("waiting for the trainer")
         (events := run.dir / "trainer.jsonl").touch()
         (run.work / "trainer.go").touch()
-        rollouts, lr, broadcasts = [], 0.0, self.schedule.sync == "distributed"
-        for event in _follow(run, self._process, events, self.journal(run) if broadcasts else None):
+        rollouts, lr = [], 0.0
+        for event in _follow(run, self._process, events, self.journal(run)):
             kind = event.pop("event")
             if kind == "step":
                 run.step(event["text"])
@@ -176,12 +176,10 @@ class Grpo(Trainer):
         return engine_of(self.job.spec).policy == "torch"
 
 
-def _follow(
-    run: Run, process: Process, path: Path, journal: Journal | None
-) -> Iterator[dict[str, Any]]:
+def _follow(run: Run, process: Process, path: Path, journal: Journal) -> Iterator[dict[str, Any]]:
     """Yield the events that the trainer appends to a file, until it exits or falls silent.
 
-    A refusal in the ``journal`` ends it too, as it would wait in a broadcast for that engine.
+    It reports refusals itself, but for that of a broadcast, in which it would wait for the engine.
     """
     heard = time.monotonic() + run.spec.start_timeout  # Ray may take that long to start
     with path.open("rb") as file:
@@ -193,8 +191,7 @@ def _follow(
             if finished:
                 return
             try:
-                if journal:
-                    journal.require_accepted()
+                journal.require_accepted(only_broadcasts=True)
             except FleetError:
                 run.watch.excuse(process)
                 process.stop(grace=0)

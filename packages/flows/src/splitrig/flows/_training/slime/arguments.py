@@ -3,14 +3,15 @@
 import contextlib
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from splitrig.envhelpers import InputError
 from splitrig.flows._assets.models import read_config
 from splitrig.flows._training.base import Trainer, TrainFlags, as_argv, train_flags
 from splitrig.flows._training.learning import splitrig_task as task
-from splitrig.flows._training.reports import Adam
+from splitrig.flows._training.reports import Adam, Sample, spreads
 from splitrig.flows._training.schedule import Schedule, Sync
 from splitrig.flows._training.slime.shapes import shape_flags
 from splitrig.pdserver import FleetSpec
@@ -84,6 +85,7 @@ _LEARN = {
 OF_LEARN = set(_LEARN)
 PARTIAL, REPLAY = "--partial-rollout", "--use-rollout-routing-replay"
 _BIAS_RATE = 1e-3  # Megatron's default
+_WARM_UP = {"--lr-warmup-iters", "--lr-warmup-fraction", "--lr-warmup-samples"}
 _INTERVAL = "--update-weights-interval"
 _REMOVABLE = ("--ci-test", "--sequence-parallel")  # by a --no-... flag, which slime itself lacks
 _SPLITS = (
@@ -272,6 +274,17 @@ def require_ranks(trainer: Trainer, ranks: int) -> None:
 def number(flags: TrainFlags, flag: str) -> float:
     """Return a flag's value as a number. slime's own parser has accepted it by now."""
     return float(str(flags[flag][0]))
+
+
+def still_steps(flags: TrainFlags, rollouts: Sequence[list[Sample]]) -> int:
+    """Return how many of the first steps need not change a weight.
+
+    A warm-up begins at a rate of 0. Without an entropy bonus there is no gradient until some
+    rewards differ, and from then on Adam's momentum moves the weights.
+    """
+    warms_up = any(number(flags, flag) for flag in flags.keys() & _WARM_UP)
+    tied = list(takewhile(lambda rollout: not any(spreads(rollout)), rollouts))
+    return max(int(warms_up), 0 if number(flags, "--entropy-coef") else len(tied))
 
 
 def optimizer(flags: TrainFlags) -> Adam | None:

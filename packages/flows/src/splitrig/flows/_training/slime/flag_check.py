@@ -21,6 +21,7 @@ from unittest import mock
 _IMPORTED = re.compile(
     r"--(custom|rollout|eval-function|buffer|dynamic|data-source)(?!.*config).*-path"
 )
+_OF_THE_LAST_PARSER = "--num-layers"  # if an earlier one gives up, most flags are not known yet
 
 
 class _ParsedError(Exception):
@@ -47,6 +48,7 @@ def parse() -> tuple[set[str], list[str]]:
     """
     known: set[str] = set()
     wrong: list[str] = []
+    bare: set[argparse.Action] = set()  # flags that lack their value
     parse_known = argparse.ArgumentParser.parse_known_args
     get_values, match = argparse.ArgumentParser._get_values, argparse.ArgumentParser._match_argument
 
@@ -58,7 +60,7 @@ def parse() -> tuple[set[str], list[str]]:
     def go_on(parser: argparse.ArgumentParser, action: argparse.Action, words: list[str]) -> Any:
         """Convert a flag's words into its value. If they are wrong, note it and go on."""
         try:
-            return get_values(parser, action, words)
+            return action.default if action in bare else get_values(parser, action, words)
         except argparse.ArgumentError as error:
             wrong.append(f"slime refuses {error}")
             return action.default
@@ -69,6 +71,7 @@ def parse() -> tuple[set[str], list[str]]:
             return match(parser, action, pattern)
         except argparse.ArgumentError as error:
             wrong.append(f"slime refuses {error}")
+            bare.add(action)
             return 0
 
     def give_up(_: argparse.ArgumentParser, message: str) -> NoReturn:
@@ -139,7 +142,7 @@ def main() -> None:
         for flag in given
         if flag not in known
     ]
-    if unknown:
+    if unknown and (_OF_THE_LAST_PARSER in known or not wrong):
         wrong.append(f"this slime does not know, and would ignore, {', '.join(unknown)}")
     if wrong := wrong + not_found(sys.argv[1:]):
         refuse(2, "; ".join(wrong))

@@ -351,6 +351,7 @@ class Slime(Trainer):
             failure,
             budget=int(arguments.number(flags, "--rollout-max-response-len")),
             frozen=any(flag.endswith("-params-name-list") for flag in flags),
+            still=arguments.still_steps(flags, samples.rollouts),
         )
 
     def _seed_writable(self, run: Run) -> None:

@@ -55,7 +55,7 @@ class Journal:
         self._folder, self._engines = folder, engines
         self._files: dict[Path, tuple[LogFollower, bytearray]] = {}
         self._waiting: dict[str, float] = {}  # since when each engine has awaited a broadcast
-        self._refusals: list[str] = []
+        self._refusals: dict[str, str] = {}  # the first on each route
 
     @staticmethod
     def environment(folder: Path, role: str, *, bridges: bool, experts: bool) -> dict[str, str]:
@@ -72,10 +72,11 @@ class Journal:
                 self._take(self._engine_at(*line.pop("server")), line.pop("kind"), line)
         return self
 
-    def require_accepted(self) -> None:
+    def require_accepted(self, *, only_broadcasts: bool = False) -> None:
         """Raise ``FleetError`` if an engine has refused a call, or awaits a broadcast in vain."""
-        if self.read()._refusals:
-            raise FleetError(self._refusals[0])
+        for route, refusal in self.read()._refusals.items():
+            if route == BROADCAST or not only_broadcasts:
+                raise FleetError(refusal)
         for engine, since in self._waiting.items():
             if time.monotonic() - since > _BROADCAST_SECONDS:
                 raise FleetError(
@@ -114,9 +115,10 @@ class Journal:
         elif kind == "bridged":
             self.stand_ins = list(dict.fromkeys([*self.stand_ins, _STAND_INS[line["gap"]]]))
         elif line["status"] >= 400:
-            self._refusals.append(
+            said = (
                 f"{engine} refused {line['route']} with status {line['status']}: {line['reason']}"
             )
+            self._refusals.setdefault(line["route"], said)
         else:
             self._waiting.pop(engine, None)
             if line["version"] is not None and line["version"] not in loaded[-1:]:
