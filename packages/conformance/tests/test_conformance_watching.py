@@ -92,6 +92,17 @@ def test_pages_must_not_wait_for_a_timeout_when_nothing_was_lost(watch):
     assert calls.index("abort at decode") < calls.index("release") < calls.index("skip_time")
 
 
+@pytest.mark.parametrize(
+    ("after", "due"), [({("prefill.sending", "a"): 1}, None), ({("decode.running", "a"): 3}, 3)]
+)
+def test_only_decode_tells_how_many_tokens_a_request_had_when_its_abort_arrived(after, due):
+    flight = Flight(Send({}, abort_after=0), "a", [])
+    watcher = lookout.Lookout(Scripted([flight], [], []), lookout.Played([flight]))
+    for held in ({("prefill.sending", "a"): 1, ("decode.transfer", "a"): 0}, after):
+        watcher._follow_up(Census(held=held))
+    assert flight.due_to_end_at == due
+
+
 def test_pages_must_be_kept_while_a_write_may_land(watch):
     assert watch("kv_write.late", ["prefill.sending"], ["release"])[0] == ["freed_under_write"]
     assert watch("kv_write.late", ["decode.transfer"], ["release"])[0] == []

@@ -165,7 +165,9 @@ class Lookout:
         """Abort a request of this age, once at each side, as soon as that side has it."""
         self._ages[flight.rid] += 1
         told = self._told[flight.rid]
-        if "decode" in told and flight.due_to_end_at is None:  # this census came after the abort
+        # This census came after the abort. Prefill may still hold a request that decode has ended.
+        at_decode = any(queue.startswith("decode") for queue in queues - {RELEASING})
+        if "decode" in told and at_decode and flight.due_to_end_at is None:
             flight.due_to_end_at = flight.tokens
         if self._ages[flight.rid] > age:
             for side in sorted({queue.partition(".")[0] for queue in queues} - told):
