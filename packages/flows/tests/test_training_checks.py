@@ -90,10 +90,11 @@ def test_a_tensor_whose_updates_are_dropped_is_named(tmp_path, dropped):
 
 def test_an_expert_that_no_token_chose_need_not_change(tmp_path):
     finding = matrices_updated(stepped(tmp_path, NAMES[2:4]))
-    assert finding.ok
-    assert finding.details["left_out"] == [
-        "the updates of 1 experts that few tokens chose, or none"
-    ]
+    left_out = ["the updates of 1 experts that few tokens chose, or none"]
+    assert (finding.ok, finding.details) == (
+        True,
+        {"changed": 4, "hidden": 0, "left_out": left_out},
+    )
 
 
 @pytest.mark.parametrize(("rewards", "trained"), [([0, 0, 0], {0, 1}), ([0, 1, 1], {0})])

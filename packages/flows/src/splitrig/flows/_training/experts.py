@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
-from splitrig.flows._training.reports import Sample
+from splitrig.flows._training.reports import Sample, groups, spreads
 from splitrig.oracle import Model
 
 Expert = tuple[int, int]  # its layer, and its number there
@@ -40,9 +40,6 @@ def _with_gradient(rollouts: Sequence[list[Sample]]) -> list[Sample]:
 
     If there are none, any gradient came from a term of the loss that every sample has.
     """
-    groups = defaultdict(list)
-    for step, rollout in enumerate(rollouts):
-        for sample in rollout:
-            groups[step, sample.question].append(sample)
-    differing = [group for group in groups.values() if len({s.reward for s in group}) > 1]
-    return list(chain.from_iterable(differing or groups.values()))
+    every = [group for rollout in rollouts for group in groups(rollout)]
+    differing = [group for group in every if any(spreads(group))]
+    return list(chain.from_iterable(differing or every))

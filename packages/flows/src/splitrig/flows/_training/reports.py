@@ -22,12 +22,18 @@ class Sample:
     experts: list[int] | None = None  # that the trainer replays: by token, layer and choice
 
 
+def groups(samples: Iterable[Sample]) -> list[list[Sample]]:
+    """Return the samples of each question."""
+    found = defaultdict(list)
+    for sample in samples:
+        found[sample.question].append(sample)
+    return list(found.values())
+
+
 def spreads(samples: Iterable[Sample]) -> list[float]:
     """Return, for the samples of each question, how far the best reward is above the worst."""
-    groups = defaultdict(list)
-    for sample in samples:
-        groups[sample.question].append(sample.reward)
-    return [max(rewards) - min(rewards) for rewards in groups.values()]
+    rewards = ([sample.reward for sample in group] for group in groups(samples))
+    return [max(each) - min(each) for each in rewards]
 
 
 @dataclass(frozen=True)
